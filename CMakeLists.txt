@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.25)
+project(grouped_moe_gemm LANGUAGES CXX)
+
+option(GMG_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+include(cmake/dependencies.cmake)
+
+# Kernels and operators register themselves, so every source goes straight into the module: a
+# static archive would drop them.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.cu)
+pybind11_add_module(_C MODULE NO_EXTRAS ${sources})
+target_include_directories(_C PRIVATE csrc)
+target_include_directories(_C SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR}
+                                             ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_C PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+if(GMG_STRICT)
+  target_compile_options(_C PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-Werror>
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error>)
+  set_target_properties(_C PROPERTIES CUDA_COMPILER_LAUNCHER
+                        "${Python_EXECUTABLE};${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.py")
+endif()
+
+# An empty libtorch.so records the dependency. At run time the loader matches that name to the
+# real library, which `import torch` has loaded, and finds the stable C functions through it.
+file(CONFIGURE OUTPUT torch_stub.cpp CONTENT "")
+add_library(torch SHARED ${PROJECT_BINARY_DIR}/torch_stub.cpp)
+set_target_properties(torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY stub)
+target_link_libraries(_C PRIVATE torch)
+target_link_options(_C PRIVATE LINKER:--no-as-needed LINKER:--exclude-libs,ALL -s)
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+
+# The stamp lies beside the module and says which sources it was built from.
+set(stamp ${PROJECT_BINARY_DIR}/_C.sha256)
+add_custom_target(stamp ALL
+  COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/source_hash.py ${stamp})
+add_dependencies(stamp _C)
+
+install(TARGETS _C LIBRARY DESTINATION grouped_moe_gemm)
+install(FILES ${stamp} DESTINATION grouped_moe_gemm)

@@ -1,0 +1,39 @@
+# Finds nvcc, Python, pybind11 and CUTLASS, and enables CUDA.
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(GMG_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+  if(NOT GMG_NVCC)
+    message(FATAL_ERROR "grouped_moe_gemm compiles CUDA kernels and found no nvcc. Install the "
+                        "CUDA toolkit (a GPU is not needed), or set CUDA_HOME to its folder.")
+  endif()
+  set(CMAKE_CUDA_COMPILER ${GMG_NVCC})
+endif()
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "grouped_moe_gemm needs nvcc 12.8 or later; "
+                      "${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}.")
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+# The folder of an installed Python package, found without importing it.
+function(python_package_dir package result)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "${Python_EXECUTABLE} has no package '${package}'. "
+                        "Install the requirements that pyproject.toml lists under [build-system].")
+  endif()
+  set(${result} ${folder} PARENT_SCOPE)
+endfunction()
+
+python_package_dir(pybind11 pybind11_package)
+find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_package}/share/cmake/pybind11)
+
+python_package_dir(cutlass_library cutlass_package)
+set(CUTLASS_INCLUDE_DIR ${cutlass_package}/source/include)

@@ -1,0 +1,77 @@
+// Kernel launches.
+//
+// A kernel that is launched `early` may start while the stream's previous kernel still runs. It must
+// call wait_for_previous_kernel() before it touches memory that an unfinished kernel may use; an L2
+// prefetch is always safe. After a kernel that never calls allow_next_kernel(), as most of a
+// caller's do not, launching early costs 0.3 us. So it is for the later kernels of our own chains.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "device/runtime.h"
+
+namespace gmg {
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this, the next kernel may start and run up to its own wait.
+__device__ __forceinline__ void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;  // blocks along y
+  bool early = false;
+};
+
+// Lifts a kernel's limit on dynamic shared memory to all that it can have, once for each device.
+template <auto Kernel>
+void allow_all_shared_memory(int device) {
+  static std::atomic<uint64_t> done;
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (done.load() & bit) return;
+  int most = 0;
+  cudaFuncAttributes attributes;
+  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+             "read the GPU's properties");
+  check_cuda(cudaFuncGetAttributes(&attributes, Kernel), "load a kernel");
+  check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  most - static_cast<int>(attributes.sharedSizeBytes)),
+             "reserve shared memory");
+  done |= bit;
+}
+
+template <auto Kernel, class... Args>
+void launch(const Stream& stream, const Grid& grid, const Args&... args) {
+  if (grid.shared_bytes > 0) allow_all_shared_memory<Kernel>(stream.device);
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{grid.blocks,   dim3(grid.threads), size_t(grid.shared_bytes),
+                            stream.handle, attributes,         0};
+  if (grid.early) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {1, static_cast<unsigned>(grid.cluster), 1};
+  }
+  check_cuda(cudaLaunchKernelEx(&config, Kernel, args...), "launch a kernel");
+}
+
+}  // namespace gmg

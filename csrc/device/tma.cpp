@@ -1,0 +1,39 @@
+#include "device/tma.h"
+
+#include "core/check.h"
+#include "device/runtime.h"
+
+namespace gmg {
+namespace {
+
+// Found at run time, so that the module needs no libcuda and loads on machines without a GPU.
+auto find_encoder() {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                              cudaEnableDefault, nullptr),
+             "find cuTensorMapEncodeTiled");
+  if (!function) throw std::runtime_error("this CUDA driver has no cuTensorMapEncodeTiled");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+CUtensorMap swizzled_box_map(const ByteMatrices& source, int box_rows) {
+  static const auto encode = find_encoder();
+  const cuuint64_t sizes[] = {cuuint64_t(source.row_bytes), cuuint64_t(source.rows),
+                              cuuint64_t(source.count)};
+  const cuuint64_t strides[] = {cuuint64_t(source.row_stride), cuuint64_t(source.matrix_stride)};
+  const cuuint32_t box[] = {128, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(source.data), sizes, strides, box,
+      steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error(concat("grouped_moe_gemm could not describe a tensor to TMA: error ",
+                                    static_cast<int>(status)));
+  }
+  return map;
+}
+
+}  // namespace gmg

@@ -1,0 +1,21 @@
+// Descriptors for the tensor memory accelerator (TMA).
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace gmg {
+
+// A stack of matrices of bytes. Strides and the address are multiples of 16.
+struct ByteMatrices {
+  const void* data;
+  int64_t row_bytes, rows, count;
+  int64_t row_stride, matrix_stride;
+};
+
+// Loads boxes of 128 bytes by `box_rows` with the 128-byte swizzle, at (byte, row, matrix).
+// Whatever lies outside a matrix reads as zero.
+CUtensorMap swizzled_box_map(const ByteMatrices& source, int box_rows);
+
+}  // namespace gmg

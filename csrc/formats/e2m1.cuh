@@ -1,0 +1,62 @@
+// Exact decoding of E2M1 codes in registers, for GPUs without FP4 tensor cores.
+//
+// A code's three magnitude bits are moved to the two lowest exponent bits and the top mantissa bit
+// of a 16-bit float, and its sign to the sign. That gives the code's value times a fixed power of
+// two, subnormal codes included, with no table and no conversion.
+//
+// A word holds the codes n0 to n7, and pair j of the result holds (nj, nj+4). A dot product does
+// not care for the order of k, so long as the other operand has the same order.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "device/bits.cuh"
+
+namespace gmg::e2m1 {
+
+// Eight values, two to a register.
+struct Pairs {
+  uint32_t pair[4];
+};
+
+// FP16 pairs hold value / kHalfGain.
+inline constexpr float kHalfGain = 0x1p14f;
+
+// Two E4M3 scales, from the low 16 bits.
+__device__ __forceinline__ __half2 scales_to_half(uint32_t bytes) {
+  return __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(bytes), __NV_E4M3);
+}
+
+// code * scale / kHalfGain. Exact for every E4M3 scale: a product has at most six significant
+// bits and is a multiple of 2^-24, FP16's smallest step.
+__device__ __forceinline__ Pairs to_half(uint32_t codes, __half scale) {
+  // Each code goes to a byte s000eem0. For a low nibble t, 240 - 14t has those bits with the sign
+  // inverted, in one instruction fewer than shifts take; only -0 keeps its sign.
+  const uint32_t low = 0xF0F0F0F0 - 14 * (codes & 0x0F0F0F0F);
+  const uint32_t high = select_bits(0x80808080, codes, codes >> 3);
+  const auto times = [](uint32_t bytes, __half2 factor) {
+    return bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(bytes & 0x8E008E00), factor));
+  };
+  const __half2 plus = __half2half2(scale), minus = __hneg2(plus);
+  return {{times(low << 8, minus), times(high << 8, plus), times(low, minus), times(high, plus)}};
+}
+
+// Scale `index` out of the four in a word.
+__device__ __forceinline__ __half scale_at(uint32_t scales, int index) {
+  const __half2 two = scales_to_half(scales >> (index / 2 * 16));
+  return index % 2 ? two.y : two.x;
+}
+
+// The nearest code, ties to even, saturating at 6.
+__device__ __forceinline__ uint32_t encode(float value) {
+  const float magnitude = fminf(fabsf(value), 6.f);
+  // Adding 2^(22 + octave) rounds to the octave's step and leaves the count of steps in the low bits.
+  const int octave = max(static_cast<int>(__float_as_uint(magnitude) >> 23) - 127, 0);
+  const uint32_t steps = __float_as_uint(magnitude + __int_as_float((149 + octave) << 23)) & 7;
+  return (steps + 2 * octave) | (__float_as_uint(value) >> 28 & 8);
+}
+
+}  // namespace gmg::e2m1

@@ -1,0 +1,43 @@
+#include "plan/quantize.h"
+
+#include "core/check.h"
+#include "formats/nvfp4_layout.h"
+
+namespace gmg {
+
+Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& packed,
+                                             const Tensor& scales, const Tensor& global_scale,
+                                             bool find_global_scale) {
+  require_dtype(x, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  require_dtype(packed, {DType::kUInt8, DType::kE2M1x2});
+  require_dtype(scales, {DType::kUInt8, DType::kE4M3});
+  require_dtype(global_scale, {DType::kFloat32});
+  require(x.dim() == 2 || x.dim() == 3, x.name, "shape must be [rows, K] or [E, rows, K]; got ",
+          x.sizes);
+  const int matrices = x.dim() == 3 ? require_int(x.size(0), x.name, "E") : 1;
+  const int rows = require_int(x.size(-2), x.name, "the number of rows");
+  const int k = require_int(x.size(-1), x.name, "K");
+  require(k % nvfp4::kBlock == 0, x.name,
+          "NVFP4 stores a scale for each 16 values, so K must be a multiple of 16; got K = ", k);
+  const int64_t bytes = nvfp4::swizzled_bytes(rows, k);
+  if (x.dim() == 2) {
+    require_shape(packed, {rows, k / 2}, "[rows, K/2]");
+    require_shape(scales, {bytes}, "[bytes]");
+    require(global_scale.numel() == 1, global_scale.name, "must hold one value; got shape ",
+            global_scale.sizes);
+  } else {
+    require_shape(packed, {matrices, rows, k / 2}, "[E, rows, K/2]");
+    require_shape(scales, {matrices, bytes}, "[E, bytes]");
+    require_shape(global_scale, {matrices}, "[E]");
+  }
+  require_no_overlap(packed, {&x, &scales, &global_scale});
+  require_no_overlap(scales, {&x, &global_scale});
+  if (find_global_scale) require_no_overlap(global_scale, {&x});
+
+  for (const Tensor* tensor : {&x, &packed, &scales}) require_contiguous(*tensor);
+  require_contiguous(global_scale, 4);
+  return {x.data,   x.dtype, packed.as<uint8_t>(), scales.as<uint8_t>(), global_scale.as<float>(),
+          matrices, rows,    k,                    find_global_scale};
+}
+
+}  // namespace gmg

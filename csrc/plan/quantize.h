@@ -1,0 +1,12 @@
+// Validation for the quantisers.
+#pragma once
+
+#include "core/quantize.h"
+
+namespace gmg {
+
+Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& packed,
+                                             const Tensor& scales, const Tensor& global_scale,
+                                             bool find_global_scale);
+
+}  // namespace gmg

@@ -1,0 +1,410 @@
+// The NVFP4 tile GEMM.
+//
+// An item of work is one tile of tokens by 64 weight rows for each multiplying warpgroup, and a
+// stage is 256 of K. Blocks are persistent; with few items, a cluster of blocks splits K instead.
+// There are three roles:
+//
+//   loaders     single warps; fill rings with packed codes and scales by TMA
+//   decoder     one warpgroup; expands the tokens to FP16 in a further ring, as wgmma's B
+//   multipliers expand the weights to FP16 in registers, as wgmma's A, and store the result
+//
+// Lane c = lane % 4 of a multiplier takes the c-th 64 values of its rows, so that its codes are 32
+// adjacent bytes and its scales one word. The decoder writes the tokens in that same order of k.
+// Past the end of K, TMA supplies zero codes and both roles use zero scales.
+//
+// A wgmma leaves other instructions a quarter of its cycles, so the time of a stage is nearly the
+// sum of all roles' instructions on the busiest scheduler: even the loaders' loops count.
+//
+// Small problems are bound by latency. So each multiplier has a ring of its own and starts on the
+// first 10 KB that arrive, and a block decodes its first tile before it knows the tile's expert.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+
+#include "core/nvfp4_tiles.h"
+#include "core/registry.h"
+#include "device/launch.cuh"
+#include "device/tma.h"
+#include "formats/e2m1.cuh"
+#include "formats/nvfp4_layout.h"
+#include "sm90/pipeline.cuh"
+#include "sm90/tile_store.cuh"
+#include "sm90/wgmma.cuh"
+
+#ifndef ST
+#define ST(c, i)
+#endif
+
+namespace gmg::sm90 {
+
+struct TileParams {
+  TileProblem problem;
+  Divisor row_blocks;
+  uint32_t pace;
+  int atoms_per_split;  // of K, which blockIdx.y splits
+  CUtensorMap input, weight;
+};
+
+// `Batch` is the number of wgmma instructions that are decoded for and issued together.
+template <int Tokens, int Multipliers, int Stages, int TokenStages, int Batch, bool SplitsK, int F>
+struct TileGemm {
+  using Store = std::conditional_t<SplitsK, ClusterSumStore<Tokens>, StagedStore<Tokens>>;
+  static constexpr int kRows = 64 * Multipliers, kThreads = 128 * (Multipliers + 2);
+  static constexpr int kAtoms = 4;                 // of scales along K, in a stage
+  static constexpr int kSlabBytes = Tokens * 128;  // 64 of K, decoded
+  static constexpr int kWeightLoaders = Multipliers == 1 ? 1 : 2;
+
+  template <int Rows>
+  struct Packed {
+    uint8_t codes[Rows * 128];
+    uint8_t scales[kAtoms][nvfp4::kAtomBytes];
+  };
+
+  struct Shared {
+    uint8_t decoded[TokenStages][4][kSlabBytes];
+    Packed<Tokens> input[TokenStages];
+    Packed<64> weight[Multipliers][Stages];
+    Store store[Multipliers];
+    Pipeline<TokenStages> input_ring, decoded_ring;
+    Pipeline<Stages> weight_ring[Multipliers];
+  };
+  static_assert(!SplitsK || Multipliers == 1);
+
+  struct Item {
+    int first_token, first_row, expert;
+    bool first;  // of this block
+  };
+
+  const TileParams& params;
+  Shared& shared;
+  const TileProblem& p = params.problem;
+  const int atoms_along_k = static_cast<unsigned>(p.k) / nvfp4::kAtomK;
+  const int first_atom = SplitsK ? blockIdx.y * params.atoms_per_split : 0;
+  const int atoms = SplitsK ? min(params.atoms_per_split, atoms_along_k - first_atom) : atoms_along_k;
+
+  __device__ bool skipped(const Item& item) const { return !in_range(item.expert, p.experts); }
+
+  // The experts of this block's 32 items from `index` on, one in each lane.
+  __device__ int fetch_experts(unsigned index) const {
+    const unsigned tile = params.row_blocks.divide(index + threadIdx.x % 32 * gridDim.x);
+    return p.tile_expert[min(tile, p.tiles - 1)];
+  }
+
+  // Visits this block's items, with a whole warp. The roles that handle tokens take the first item
+  // whatever its expert, and of the others only those that are not skipped.
+  template <bool HandlesTokens, class Visit>
+  __device__ __forceinline__ void for_each_item(int experts, Visit visit) const {
+    const unsigned row_blocks = params.row_blocks.value, items = p.tiles * row_blocks;
+    unsigned index = blockIdx.x, count = 0;
+    int expert = HandlesTokens ? 0 : __shfl_sync(~0u, experts, 0);
+#pragma unroll 1
+    while (true) {
+      const unsigned tile = params.row_blocks.divide(index);
+      const Item item{static_cast<int>(tile * Tokens),
+                      static_cast<int>((index - tile * row_blocks) * kRows), expert, count == 0};
+      if (!HandlesTokens || item.first || !skipped(item)) visit(item);
+      index += gridDim.x;
+      if (SplitsK || index >= items) return;
+      if (++count % 32 == 0) experts = fetch_experts(index);
+      expert = __shfl_sync(~0u, experts, count);
+    }
+  }
+
+  // A loader sets up its own barriers, and starts loading without waiting for the other warps.
+  static constexpr int kWorkingThreads = 128 * (Multipliers + 1) + 32 * (kWeightLoaders + 1);
+  __device__ void announce_barriers() const {
+    __syncwarp();
+    cutlass::arch::NamedBarrier::arrive(kWorkingThreads, Multipliers);
+  }
+  __device__ void await_barriers() const {
+    cutlass::arch::NamedBarrier::sync(kWorkingThreads, Multipliers);
+  }
+
+  // One operand's rows, stage after stage.
+  struct Source {
+    const uint8_t* scales;
+    int row, matrix;
+  };
+
+  __device__ Source source(const uint8_t* scales, int row, int matrix) const {
+    return {scales + nvfp4::atom_offset(row, first_atom, atoms_along_k), row, matrix};
+  }
+
+  // A multiplier past the end of N repeats the first one's rows, and stores nothing.
+  __device__ Source weights_of(const Item& item, int m) const {
+    return source(p.weight_scale + item.expert * p.weight_scale_stride,
+                  item.first_row + (item.first_row + 64 * m < p.n ? 64 * m : 0), item.expert);
+  }
+
+  template <int Rows>
+  __device__ __forceinline__ void load_stage(Packed<Rows>& stage, Barrier& full,
+                                             const CUtensorMap& codes, Source& from,
+                                             int atom) const {
+    const int scale_bytes = min(kAtoms, atoms - atom) * nvfp4::kAtomBytes;
+    if (cute::elect_one_sync()) {
+      full.arrive_and_expect_tx(sizeof stage.codes + scale_bytes);
+      load_box(codes, full, stage.codes, (first_atom + atom) * (nvfp4::kAtomK / 2), from.row,
+               from.matrix);
+      load_bytes(from.scales, full, stage.scales, scale_bytes);
+    }
+    from.scales += sizeof stage.scales;
+  }
+
+  __device__ __forceinline__ void load_tokens(int experts) const {
+    if (cute::elect_one_sync()) {
+      shared.input_ring.init(1, 4);
+    }
+    announce_barriers();
+    Ring<TokenStages> ring;
+    for_each_item<true>(experts, [&](const Item& item) {
+      Source from = source(p.input_scale, item.first_token, 0);
+#pragma unroll 1
+      for (int atom = 0; atom < atoms; atom += kAtoms, ring.advance()) {
+        ST(item.first && atom == 0, 1);
+        load_stage(shared.input[ring.stage], shared.input_ring.acquire(ring), params.input, from,
+                   atom);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void load_weights(int experts, int loader) const {
+    constexpr int kRings = Multipliers / kWeightLoaders;
+    constexpr int kRun = kRings > 1 ? Stages : 1 << 24;
+    if (cute::elect_one_sync()) {
+#pragma unroll
+      for (int i = 0; i < kRings; ++i) shared.weight_ring[loader + i * kWeightLoaders].init(1, 4);
+    }
+    announce_barriers();
+    Ring<Stages> ring; int q = 0;
+    for_each_item<false>(experts, [&](const Item& item) {
+      if (skipped(item)) return;
+      const uint32_t start = clock();
+#pragma unroll 1
+      for (int first = 0; first < atoms; first += kRun * kAtoms) {
+        const Ring<Stages> run_start = ring;
+#pragma unroll 1
+        for (int m = loader; m < Multipliers; m += kWeightLoaders) {
+          Source from = weights_of(item, m);
+          from.scales += first * nvfp4::kAtomBytes;
+          ring = run_start;
+#pragma unroll 1
+          for (int atom = first; atom < min(atoms, first + kRun * kAtoms); atom += kAtoms, ring.advance()) {
+            if (item.first && atom < Stages * kAtoms) {
+              const int turn = kRings > 1 ? m * Stages + ((F&1) ? 0 : ring.stage) : ring.stage * Multipliers + m;
+              while (uint32_t(clock()) - start < turn * params.pace - ((F&2) ? min(turn * params.pace, 600) : 0)) {}
+            }
+            ST(q < 8 && loader == 0, 8 + q); q++;
+            load_stage(shared.weight[m][ring.stage], shared.weight_ring[m].acquire(ring),
+                       params.weight, from, atom);
+          }
+        }
+      }
+    });
+  }
+
+  // A thread takes kWords adjacent words from each 64 values of one token. Pair j of those four
+  // words, side by side, is 16 bytes of B: one register for each of the four lanes c.
+  __device__ __forceinline__ void decode_tokens(int experts) const {
+    constexpr int kWords = Tokens / 16, kParts = 8 / kWords;
+    const int octet = threadIdx.x % 128 / 8;
+    const int token = octet / kParts * 8 + threadIdx.x % 8, first_word = octet % kParts * kWords;
+    if (octet < 4 && cute::elect_one_sync()) shared.decoded_ring.init(4, 4 * Multipliers);
+    await_barriers();
+    Ring<TokenStages> ring; int q = 0;
+    for_each_item<true>(experts, [&](const Item& item) {
+      const int scale_offset = nvfp4::offset_in_atom(item.first_token + token) + first_word / 2;
+#pragma unroll 1
+      for (int left = atoms; left > 0; left -= kAtoms, ring.advance()) {
+        const Packed<Tokens>& stage = shared.input[ring.stage];
+        Words<kWords> codes[4];
+        uint32_t scales[4];
+        shared.input_ring.wait(ring);
+        ST(q < 8 && threadIdx.x % 128 == 0, 16 + q);
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          using Scales = std::conditional_t<kWords == 4, uint16_t, uint8_t>;
+          codes[c] = load<Words<kWords>>(stage.codes + swizzled(token, 32 * c + 4 * first_word));
+          scales[c] = c == 0 || c < left ? load<Scales>(stage.scales[c] + scale_offset) : 0;
+        }
+        shared.input_ring.release(ring);
+
+        Barrier& full = shared.decoded_ring.acquire(ring);
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) {
+          e2m1::Pairs values[4];
+#pragma unroll
+          for (int c = 0; c < 4; ++c) {
+            values[c] = e2m1::to_half(codes[c][i], e2m1::scale_at(scales[c], i / 2));
+          }
+          const int word = first_word + i;
+          uint8_t* slab = shared.decoded[ring.stage][word / 2];
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            store(slab + swizzled(token, word % 2 * 64 + 16 * j),
+                  uint4{values[0].pair[j], values[1].pair[j], values[2].pair[j], values[3].pair[j]});
+          }
+        }
+        cutlass::arch::fence_view_async_shared();
+        warp_arrive(full);
+        ST(q < 8 && threadIdx.x % 128 == 0, 24 + q); q++;
+      }
+    });
+  }
+
+  // Sixteen wgmma. While one batch of them runs, the next is decoded.
+  __device__ __forceinline__ void multiply_stage(float (&sum)[Tokens / 2],
+                                                 const Words<4> (&codes)[2][2],
+                                                 const uint32_t (&scales)[2],
+                                                 const Ring<TokenStages>& tokens) const {
+    const uint64_t b = swizzled_operand(shared.decoded) + tokens.stage * (4 * kSlabBytes / 16);
+#pragma unroll
+    for (int first = 0; first < 16; first += Batch) {
+      uint32_t a[Batch][4];
+#pragma unroll
+      for (int i = 0; i < Batch; i += 2) {
+        const int word = (first + i) / 2;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const e2m1::Pairs values =
+              e2m1::to_half(codes[r][word / 4][word % 4], e2m1::scale_at(scales[r], word / 2));
+#pragma unroll
+          for (int j = 0; j < 4; ++j) a[i + j / 2][j % 2 * 2 + r] = values.pair[j];
+        }
+        pin(a[i]), pin(a[i + 1]);
+      }
+      if (first == 0) shared.decoded_ring.wait(tokens);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = first; step < first + Batch; ++step) {
+        wgmma_half(sum, a[step - first], b + (step / 4 * kSlabBytes + step % 4 * 32) / 16);
+      }
+      cute::warpgroup_commit_batch();
+      if (first + Batch < 16) cute::warpgroup_wait<1>();
+    }
+    // ptxas serialises every wgmma if one with A in registers outlives a loop's iteration.
+    cute::warpgroup_wait<0>();
+    pin(sum);
+    shared.decoded_ring.release(tokens);
+  }
+
+  __device__ __forceinline__ void multiply(int experts, int m) const {
+    const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, c = threadIdx.x % 4;
+    Ring<Stages> ring;
+    Ring<TokenStages> tokens; int q = 0;
+    await_barriers();
+    for_each_item<false>(experts, [&](const Item& item) {
+      const int first_row = item.first_row + 64 * m;
+      float sum[Tokens / 2] = {}, alpha = 0.f;
+      if (skipped(item)) {
+#pragma unroll 1
+        for (int left = item.first ? atoms : 0; left > 0; left -= kAtoms, tokens.advance()) {
+          shared.decoded_ring.wait(tokens);
+          shared.decoded_ring.release(tokens);
+        }
+        if (!p.zero_skipped) return;
+      } else {
+        alpha = p.alpha[item.expert];
+        // Offsets from a stage's start, kept in registers.
+        uint32_t code_at[2] = {swizzled(row, 32 * c), swizzled(row, 32 * c + 16)};
+        uint32_t scale_at[1] = {uint32_t(64 * 128 + c * nvfp4::kAtomBytes + nvfp4::offset_in_atom(first_row + row))};
+        pin(code_at), pin(scale_at);
+#pragma unroll 1
+        for (int left = atoms; left > 0; left -= kAtoms, ring.advance(), tokens.advance()) {
+          const auto* stage = reinterpret_cast<const uint8_t*>(&shared.weight[m][ring.stage]);
+          Words<4> codes[2][2];
+          uint32_t scales[2];
+          shared.weight_ring[m].wait(ring);
+          ST(q < 8 && threadIdx.x == 0, 32 + q); ST(q < 8 && threadIdx.x == 128 * Multipliers - 128, 48 + q);
+#pragma unroll
+          for (int r = 0; r < 2; ++r) {  // rows `row` and `row + 8`
+            codes[r][0] = load<Words<4>>(stage + code_at[0] + r * 8 * 128);
+            codes[r][1] = load<Words<4>>(stage + code_at[1] + r * 8 * 128);
+            scales[r] = c < left ? load<uint32_t>(stage + scale_at[0] + r * 8 * 16) : 0;
+          }
+          shared.weight_ring[m].release(ring);
+          multiply_stage(sum, codes, scales, tokens);
+          ST(q < 8 && threadIdx.x == 128 * Multipliers - 128, 40 + q); q++;
+        }
+      }
+
+      // Two factors, because their product could overflow.
+#pragma unroll
+      for (float& value : sum) value = value * (e2m1::kHalfGain * e2m1::kHalfGain) * alpha;
+      shared.store[m].write(sum, {p.out + int64_t{item.first_token} * p.n + first_row, p.n, p.n - first_row}, m);
+      ST(threadIdx.x == 128 * Multipliers - 128, 3);
+    });
+  }
+
+  __device__ __forceinline__ void run() const {
+    ST(threadIdx.x == 0, 0);
+    if (threadIdx.x < 32 && atoms > 0 && cute::elect_one_sync()) {
+      const unsigned tile = params.row_blocks.divide(blockIdx.x);
+      const int expert = p.tile_expert[tile];
+      cute::prefetch_tma_descriptor(&params.weight);
+      cute::prefetch_tma_descriptor(&params.input);
+      if ((F&2) && in_range(expert, p.experts)) {
+        const int row = (blockIdx.x - tile * params.row_blocks.value) * kRows;
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.weight, first_atom * 32, row, expert);
+        if (F&1) cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.weight, first_atom * 32 + 128, row, expert);
+      }
+      if (!(F&2)) prefetch_l2(p.tile_expert + tile);
+    }
+    const unsigned warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
+
+    shared.store[0].prepare();
+
+    // Six warpgroups start with 80 registers a thread, too few for a multiplier.
+    constexpr bool kShareRegisters = Multipliers == 4;
+    if (__builtin_expect(warpgroup > Multipliers, (F&4) != 0)) {
+      if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_dealloc<32>();
+      if (warp % 4 < kWeightLoaders) load_weights(fetch_experts(blockIdx.x), warp % 4);
+      if (warp % 4 == 3) load_tokens(fetch_experts(blockIdx.x));
+    } else if (warpgroup == Multipliers) {
+      if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_dealloc<64>();
+      decode_tokens(fetch_experts(blockIdx.x));
+    } else {
+      if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_alloc<96>();
+      multiply(fetch_experts(blockIdx.x), warpgroup);
+    }
+  }
+};
+
+template <class Gemm>
+__global__ void __launch_bounds__(Gemm::kThreads, 1)
+    tile_gemm(const __grid_constant__ TileParams params) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Gemm{params, *reinterpret_cast<typename Gemm::Shared*>(memory)}.run();
+}
+
+template <class Gemm, int Splits>
+void launch_tile_gemm(const TileProblem& p, const Stream& stream) {
+  const int row_blocks = ceil_div(p.n, Gemm::kRows), items = p.tiles * row_blocks;
+  const int stages = ceil_div(p.k / nvfp4::kAtomK, Gemm::kAtoms);
+  TileParams params{p, Divisor(row_blocks), uint32_t(getenv("PACE") ? atoi(getenv("PACE")) : 700), ceil_div(stages, Splits) * Gemm::kAtoms};
+  // TMA cannot describe an empty tensor, and nothing is loaded from one.
+  if (const int64_t bytes = p.k / 2; bytes > 0) {
+    const int64_t rows = int64_t{p.tiles} * p.tile_rows;
+    params.weight = params.input = swizzled_box_map({p.input, bytes, rows, 1, bytes, 0}, p.tile_rows);
+    if (p.experts > 0) {
+      params.weight = swizzled_box_map({p.weight, bytes, p.n, p.experts, bytes, p.weight_stride}, 64);
+    }
+  }
+  launch<tile_gemm<Gemm>>(stream,
+                          {.blocks = dim3(Splits > 1 ? items : std::min(items, stream.gpu.sms), Splits),
+                           .threads = Gemm::kThreads,
+                           .shared_bytes = sizeof(typename Gemm::Shared),
+                           .cluster = Splits},
+                          params);
+}
+
+template <int Tokens, int Multipliers, int Stages, int TokenStages, int Batch, int Splits = 1, int F = 0>
+TileKernel tile_kernel() {
+  using Gemm = TileGemm<Tokens, Multipliers, Stages, TokenStages, Batch, (Splits > 1), F>;
+  static_assert(sizeof(typename Gemm::Shared) <= 227 * 1024);
+  return {concat("tiles_", Tokens, "x", Gemm::kRows, Splits > 1 ? concat("_split", Splits) : "", F ? concat("f", F) : ""),
+          Tokens, Gemm::kRows, Splits, launch_tile_gemm<Gemm, Splits>};
+}
+
+}  // namespace gmg::sm90

@@ -1,0 +1,13 @@
+LAYOUT_REFUSAL: str
+
+class TileKernel:
+    name: str
+    tokens: int
+    weight_rows: int
+    splits: int
+
+def force_kernel(name: str) -> None: ...
+def tile_kernels() -> list[TileKernel]: ...
+def select_tile_kernel(
+    tiles: int, tile_rows: int, n: int, k: int, experts: int, sms: int = 132
+) -> TileKernel: ...

@@ -1,0 +1,90 @@
+"""`python -m grouped_moe_gemm`: runs the library on a 35B model's expert shapes and checks it."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import grouped_moe_gemm as gmg
+
+from . import _nvfp4
+
+TOLERANCE = 0.0025
+
+
+def _time_us(call: Callable[[], object], device: torch.device) -> float:
+    """The median time of a call; on a GPU inside a CUDA graph, which leaves out the host's share."""
+    if device.type == "cpu":
+        begin = time.perf_counter()
+        call()
+        return (time.perf_counter() - begin) * 1e6
+    graph, repeats, samples = torch.cuda.CUDAGraph(), 20, []
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            call()
+    for _ in range(9):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) * 1e3 / repeats)
+    return statistics.median(samples)
+
+
+def _error(got: Tensor, want: Tensor) -> float:
+    return float((got.float() - want.float()).norm() / want.float().norm())
+
+
+def _run_tiles(name: str, tiles: int, n: int, k: int, device: torch.device) -> bool:
+    x = torch.randn(tiles * 64, k, device=device)
+    w = torch.randn(tiles, n, k, device=device) / k**0.5
+    x_codes, x_scale, x_global = gmg.quantize_nvfp4(x)
+    w_codes, w_scale, w_global = gmg.quantize_nvfp4(w)
+    alpha, experts = x_global * w_global, torch.arange(tiles, dtype=torch.int32, device=device)
+
+    def call() -> Tensor:
+        return gmg.grouped_nvfp4_gemm_bf16(
+            x_codes, w_codes, x_scale, w_scale, alpha, experts, tile_rows=64
+        )
+
+    x_values = _nvfp4.decode(x_codes, _nvfp4.unswizzle(x_scale, len(x), k)).view(tiles, 64, k)
+    w_values = _nvfp4.decode(w_codes, _nvfp4.unswizzle(w_scale, n, k))
+    reference = (x_values.double() @ w_values.double().mT * alpha[:, None, None]).flatten(0, 1)
+    result = call()
+    error = _error(result, reference.bfloat16())
+    unquantised = _error(result, (x.view(tiles, 64, k) @ w.mT).flatten(0, 1))
+    print(f"NVFP4 GEMM, {name}: {tiles} tiles of 64 rows, N = {n}, K = {k}")
+    print(f"  error {error:.1e} against a reference on the same codes (limit {TOLERANCE}),")
+    print(f"  {unquantised:.2f} against the values before quantisation")
+    print(f"  time {_time_us(call, device):,.1f} us")
+    return error <= TOLERANCE
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m grouped_moe_gemm", description=__doc__).parse_args()
+    torch.manual_seed(0)
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    print(f"grouped_moe_gemm {gmg.__version__}, torch {torch.__version__}")
+    if on_gpu:
+        print(f"Device: {torch.cuda.get_device_name()}. Back end: CUDA kernels.")
+        print("Times are GPU time in a CUDA graph, with a warm L2 cache.")
+    else:
+        print("Device: CPU. Back end: plain PyTorch.")
+        print("No GPU was found, so this runs a smaller case on the CPU path.")
+    tiles = 16 if on_gpu else 2
+    results = [
+        _run_tiles("gate and up", tiles, 1024, 2048, device),
+        _run_tiles("down", tiles, 2048, 512, device),
+    ]
+    print("OK" if all(results) else "FAILED: an error is above its limit")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

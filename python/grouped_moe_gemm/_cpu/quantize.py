@@ -1,0 +1,30 @@
+"""The quantisers on the CPU. They give the bits of the CUDA kernels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _nvfp4
+
+_NAN_SCALE = 0x7F
+
+
+def quantize_nvfp4(
+    x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, find_global_scale: bool
+) -> None:
+    blocks = x.float().unflatten(-1, (x.shape[-1] // _nvfp4.BLOCK, _nvfp4.BLOCK))
+    magnitudes = blocks.abs()
+    if find_global_scale:
+        finite = F.pad(magnitudes.nan_to_num(0.0, 0.0).flatten(-3), (0, 1))
+        found = finite.amax(-1) / (_nvfp4.LARGEST_CODE * _nvfp4.LARGEST_E4M3)
+        global_scale.copy_(found.clamp_min(torch.finfo(torch.float32).tiny))
+    factor = global_scale.view(*x.shape[:-2], 1, 1)
+
+    largest = magnitudes.amax(-1)
+    wanted = torch.where(largest == 0, 0.0, largest / (_nvfp4.LARGEST_CODE * factor)).abs()
+    scale = wanted.clamp_max(_nvfp4.LARGEST_E4M3).to(torch.float8_e4m3fn)
+    unit = (scale.float() * factor)[..., None]
+    values = torch.where(unit.abs() > 0, blocks / unit, 0.0)
+    packed.view(torch.uint8).copy_(_nvfp4.encode_codes(values.flatten(-2)))
+    scale_bytes = scale.view(torch.uint8).masked_fill(wanted.isnan(), _NAN_SCALE)
+    scales.view(torch.uint8).copy_(_nvfp4.swizzle(scale_bytes))

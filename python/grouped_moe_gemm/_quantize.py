@@ -1,0 +1,55 @@
+"""Quantisation of real values, and the scale layout that the tile GEMM reads."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import _nvfp4, ops
+from ._library import any_layout
+
+_quantize_nvfp4 = any_layout(ops.quantize_nvfp4_out)
+
+
+def quantize_nvfp4(
+    x: Tensor, global_scale: Tensor | float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantises `x` [rows, K] to NVFP4: (packed codes, swizzled scales, global scale).
+
+    A value is code * scale * global scale. The global scale defaults to amax / (6 * 448), and a
+    block's scale is its amax / (6 * global scale). `x` may be BF16, FP16 or FP32, and K any
+    multiple of 16.
+
+    Returns uint8 [rows, K/2], uint8 [bytes] and an FP32 scalar. For a stack `x` [E, rows, K] each
+    matrix is quantised alone, and each result gains a leading axis E.
+    """
+    if x.dim() < 2:
+        raise ValueError(f"x: shape must be [rows, K] or [E, rows, K]; got {list(x.shape)}")
+    *stack, rows, k = x.shape
+    if global_scale is None:
+        scale = x.new_empty(stack, dtype=torch.float32)
+    elif isinstance(global_scale, Tensor):
+        # A copy, since the raw op's schema lets it write there.
+        one_for_all = global_scale.numel() == 1
+        scale = (global_scale.reshape(()).expand(stack) if one_for_all else global_scale).clone()
+    elif 0 < global_scale < math.inf:
+        scale = x.new_full(stack, global_scale, dtype=torch.float32)
+    else:
+        raise ValueError(f"global_scale: must be positive and finite; got {global_scale}")
+    packed = x.new_empty((*stack, rows, k // 2), dtype=torch.uint8)
+    scales = x.new_empty((*stack, _nvfp4.swizzled_bytes(rows, k)), dtype=torch.uint8)
+    scale = scale.detach()
+    _quantize_nvfp4(x.detach(), packed, scales, scale, global_scale is None)
+    return packed, scales, scale
+
+
+def swizzle_scales(linear: Tensor) -> Tensor:
+    """Rearranges row-major scales [..., rows, K/16] into swizzled ones [..., bytes].
+
+    Takes uint8 or float8_e4m3fn, and keeps the dtype. Padding bytes are zero.
+    """
+    if linear.dtype not in (torch.uint8, torch.float8_e4m3fn):
+        raise ValueError(f"linear: dtype must be uint8 or float8_e4m3fn; got {linear.dtype}")
+    if linear.dim() < 2:
+        raise ValueError(f"linear: shape must be [..., rows, K/16]; got {list(linear.shape)}")
+    return _nvfp4.swizzle(linear.view(torch.uint8)).view(linear.dtype)
