@@ -25,7 +25,7 @@ def _digest(data: bytes) -> str:
 
 
 def _signatures(prefix: str, module: Any) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for name in module.__all__:
         member = getattr(module, name)
         if inspect.ismodule(member):

@@ -33,7 +33,9 @@ def cell(gmg: Any, tiles: int, tile_rows: int, n: int, k: int, experts: int) -> 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_backend_options(parser, default="installed")
-    parser.add_argument("--tiles", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 256, 1024, 4096])
+    parser.add_argument(
+        "--tiles", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 256, 1024, 4096]
+    )
     parser.add_argument("--experts", type=int, default=256)
     args = parser.parse_args()
     if min(*args.tiles, args.experts) < 1:
@@ -43,7 +45,7 @@ def main() -> int:
     gmg = load_backend(parser, args)
     torch.set_default_device("cuda")
     columns = [(tile_rows, n, k) for tile_rows in (64, 16) for n, k in SHAPES]
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; us, and the floor in brackets\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; us (floor)\n")
     print("| Tiles |", " | ".join(f"{r} rows, N {n}, K {k}" for r, n, k in columns), "|")
     print("|--:" * (len(columns) + 1) + "|")
     for tiles in args.tiles:

@@ -58,7 +58,9 @@ def strided(tensor, dim=-1):
     """The same values, with a gap after each index of `dim`."""
     plain = _bytes_or_self(tensor)
     dim %= plain.dim()
-    return torch.stack([plain, torch.ones_like(plain)], dim + 1).select(dim + 1, 0).view(tensor.dtype)
+    return (
+        torch.stack([plain, torch.ones_like(plain)], dim + 1).select(dim + 1, 0).view(tensor.dtype)
+    )
 
 
 def captured(call):

@@ -1,6 +1,5 @@
 """Chooses the back end, and runs each test that takes `device` on the CPU and on CUDA."""
 
-
 import sys
 
 import _source_loader

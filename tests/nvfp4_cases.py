@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 
 CODES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
+SCALES = torch.tensor(
+    [b * 2**-9 if b < 8 else (8 + b % 8) * 2 ** (b // 8 - 10) for b in range(128)]
+).double()
 
 
 def scale_offsets(rows, k):
@@ -25,8 +28,7 @@ def swizzled(linear, padding=0xFF):
 
 
 def e4m3(scale_bytes):
-    exponent, mantissa = (scale_bytes >> 3 & 15).double(), (scale_bytes & 7).double()
-    return torch.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2 ** (exponent - 10))
+    return SCALES.to(scale_bytes.device)[scale_bytes.int() & 0x7F]
 
 
 def code_values(packed):

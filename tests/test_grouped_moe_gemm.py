@@ -67,8 +67,11 @@ def test_every_code_times_every_scale_decodes_exactly(gmg, device, tile_rows, si
     else:
         x, w, x_scale, w_scale, want = identity, table, unit, scales, want.T
     ids = torch.zeros(len(x) // tile_rows, dtype=torch.int32, device=device)
-    case = TileCase(tile_rows, x, w[None], x_scale, w_scale[None], torch.ones(1, device=device), ids)
-    assert torch.equal(gmg.grouped_nvfp4_gemm_bf16(**case.arguments()).double(), want)
+    case = TileCase(
+        tile_rows, x, w[None], x_scale, w_scale[None], torch.ones(1, device=device), ids
+    )
+    got = gmg.grouped_nvfp4_gemm_bf16(**case.arguments())
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("scale", "alpha"), [(0x01, 1.0), (0x01, 2.0**120), (0x7E, 2.0**-120)])

@@ -40,8 +40,14 @@ def test_the_main_program_reports_device_error_and_time(capsys, monkeypatch):
 
 
 def test_importing_the_parity_helpers_leaves_the_package_alone():
-    imports = "from _source_loader import load_source_ops; from test_grouped_moe_gemm import make_sf"
-    run = python("-c", f"{imports}; import sys; print({NAME!r} in sys.modules)", PYTHONPATH=str(ROOT / "tests"))
+    imports = (
+        "from _source_loader import load_source_ops; from test_grouped_moe_gemm import make_sf"
+    )
+    run = python(
+        "-c",
+        f"{imports}; import sys; print({NAME!r} in sys.modules)",
+        PYTHONPATH=str(ROOT / "tests"),
+    )
     assert run.stdout.strip() == "False", run.stderr
 
 

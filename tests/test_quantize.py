@@ -65,7 +65,10 @@ def test_a_nan_or_infinity_spoils_only_its_own_block(device):
 
 
 def test_a_stack_is_quantised_matrix_by_matrix(device):
-    x = torch.randn(3, 40, 96, device=device) * torch.tensor([1, 100, 0.01], device=device)[:, None, None]
+    x = (
+        torch.randn(3, 40, 96, device=device)
+        * torch.tensor([1, 100, 0.01], device=device)[:, None, None]
+    )
     for given in (None, torch.tensor([0.1, 0.2, 0.3], device=device)):
         stacked = gmg.quantize_nvfp4(x, given)
         for e in range(3):

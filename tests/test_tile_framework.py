@@ -46,7 +46,9 @@ def test_quantising_inside_a_compiled_graph_gives_eagers_bits(device):
 def test_the_schema_and_fake_kernel_are_true(device):
     out = torch.zeros(48, 136, dtype=torch.bfloat16, device=device)
     args = (*arguments(device).values(), 0, None, None, out)
-    assert set(torch.library.opcheck(gmg.ops.grouped_nvfp4_gemm_bf16_out, args).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(gmg.ops.grouped_nvfp4_gemm_bf16_out, args).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_autograd_notices_a_write_to_a_tensor_that_it_saved(device):
@@ -92,7 +94,9 @@ def test_each_stream_sees_what_was_queued_on_it_before():
         with torch.cuda.stream(stream):
             late = torch.zeros_like(given["weight"])
             torch.cuda._sleep(2_000_000)
-            results.append(gmg.grouped_nvfp4_gemm_bf16(**given | {"weight": late.copy_(given["weight"])}))
+            results.append(
+                gmg.grouped_nvfp4_gemm_bf16(**given | {"weight": late.copy_(given["weight"])})
+            )
     torch.cuda.synchronize()
     for result in results:
         assert_same_bits(result, want)

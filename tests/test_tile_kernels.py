@@ -44,10 +44,13 @@ def test_many_items_a_block_with_skipped_tiles_among_them(kernel):
 @pytest.mark.gpu
 @every_kernel
 def test_repeated_calls_give_the_same_bits(kernel):
-    arguments = TileCase.random(kernel.tokens, 520, 1024, 40, 8, "cuda").arguments()
+    """Blocks take several items, so that stores hold up the loads of the next item's stages."""
+    arguments = TileCase.random(kernel.tokens, 520, 768, 150, 8, "cuda").arguments()
     with forced_kernel(kernel.name):
         first = gmg.grouped_nvfp4_gemm_bf16(**arguments)
-        differing = sum((gmg.grouped_nvfp4_gemm_bf16(**arguments) != first).sum() for _ in range(250))
+        differing = sum(
+            (gmg.grouped_nvfp4_gemm_bf16(**arguments) != first).sum() for _ in range(250)
+        )
     assert differing == 0
 
 

@@ -64,9 +64,9 @@ OnDevice::OnDevice(int device) : device_(device), guard_(nullptr, aoti_torch_del
 
 Stream OnDevice::stream() const {
   void* handle = nullptr;
-  check_torch(!aoti_torch_get_current_cuda_stream ||
-                  aoti_torch_get_current_cuda_stream(device_, &handle),
-              "find PyTorch's current CUDA stream");
+  check_torch(
+      !aoti_torch_get_current_cuda_stream || aoti_torch_get_current_cuda_stream(device_, &handle),
+      "find PyTorch's current CUDA stream");
   return {activate_gpu(device_), device_, static_cast<CUstream_st*>(handle)};
 }
 

@@ -16,8 +16,8 @@ void require_dim(const Tensor& tensor, int dim, const char* form) {
 }
 
 void require_shape(const Tensor& tensor, Shape sizes, const char* form) {
-  require(std::ranges::equal(tensor.sizes, sizes), tensor.name, "shape must be ", form, " = ", sizes,
-          "; got ", tensor.sizes);
+  require(std::ranges::equal(tensor.sizes, sizes), tensor.name, "shape must be ", form, " = ",
+          sizes, "; got ", tensor.sizes);
 }
 
 void require_shape(const Tensor& tensor, std::initializer_list<int64_t> sizes, const char* form) {

@@ -26,8 +26,8 @@ GMG_HOST_DEVICE constexpr bool in_range(int index, int count) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(count);
 }
 
-// Divides by a number that the host knows, in three instructions where the device would take twenty.
-// Exact for dividends below 2^31.
+// Divides by a number that the host knows, in three instructions where the device would take
+// twenty. Exact for dividends below 2^31.
 struct Divisor {
   uint32_t value = 1, multiplier = 1u << 31, shift = 31;
 

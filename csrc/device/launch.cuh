@@ -1,8 +1,8 @@
 // Kernel launches.
 //
-// A kernel that is launched `early` may start while the stream's previous kernel still runs. It must
-// call wait_for_previous_kernel() before it touches memory that an unfinished kernel may use; an L2
-// prefetch is always safe. After a kernel that never calls allow_next_kernel(), as most of a
+// A kernel that is launched `early` may start while the stream's previous kernel still runs. It
+// must call wait_for_previous_kernel() before it touches memory that an unfinished kernel may use;
+// an L2 prefetch is always safe. After a kernel that never calls allow_next_kernel(), as most of a
 // caller's do not, launching early costs 0.3 us. So it is for the later kernels of our own chains.
 #pragma once
 

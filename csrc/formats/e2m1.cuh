@@ -53,7 +53,8 @@ __device__ __forceinline__ __half scale_at(uint32_t scales, int index) {
 // The nearest code, ties to even, saturating at 6.
 __device__ __forceinline__ uint32_t encode(float value) {
   const float magnitude = fminf(fabsf(value), 6.f);
-  // Adding 2^(22 + octave) rounds to the octave's step and leaves the count of steps in the low bits.
+  // Adding 2^(22 + octave) rounds to the octave's step and leaves the count of steps in the low
+  // bits.
   const int octave = max(static_cast<int>(__float_as_uint(magnitude) >> 23) - 127, 0);
   const uint32_t steps = __float_as_uint(magnitude + __int_as_float((149 + octave) << 23)) & 7;
   return (steps + 2 * octave) | (__float_as_uint(value) >> 28 & 8);

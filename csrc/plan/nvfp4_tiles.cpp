@@ -51,10 +51,12 @@ void check_weight_scale_size(const Tensor& scale, int64_t experts, int64_t bytes
 double estimated_us(const TileKernel& kernel, const TileProblem& problem, const Gpu& gpu) {
   if (kernel.tokens != problem.tile_rows) return kUnsupported;
   const int multipliers = kernel.weight_rows / 64;
-  const double stage_us = kernel.tokens == 64 ? 0.42 + 0.31 * multipliers : 0.22 + 0.215 * multipliers;
+  const double stage_us =
+      kernel.tokens == 64 ? 0.42 + 0.31 * multipliers : 0.22 + 0.215 * multipliers;
   const double store_us = kernel.splits > 1 ? 0.85 : 0.2 * multipliers;
   const int stages = ceil_div(ceil_div(problem.k, 256), kernel.splits);
-  const int64_t blocks = int64_t{problem.tiles} * ceil_div(problem.n, kernel.weight_rows) * kernel.splits;
+  const int64_t blocks =
+      int64_t{problem.tiles} * ceil_div(problem.n, kernel.weight_rows) * kernel.splits;
   // A cluster lies within one group of 16 or 18 SMs, so large clusters leave SMs unused.
   const int usable_sms = kernel.splits > 2 ? ceil_div(3 * gpu.sms, 4) : gpu.sms;
   return ceil_div(blocks, usable_sms) * (stages * stage_us + store_us);
@@ -85,8 +87,8 @@ TileProblem validate_tiles(const Tensor& input, const Tensor& weight, const Tens
   const int k = require_int(2 * input.size(1), input.name, "K");
   const int experts = require_int(weight.size(0), weight.name, "E");
   const int n = require_int(weight.size(1), weight.name, "N");
-  require(rows % tile_rows == 0, input.name, "the number of rows must be a multiple of tile_rows = ",
-          tile_rows, "; got ", rows);
+  require(rows % tile_rows == 0, input.name,
+          "the number of rows must be a multiple of tile_rows = ", tile_rows, "; got ", rows);
   require(k % 64 == 0, input.name, "K must be a multiple of 64; got K = ", k);
   require(2 * weight.size(2) == k, weight.name, "K must equal input's K = ", k,
           "; got K = ", 2 * weight.size(2));
@@ -99,7 +101,8 @@ TileProblem validate_tiles(const Tensor& input, const Tensor& weight, const Tens
   require(input_scale.numel() >= input_scale_bytes, input_scale.name, "swizzled scales for ", rows,
           " rows and K = ", k, " take ", input_scale_bytes, " bytes; got ", input_scale.numel());
   const ExpertBuffer codes{weight, experts, int64_t{n} * k / 2, weight_stride};
-  const ExpertBuffer scales{weight_scale, experts, nvfp4::swizzled_bytes(n, k), weight_scale_stride};
+  const ExpertBuffer scales{weight_scale, experts, nvfp4::swizzled_bytes(n, k),
+                            weight_scale_stride};
   check_weight_scale_size(weight_scale, experts, scales.bytes);
   codes.check_stride("weight_stride");
   scales.check_stride("weight_scale_stride");

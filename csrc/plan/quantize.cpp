@@ -36,8 +36,15 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
 
   for (const Tensor* tensor : {&x, &packed, &scales}) require_contiguous(*tensor);
   require_contiguous(global_scale, 4);
-  return {x.data,   x.dtype, packed.as<uint8_t>(), scales.as<uint8_t>(), global_scale.as<float>(),
-          matrices, rows,    k,                    find_global_scale};
+  return {x.data,
+          x.dtype,
+          packed.as<uint8_t>(),
+          scales.as<uint8_t>(),
+          global_scale.as<float>(),
+          matrices,
+          rows,
+          k,
+          find_global_scale};
 }
 
 }  // namespace gmg

@@ -11,8 +11,8 @@ namespace gmg::sm90 {
 // `received`. Unlike a cluster barrier, this needs no fence, and the sender may exit at once.
 __device__ __forceinline__ void send(float4 value, float4* slot, Barrier& received, unsigned rank) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-      ::"r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), rank)),
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+      "[%1];" ::"r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), rank)),
       "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(&received), rank)), "f"(value.x),
       "f"(value.y), "f"(value.z), "f"(value.w)
       : "memory");

@@ -33,22 +33,17 @@
 #include "sm90/tile_store.cuh"
 #include "sm90/wgmma.cuh"
 
-#ifndef ST
-#define ST(c, i)
-#endif
-
 namespace gmg::sm90 {
 
 struct TileParams {
   TileProblem problem;
   Divisor row_blocks;
-  uint32_t pace;
   int atoms_per_split;  // of K, which blockIdx.y splits
   CUtensorMap input, weight;
 };
 
 // `Batch` is the number of wgmma instructions that are decoded for and issued together.
-template <int Tokens, int Multipliers, int Stages, int TokenStages, int Batch, bool SplitsK, int F>
+template <int Tokens, int Multipliers, int Stages, int TokenStages, int Batch, bool SplitsK>
 struct TileGemm {
   using Store = std::conditional_t<SplitsK, ClusterSumStore<Tokens>, StagedStore<Tokens>>;
   static constexpr int kRows = 64 * Multipliers, kThreads = 128 * (Multipliers + 2);
@@ -82,7 +77,8 @@ struct TileGemm {
   const TileProblem& p = params.problem;
   const int atoms_along_k = static_cast<unsigned>(p.k) / nvfp4::kAtomK;
   const int first_atom = SplitsK ? blockIdx.y * params.atoms_per_split : 0;
-  const int atoms = SplitsK ? min(params.atoms_per_split, atoms_along_k - first_atom) : atoms_along_k;
+  const int atoms =
+      SplitsK ? min(params.atoms_per_split, atoms_along_k - first_atom) : atoms_along_k;
 
   __device__ bool skipped(const Item& item) const { return !in_range(item.expert, p.experts); }
 
@@ -122,34 +118,21 @@ struct TileGemm {
     cutlass::arch::NamedBarrier::sync(kWorkingThreads, Multipliers);
   }
 
-  // One operand's rows, stage after stage.
-  struct Source {
-    const uint8_t* scales;
-    int row, matrix;
-  };
-
-  __device__ Source source(const uint8_t* scales, int row, int matrix) const {
-    return {scales + nvfp4::atom_offset(row, first_atom, atoms_along_k), row, matrix};
-  }
-
-  // A multiplier past the end of N repeats the first one's rows, and stores nothing.
-  __device__ Source weights_of(const Item& item, int m) const {
-    return source(p.weight_scale + item.expert * p.weight_scale_stride,
-                  item.first_row + (item.first_row + 64 * m < p.n ? 64 * m : 0), item.expert);
-  }
-
+  // Loads the stage at `atom` of this block's share of K. `scales` points at that stage's.
   template <int Rows>
   __device__ __forceinline__ void load_stage(Packed<Rows>& stage, Barrier& full,
-                                             const CUtensorMap& codes, Source& from,
-                                             int atom) const {
+                                             const CUtensorMap& codes, const uint8_t* scales,
+                                             int atom, int row, int matrix) const {
     const int scale_bytes = min(kAtoms, atoms - atom) * nvfp4::kAtomBytes;
     if (cute::elect_one_sync()) {
       full.arrive_and_expect_tx(sizeof stage.codes + scale_bytes);
-      load_box(codes, full, stage.codes, (first_atom + atom) * (nvfp4::kAtomK / 2), from.row,
-               from.matrix);
-      load_bytes(from.scales, full, stage.scales, scale_bytes);
+      load_box(codes, full, stage.codes, (first_atom + atom) * (nvfp4::kAtomK / 2), row, matrix);
+      load_bytes(scales + atom * nvfp4::kAtomBytes, full, stage.scales, scale_bytes);
     }
-    from.scales += sizeof stage.scales;
+  }
+
+  __device__ int64_t scale_offset(int row) const {
+    return nvfp4::atom_offset(row, first_atom, atoms_along_k);
   }
 
   __device__ __forceinline__ void load_tokens(int experts) const {
@@ -159,47 +142,57 @@ struct TileGemm {
     announce_barriers();
     Ring<TokenStages> ring;
     for_each_item<true>(experts, [&](const Item& item) {
-      Source from = source(p.input_scale, item.first_token, 0);
+      const uint8_t* scales = p.input_scale + scale_offset(item.first_token);
 #pragma unroll 1
       for (int atom = 0; atom < atoms; atom += kAtoms, ring.advance()) {
-        ST(item.first && atom == 0, 1);
-        load_stage(shared.input[ring.stage], shared.input_ring.acquire(ring), params.input, from,
-                   atom);
+        load_stage(shared.input[ring.stage], shared.input_ring.acquire(ring), params.input, scales,
+                   atom, item.first_token, 0);
       }
     });
   }
 
+  // The first lap is paced at the rate of memory. Asked for all at once, the stages would also
+  // arrive all at once, with the multipliers idle until then. A loader with two rings fills one
+  // after the other, so that with a short K some multipliers store while others still load.
   __device__ __forceinline__ void load_weights(int experts, int loader) const {
-    constexpr int kRings = Multipliers / kWeightLoaders;
-    constexpr int kRun = kRings > 1 ? Stages : 1 << 24;
+    constexpr bool kTwoRings = Multipliers > kWeightLoaders;
+    constexpr uint32_t kPaceClocks = 700;  // for every SM to get 10 KB
     if (cute::elect_one_sync()) {
-#pragma unroll
-      for (int i = 0; i < kRings; ++i) shared.weight_ring[loader + i * kWeightLoaders].init(1, 4);
+      for (int m = loader; m < Multipliers; m += kWeightLoaders) shared.weight_ring[m].init(1, 4);
     }
     announce_barriers();
-    Ring<Stages> ring; int q = 0;
+    Ring<Stages> ring;
     for_each_item<false>(experts, [&](const Item& item) {
       if (skipped(item)) return;
       const uint32_t start = clock();
+      const int paced_atoms = item.first ? Stages * kAtoms : 0;
+      const auto load_run = [&](int m, int begin, int end) {
+        // A multiplier past the end of N repeats the first one's rows, and stores nothing.
+        const int row = item.first_row + (item.first_row + 64 * m < p.n ? 64 * m : 0);
+        const uint8_t* scales =
+            p.weight_scale + item.expert * p.weight_scale_stride + scale_offset(row);
 #pragma unroll 1
-      for (int first = 0; first < atoms; first += kRun * kAtoms) {
-        const Ring<Stages> run_start = ring;
+        for (int atom = begin; atom < end; atom += kAtoms, ring.advance()) {
+          if (atom < paced_atoms) {
+            const int turn = kTwoRings ? m * Stages + ring.stage : ring.stage * Multipliers + m;
+            while (uint32_t(clock()) - start < turn * kPaceClocks) continue;
+          }
+          load_stage(shared.weight[m][ring.stage], shared.weight_ring[m].acquire(ring),
+                     params.weight, scales, atom, row, item.expert);
+        }
+      };
+      if constexpr (kTwoRings) {
 #pragma unroll 1
-        for (int m = loader; m < Multipliers; m += kWeightLoaders) {
-          Source from = weights_of(item, m);
-          from.scales += first * nvfp4::kAtomBytes;
-          ring = run_start;
+        for (int begin = 0; begin < atoms; begin += Stages * kAtoms) {
+          const Ring<Stages> lap = ring;
 #pragma unroll 1
-          for (int atom = first; atom < min(atoms, first + kRun * kAtoms); atom += kAtoms, ring.advance()) {
-            if (item.first && atom < Stages * kAtoms) {
-              const int turn = kRings > 1 ? m * Stages + ((F&1) ? 0 : ring.stage) : ring.stage * Multipliers + m;
-              while (uint32_t(clock()) - start < turn * params.pace - ((F&2) ? min(turn * params.pace, 600) : 0)) {}
-            }
-            ST(q < 8 && loader == 0, 8 + q); q++;
-            load_stage(shared.weight[m][ring.stage], shared.weight_ring[m].acquire(ring),
-                       params.weight, from, atom);
+          for (int m = loader; m < Multipliers; m += kWeightLoaders) {
+            ring = lap;
+            load_run(m, begin, min(atoms, begin + Stages * kAtoms));
           }
         }
+      } else {
+        load_run(loader, 0, atoms);
       }
     });
   }
@@ -212,24 +205,21 @@ struct TileGemm {
     const int token = octet / kParts * 8 + threadIdx.x % 8, first_word = octet % kParts * kWords;
     if (octet < 4 && cute::elect_one_sync()) shared.decoded_ring.init(4, 4 * Multipliers);
     await_barriers();
-    Ring<TokenStages> ring; int q = 0;
+    Ring<TokenStages> ring;
     for_each_item<true>(experts, [&](const Item& item) {
-      const int scale_offset = nvfp4::offset_in_atom(item.first_token + token) + first_word / 2;
+      const int in_atom = nvfp4::offset_in_atom(item.first_token + token) + first_word / 2;
 #pragma unroll 1
       for (int left = atoms; left > 0; left -= kAtoms, ring.advance()) {
         const Packed<Tokens>& stage = shared.input[ring.stage];
         Words<kWords> codes[4];
         uint32_t scales[4];
         shared.input_ring.wait(ring);
-        ST(q < 8 && threadIdx.x % 128 == 0, 16 + q);
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           using Scales = std::conditional_t<kWords == 4, uint16_t, uint8_t>;
           codes[c] = load<Words<kWords>>(stage.codes + swizzled(token, 32 * c + 4 * first_word));
-          scales[c] = c == 0 || c < left ? load<Scales>(stage.scales[c] + scale_offset) : 0;
+          scales[c] = c == 0 || c < left ? load<Scales>(stage.scales[c] + in_atom) : 0;
         }
-        shared.input_ring.release(ring);
-
         Barrier& full = shared.decoded_ring.acquire(ring);
 #pragma unroll
         for (int i = 0; i < kWords; ++i) {
@@ -242,29 +232,34 @@ struct TileGemm {
           uint8_t* slab = shared.decoded[ring.stage][word / 2];
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
-            store(slab + swizzled(token, word % 2 * 64 + 16 * j),
-                  uint4{values[0].pair[j], values[1].pair[j], values[2].pair[j], values[3].pair[j]});
+            store(
+                slab + swizzled(token, word % 2 * 64 + 16 * j),
+                uint4{values[0].pair[j], values[1].pair[j], values[2].pair[j], values[3].pair[j]});
           }
         }
         cutlass::arch::fence_view_async_shared();
         warp_arrive(full);
-        ST(q < 8 && threadIdx.x % 128 == 0, 24 + q); q++;
+        shared.input_ring.release(ring);
       }
     });
   }
 
-  // Sixteen wgmma. While one batch of them runs, the next is decoded.
+  // Sixteen wgmma, two for each word of codes. While one batch runs, the next is decoded. The words
+  // go in the order 0, 4, 1, 5, ..., so that the fourth wgmma has used every load from the stage.
+  template <class Release>
   __device__ __forceinline__ void multiply_stage(float (&sum)[Tokens / 2],
                                                  const Words<4> (&codes)[2][2],
                                                  const uint32_t (&scales)[2],
-                                                 const Ring<TokenStages>& tokens) const {
+                                                 const Ring<TokenStages>& tokens,
+                                                 Release release_weights) const {
+    const auto word_of = [](int step) { return step / 2 % 2 * 4 + step / 4; };
     const uint64_t b = swizzled_operand(shared.decoded) + tokens.stage * (4 * kSlabBytes / 16);
 #pragma unroll
     for (int first = 0; first < 16; first += Batch) {
       uint32_t a[Batch][4];
 #pragma unroll
       for (int i = 0; i < Batch; i += 2) {
-        const int word = (first + i) / 2;
+        const int word = word_of(first + i);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           const e2m1::Pairs values =
@@ -278,9 +273,11 @@ struct TileGemm {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = first; step < first + Batch; ++step) {
-        wgmma_half(sum, a[step - first], b + (step / 4 * kSlabBytes + step % 4 * 32) / 16);
+        const int word = word_of(step), at = word / 2 * kSlabBytes + word % 2 * 64 + step % 2 * 32;
+        wgmma_half(sum, a[step - first], b + at / 16);
       }
       cute::warpgroup_commit_batch();
+      if (first < 4 && first + Batch >= 4) release_weights();
       if (first + Batch < 16) cute::warpgroup_wait<1>();
     }
     // ptxas serialises every wgmma if one with A in registers outlives a loop's iteration.
@@ -292,7 +289,7 @@ struct TileGemm {
   __device__ __forceinline__ void multiply(int experts, int m) const {
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, c = threadIdx.x % 4;
     Ring<Stages> ring;
-    Ring<TokenStages> tokens; int q = 0;
+    Ring<TokenStages> tokens;
     await_barriers();
     for_each_item<false>(experts, [&](const Item& item) {
       const int first_row = item.first_row + 64 * m;
@@ -308,7 +305,8 @@ struct TileGemm {
         alpha = p.alpha[item.expert];
         // Offsets from a stage's start, kept in registers.
         uint32_t code_at[2] = {swizzled(row, 32 * c), swizzled(row, 32 * c + 16)};
-        uint32_t scale_at[1] = {uint32_t(64 * 128 + c * nvfp4::kAtomBytes + nvfp4::offset_in_atom(first_row + row))};
+        uint32_t scale_at[1] = {
+            uint32_t(64 * 128 + c * nvfp4::kAtomBytes + nvfp4::offset_in_atom(first_row + row))};
         pin(code_at), pin(scale_at);
 #pragma unroll 1
         for (int left = atoms; left > 0; left -= kAtoms, ring.advance(), tokens.advance()) {
@@ -316,40 +314,29 @@ struct TileGemm {
           Words<4> codes[2][2];
           uint32_t scales[2];
           shared.weight_ring[m].wait(ring);
-          ST(q < 8 && threadIdx.x == 0, 32 + q); ST(q < 8 && threadIdx.x == 128 * Multipliers - 128, 48 + q);
 #pragma unroll
           for (int r = 0; r < 2; ++r) {  // rows `row` and `row + 8`
             codes[r][0] = load<Words<4>>(stage + code_at[0] + r * 8 * 128);
             codes[r][1] = load<Words<4>>(stage + code_at[1] + r * 8 * 128);
             scales[r] = c < left ? load<uint32_t>(stage + scale_at[0] + r * 8 * 16) : 0;
           }
-          shared.weight_ring[m].release(ring);
-          multiply_stage(sum, codes, scales, tokens);
-          ST(q < 8 && threadIdx.x == 128 * Multipliers - 128, 40 + q); q++;
+          multiply_stage(sum, codes, scales, tokens, [&] { shared.weight_ring[m].release(ring); });
         }
       }
 
       // Two factors, because their product could overflow.
 #pragma unroll
       for (float& value : sum) value = value * (e2m1::kHalfGain * e2m1::kHalfGain) * alpha;
-      shared.store[m].write(sum, {p.out + int64_t{item.first_token} * p.n + first_row, p.n, p.n - first_row}, m);
-      ST(threadIdx.x == 128 * Multipliers - 128, 3);
+      shared.store[m].write(
+          sum, {p.out + int64_t{item.first_token} * p.n + first_row, p.n, p.n - first_row}, m);
     });
   }
 
   __device__ __forceinline__ void run() const {
-    ST(threadIdx.x == 0, 0);
     if (threadIdx.x < 32 && atoms > 0 && cute::elect_one_sync()) {
-      const unsigned tile = params.row_blocks.divide(blockIdx.x);
-      const int expert = p.tile_expert[tile];
+      prefetch_l2(p.tile_expert + params.row_blocks.divide(blockIdx.x));
       cute::prefetch_tma_descriptor(&params.weight);
       cute::prefetch_tma_descriptor(&params.input);
-      if ((F&2) && in_range(expert, p.experts)) {
-        const int row = (blockIdx.x - tile * params.row_blocks.value) * kRows;
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.weight, first_atom * 32, row, expert);
-        if (F&1) cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.weight, first_atom * 32 + 128, row, expert);
-      }
-      if (!(F&2)) prefetch_l2(p.tile_expert + tile);
     }
     const unsigned warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
 
@@ -357,7 +344,8 @@ struct TileGemm {
 
     // Six warpgroups start with 80 registers a thread, too few for a multiplier.
     constexpr bool kShareRegisters = Multipliers == 4;
-    if (__builtin_expect(warpgroup > Multipliers, (F&4) != 0)) {
+    // The hint puts the loaders' code first, where it is fetched soonest.
+    if (__builtin_expect(warpgroup > Multipliers, 1)) {
       if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_dealloc<32>();
       if (warp % 4 < kWeightLoaders) load_weights(fetch_experts(blockIdx.x), warp % 4);
       if (warp % 4 == 3) load_tokens(fetch_experts(blockIdx.x));
@@ -382,28 +370,31 @@ template <class Gemm, int Splits>
 void launch_tile_gemm(const TileProblem& p, const Stream& stream) {
   const int row_blocks = ceil_div(p.n, Gemm::kRows), items = p.tiles * row_blocks;
   const int stages = ceil_div(p.k / nvfp4::kAtomK, Gemm::kAtoms);
-  TileParams params{p, Divisor(row_blocks), uint32_t(getenv("PACE") ? atoi(getenv("PACE")) : 700), ceil_div(stages, Splits) * Gemm::kAtoms};
+  TileParams params{p, Divisor(row_blocks), ceil_div(stages, Splits) * Gemm::kAtoms};
   // TMA cannot describe an empty tensor, and nothing is loaded from one.
   if (const int64_t bytes = p.k / 2; bytes > 0) {
     const int64_t rows = int64_t{p.tiles} * p.tile_rows;
-    params.weight = params.input = swizzled_box_map({p.input, bytes, rows, 1, bytes, 0}, p.tile_rows);
+    params.weight = params.input =
+        swizzled_box_map({p.input, bytes, rows, 1, bytes, 0}, p.tile_rows);
     if (p.experts > 0) {
-      params.weight = swizzled_box_map({p.weight, bytes, p.n, p.experts, bytes, p.weight_stride}, 64);
+      params.weight =
+          swizzled_box_map({p.weight, bytes, p.n, p.experts, bytes, p.weight_stride}, 64);
     }
   }
-  launch<tile_gemm<Gemm>>(stream,
-                          {.blocks = dim3(Splits > 1 ? items : std::min(items, stream.gpu.sms), Splits),
-                           .threads = Gemm::kThreads,
-                           .shared_bytes = sizeof(typename Gemm::Shared),
-                           .cluster = Splits},
-                          params);
+  launch<tile_gemm<Gemm>>(
+      stream,
+      {.blocks = dim3(Splits > 1 ? items : std::min(items, stream.gpu.sms), Splits),
+       .threads = Gemm::kThreads,
+       .shared_bytes = sizeof(typename Gemm::Shared),
+       .cluster = Splits},
+      params);
 }
 
-template <int Tokens, int Multipliers, int Stages, int TokenStages, int Batch, int Splits = 1, int F = 0>
+template <int Tokens, int Multipliers, int Stages, int TokenStages, int Batch, int Splits = 1>
 TileKernel tile_kernel() {
-  using Gemm = TileGemm<Tokens, Multipliers, Stages, TokenStages, Batch, (Splits > 1), F>;
+  using Gemm = TileGemm<Tokens, Multipliers, Stages, TokenStages, Batch, (Splits > 1)>;
   static_assert(sizeof(typename Gemm::Shared) <= 227 * 1024);
-  return {concat("tiles_", Tokens, "x", Gemm::kRows, Splits > 1 ? concat("_split", Splits) : "", F ? concat("f", F) : ""),
+  return {concat("tiles_", Tokens, "x", Gemm::kRows, Splits > 1 ? concat("_split", Splits) : ""),
           Tokens, Gemm::kRows, Splits, launch_tile_gemm<Gemm, Splits>};
 }
 

@@ -44,6 +44,8 @@ struct Pipeline {
     return full[at.stage];
   }
   __device__ __forceinline__ void wait(const Ring<Stages>& at) { full[at.stage].wait(at.phase); }
+  // Only after instructions that used what the warp loaded from the stage: an arrival can overtake
+  // loads from shared memory that are merely issued, and TMA would then overwrite their source.
   __device__ __forceinline__ void release(const Ring<Stages>& at) { warp_arrive(empty[at.stage]); }
 };
 

@@ -36,7 +36,8 @@ struct StagedStore {
     cutlass::arch::NamedBarrier::sync(128, barrier);  // the last result has left
 #pragma unroll
     for (int j = 0; j < Tokens / 16; ++j) {
-      const int at = swizzled(16 * j + lane / 16 * 8 + lane % 8, thread / 32 * 32 + lane / 8 % 2 * 16);
+      const int at =
+          swizzled(16 * j + lane / 16 * 8 + lane % 8, thread / 32 * 32 + lane / 8 % 2 * 16);
       cute::SM90_U16x8_STSM_T::copy(pair(4 * j), pair(4 * j + 1), pair(4 * j + 2), pair(4 * j + 3),
                                     *reinterpret_cast<cute::uint128_t*>(staging + at));
     }
@@ -95,7 +96,8 @@ struct ClusterSumStore {
       for (int i = 0; i < 4; ++i) {
         const int64_t token = 8 * (first + rank) + 2 * c + i % 2;
         const int column = threadIdx.x / 32 * 16 + i / 2 * 8 + g;
-        if (column < to.columns) store(to.out + token * to.stride + column, __float2bfloat16_rn(values[i]));
+        if (column < to.columns)
+          store(to.out + token * to.stride + column, __float2bfloat16_rn(values[i]));
       }
     }
   }

@@ -17,7 +17,7 @@ TOLERANCE = 0.0025
 
 
 def _time_us(call: Callable[[], object], device: torch.device) -> float:
-    """The median time of a call; on a GPU inside a CUDA graph, which leaves out the host's share."""
+    """The time of a call; on a GPU inside a CUDA graph, which leaves out the host's share."""
     if device.type == "cpu":
         begin = time.perf_counter()
         call()

@@ -116,7 +116,7 @@ def any_layout(op: Any, retry: Callable[..., None] = call_packed) -> Callable[..
     whole = _operator(name)
 
     def run(*args: Any) -> None:
-        return whole(*args) if torch.compiler.is_compiling() else eager(*args)
+        (whole if torch.compiler.is_compiling() else eager)(*args)
 
     return run
 

@@ -4,12 +4,9 @@ namespace gmg::sm90 {
 
 // Tokens, multiplying warpgroups, weight stages, token stages, batch, splits of K.
 static const Register<TileKernel> registered{
-    tile_kernel<16, 1, 4, 4, 8>(),
-    tile_kernel<16, 2, 3, 4, 8>(),
-    tile_kernel<16, 4, 2, 4, 4>(),
-    tile_kernel<16, 1, 4, 4, 8, 2>(),
-    tile_kernel<16, 1, 4, 4, 8, 4>(),
-    tile_kernel<16, 1, 4, 4, 8, 8>(),
+    tile_kernel<16, 1, 4, 4, 8>(),    tile_kernel<16, 2, 3, 4, 8>(),
+    tile_kernel<16, 4, 2, 4, 4>(),    tile_kernel<16, 1, 4, 4, 8, 2>(),
+    tile_kernel<16, 1, 4, 4, 8, 4>(), tile_kernel<16, 1, 4, 4, 8, 8>(),
 };
 
 }  // namespace gmg::sm90
