@@ -344,17 +344,16 @@ struct TileGemm {
 
     // Six warpgroups start with 80 registers a thread, too few for a multiplier.
     constexpr bool kShareRegisters = Multipliers == 4;
-    // The hint puts the loaders' code first, where it is fetched soonest.
-    if (__builtin_expect(warpgroup > Multipliers, 1)) {
-      if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_dealloc<32>();
-      if (warp % 4 < kWeightLoaders) load_weights(fetch_experts(blockIdx.x), warp % 4);
-      if (warp % 4 == 3) load_tokens(fetch_experts(blockIdx.x));
+    if (warpgroup < Multipliers) {
+      if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_alloc<96>();
+      multiply(fetch_experts(blockIdx.x), warpgroup);
     } else if (warpgroup == Multipliers) {
       if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_dealloc<64>();
       decode_tokens(fetch_experts(blockIdx.x));
     } else {
-      if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_alloc<96>();
-      multiply(fetch_experts(blockIdx.x), warpgroup);
+      if constexpr (kShareRegisters) cutlass::arch::warpgroup_reg_dealloc<32>();
+      if (warp % 4 < kWeightLoaders) load_weights(fetch_experts(blockIdx.x), warp % 4);
+      if (warp % 4 == 3) load_tokens(fetch_experts(blockIdx.x));
     }
   }
 };
