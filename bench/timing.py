@@ -7,7 +7,6 @@ of the evictions alone. Triton, which comes with CUDA builds of torch, supplies 
 import statistics
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 import triton  # type: ignore[import-untyped, import-not-found, unused-ignore]
@@ -17,8 +16,9 @@ Call = Callable[[], object]
 _EVICT_BYTES = 128 << 20
 
 
+# Triton evaluates annotations as part of the kernel, so this one has none for mypy.
 @triton.jit
-def _read(source: Any, sink: Any, words: Any, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _read(source, sink, words, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.sum(tl.load(source + at, mask=at < words, other=0))
     tl.store(sink, total, mask=total == 0x5EED5EED)
