@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(grouped_moe_gemm LANGUAGES CXX)
 
 option(GMG_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
