@@ -90,6 +90,7 @@ def test_our_declarations_of_the_stable_abi_agree_with_torchs(tmp_path):
         "Float16": "Half", "Float32": "Float", "Float64": "Double", "Bool": "Bool",
         "BFloat16": "BFloat16", "E5M2": "Float8_e5m2", "E4M3": "Float8_e4m3fn",
         "E8M0": "Float8_e8m0fnu", "E2M1x2": "Float4_e2m1fn_x2",
+        "UInt16": "UInt16", "UInt32": "UInt32", "UInt64": "UInt64",
     }  # fmt: skip
     headers = ["torch/csrc/stable/c/shim.h", "torch/headeronly/core/ScalarType.h"]
     lines = [f'#include "{name}"' for name in (*headers, "bindings/torch_abi.h", "core/tensor.h")]

@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/op.h"
+#include "core/expert_gemm.h"
 #include "core/registry.h"
 #include "plan/nvfp4_tiles.h"
 
@@ -22,6 +23,13 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("tokens", &TileKernel::tokens)
       .def_readonly("weight_rows", &TileKernel::weight_rows)
       .def_readonly("splits", &TileKernel::splits);
+  py::class_<ExpertKernel>(module, "ExpertKernel")
+      .def_readonly("name", &ExpertKernel::name)
+      .def_readonly("tokens", &ExpertKernel::tokens)
+      .def_readonly("weight_rows", &ExpertKernel::weight_rows);
+  py::class_<RouterKernel>(module, "RouterKernel").def_readonly("name", &RouterKernel::name);
+  module.def("expert_kernels", [] { return kernels<ExpertKernel>(); });
+  module.def("router_kernels", [] { return kernels<RouterKernel>(); });
   module.def("tile_kernels", [] { return kernels<TileKernel>(); });
   module.def(
       "select_tile_kernel",

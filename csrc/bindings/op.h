@@ -27,11 +27,17 @@ class Call {
   Call(const Call&) = delete;
   ~Call();
 
+  // A struct with fields() stands for several arguments in a row.
   template <class T>
   T next() {
     T value{};
-    read(stack_[position_], value);
-    ++position_;
+    if constexpr (requires { value.fields(); }) {
+      std::apply([this](auto&... field) { ((field = next<std::decay_t<decltype(field)>>()), ...); },
+                 value.fields());
+    } else {
+      read(stack_[position_], value);
+      ++position_;
+    }
     return value;
   }
 

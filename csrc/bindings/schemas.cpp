@@ -1,10 +1,30 @@
 // The raw operators. A schema lists the arguments of its validator, in order.
 
 #include "bindings/op.h"
+#include "core/check.h"
+#include "plan/expert_gemm.h"
+#include "plan/layer.h"
 #include "plan/nvfp4_tiles.h"
 #include "plan/quantize.h"
+#include "plan/routing.h"
 
 namespace gmg {
+
+namespace {
+
+// WeightArguments, RoutingArguments and LayerArguments.
+std::string weight(const char* name) {
+  return concat("Tensor ", name, ", Tensor? ", name, "_scale, Tensor? ", name, "_row_scale, ");
+}
+constexpr const char* kRouting =
+    "int top_k, int scoring, bool renormalize, float scale, Tensor? expert_scale, int num_groups, "
+    "int top_groups, Tensor? selection_bias, Tensor? logit_bias, ";
+constexpr const char* kLayer =
+    "int activation, float limit, float alpha, float up_offset, Tensor? w13_bias, Tensor? w2_bias, "
+    "bool interleaved, bool apply_router_weight_on_input, Tensor? expert_map, "
+    "bool quantize_activations, Tensor(a!) workspace, Tensor(b!) out";
+
+}  // namespace
 
 void define_ops() {
   define_op<validate_tiles, run_tiles>(
@@ -16,6 +36,25 @@ void define_ops() {
       "quantize_nvfp4_out",
       "Tensor x, Tensor(a!) packed, Tensor(b!) scales, Tensor(c!) global_scale, "
       "bool find_global_scale");
+  define_op<validate_round_through_fp8, round_through_fp8>(
+      "_round_through_fp8_out", "Tensor input, int block, Tensor(a!) out");
+  define_op<validate_router, run_router>(
+      "dsv3_router_gemm_out", "Tensor hidden_states, Tensor router_weights, Tensor(a!) out");
+  define_op<validate_select, run_select>(
+      "select_experts_out",
+      concat("Tensor logits, ", kRouting, "Tensor(a!) topk_weights, Tensor(b!) topk_ids"));
+  define_op<validate_route, run_route>(
+      "route_out", concat("Tensor hidden, Tensor router_weight, ", kRouting,
+                          "Tensor(a!) logits, Tensor(b!) topk_weights, Tensor(c!) topk_ids"));
+  define_op<validate_group_gemm, run_group_gemm>(
+      "moe_group_gemm_out",
+      concat("Tensor input, ", weight("weight"), "Tensor? expert_counts, Tensor(a!) out"));
+  define_op<validate_fused_experts, run_layer>(
+      "fused_experts_out", concat("Tensor hidden, ", weight("w13"), weight("w2"),
+                                  "Tensor topk_weights, Tensor topk_ids, ", kLayer));
+  define_op<validate_fused_moe, run_layer>(
+      "fused_moe_out", concat("Tensor hidden, Tensor router_weight, ", weight("w13"), weight("w2"),
+                              kRouting, kLayer));
 }
 
 }  // namespace gmg

@@ -1,6 +1,7 @@
 #include "core/check.h"
 
 #include <algorithm>
+#include <vector>
 
 namespace gmg {
 
@@ -25,20 +26,40 @@ void require_shape(const Tensor& tensor, std::initializer_list<int64_t> sizes, c
 }
 
 int require_int(int64_t size, const char* argument, const char* what) {
-  // Half of the range, so that rounding up to a tile cannot overflow.
-  constexpr int64_t kLimit = int64_t{1} << 30;
+  // Under half of the range, so that neither doubling nor rounding up to a tile overflows.
+  constexpr int64_t kLimit = 1'000'000'000;
   require(size <= kLimit, argument, what, " must be at most ", kLimit, "; got ", size);
   return static_cast<int>(size);
 }
 
-void require_no_overlap(const Tensor& written, std::initializer_list<const Tensor*> others) {
-  const auto begin = reinterpret_cast<uintptr_t>(written.data), end = begin + written.extent();
-  for (const Tensor* other : others) {
-    if (!other) continue;
-    const auto start = reinterpret_cast<uintptr_t>(other->data), stop = start + other->extent();
-    require(std::max(begin, start) >= std::min(end, stop), written.name,
-            "must not share memory with another argument; it overlaps ", other->name);
+int require_rows(const Tensor& tensor, const char* form) {
+  require(tensor.dim() > 0, tensor.name, "shape must be ", form, "; got ", tensor.sizes);
+  int64_t rows = 1;
+  for (int axis = 0; axis + 1 < tensor.dim(); ++axis) rows *= tensor.size(axis);
+  return require_int(rows, tensor.name, "the number of rows");
+}
+
+void require_shape_like(const Tensor& tensor, const Tensor& like, int64_t columns,
+                        const char* form) {
+  const size_t leading = like.dim() - 1;
+  if (tensor.dim() == like.dim() && tensor.size(-1) == columns &&
+      std::ranges::equal(tensor.sizes.first(leading), like.sizes.first(leading))) {
+    return;
   }
+  std::vector<int64_t> sizes(like.sizes.begin(), like.sizes.end());
+  sizes.back() = columns;
+  require_shape(tensor, Shape(sizes), form);
+}
+
+void require_float(const Tensor& tensor) {
+  require_dtype(tensor, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+}
+
+void require_apart(const Tensor& written, const Tensor& other) {
+  const auto begin = reinterpret_cast<uintptr_t>(written.data),
+             start = reinterpret_cast<uintptr_t>(other.data);
+  require(std::max(begin, start) >= std::min(begin + written.extent(), start + other.extent()),
+          written.name, "must not share memory with another argument; it overlaps ", other.name);
 }
 
 void require_aligned(const Tensor& tensor, int64_t bytes) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 
@@ -50,9 +51,27 @@ void require_shape(const Tensor& tensor, Shape sizes, const char* form);
 void require_shape(const Tensor& tensor, std::initializer_list<int64_t> sizes, const char* form);
 // Returns a size that kernels index with 32 bits.
 int require_int(int64_t size, const char* argument, const char* what);
-// Null entries, which stand for absent optional arguments, are passed over.
-void require_no_overlap(const Tensor& written, std::initializer_list<const Tensor*> others);
+// Returns the number of rows of a tensor [..., columns].
+int require_rows(const Tensor& tensor, const char* form);
+// The shape of `like`, but with `columns` in its last axis.
+void require_shape_like(const Tensor& tensor, const Tensor& like, int64_t columns,
+                        const char* form);
+void require_float(const Tensor& tensor);  // BF16, FP16 or FP32
 void require_aligned(const Tensor& tensor, int64_t bytes = kAlignment);
 void require_contiguous(const Tensor& tensor, int64_t alignment = kAlignment);
+void require_apart(const Tensor& written, const Tensor& other);
+
+// An absent optional argument passes these two.
+inline void require_contiguous(const std::optional<Tensor>& tensor, int64_t alignment) {
+  if (tensor) require_contiguous(*tensor, alignment);
+}
+inline void require_apart(const Tensor& written, const std::optional<Tensor>& other) {
+  if (other) require_apart(written, *other);
+}
+
+template <class... Others>
+void require_no_overlap(const Tensor& written, const Others&... others) {
+  (require_apart(written, others), ...);
+}
 
 }  // namespace gmg

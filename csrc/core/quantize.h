@@ -1,4 +1,4 @@
-// Quantisation of real values to NVFP4.
+// Quantisation of real values.
 #pragma once
 
 #include "core/gpu.h"
@@ -16,6 +16,16 @@ struct Nvfp4QuantizeProblem {
   bool find_global_scale;  // write it first, from the largest finite magnitude
 };
 
+// Rounds 16-bit rows to the nearest E4M3 value times a scale, amax / 448, that `block` values
+// share. `out` may be `x`.
+struct Fp8RoundProblem {
+  const void* x;
+  void* out;
+  DType dtype;
+  int rows, k, block;
+};
+
+void round_through_fp8(const Fp8RoundProblem& problem, const Stream& stream);
 void quantize_nvfp4(const Nvfp4QuantizeProblem& problem, const Stream& stream);
 
 }  // namespace gmg

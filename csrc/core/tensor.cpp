@@ -19,6 +19,8 @@ constexpr DTypeFacts kDTypes[] = {
     {DType::kInt16, "int16", 2},         {DType::kFloat64, "float64", 8},
     {DType::kBool, "bool", 1},           {DType::kE5M2, "float8_e5m2", 1},
     {DType::kE8M0, "float8_e8m0fnu", 1}, {DType::kE2M1x2, "float4_e2m1fn_x2", 1},
+    {DType::kUInt16, "uint16", 2},       {DType::kUInt32, "uint32", 4},
+    {DType::kUInt64, "uint64", 8},
 };
 
 DTypeFacts facts(DType dtype) {

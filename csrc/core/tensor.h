@@ -21,6 +21,9 @@ enum class DType : int32_t {
   kBFloat16 = 15,
   kE5M2 = 23,
   kE4M3 = 24,
+  kUInt16 = 27,
+  kUInt32 = 28,
+  kUInt64 = 29,
   kE8M0 = 44,
   kE2M1x2 = 45,
 };

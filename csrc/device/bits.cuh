@@ -1,5 +1,7 @@
-// Bit-level helpers for kernels.
+// Helpers for registers and their bits.
 #pragma once
+
+#include <cuda_bf16.h>
 
 #include <cstdint>
 #include <cstring>
@@ -20,6 +22,23 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t set, uin
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(set), "r"(clear), "r"(mask));
   return result;
+}
+
+// The same bits in every lane.
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+// Two BF16 products.
+__device__ __forceinline__ uint32_t times_bfloat(uint32_t pair, __nv_bfloat16 factor) {
+  return bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(pair), __bfloat162bfloat162(factor)));
+}
+
+__device__ __forceinline__ __nv_bfloat16 bfloat_power_of_two(int exponent) {
+  return __ushort_as_bfloat16((127 + exponent) << 7);
 }
 
 // Registers that move to and from memory in one access.

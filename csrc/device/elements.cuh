@@ -4,6 +4,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #include "core/tensor.h"
 #include "device/bits.cuh"
 
@@ -15,6 +17,16 @@ void with_float_type(DType dtype, Function function) {
   if (dtype == DType::kBFloat16) return function.template operator()<__nv_bfloat16>();
   if (dtype == DType::kFloat16) return function.template operator()<__half>();
   function.template operator()<float>();
+}
+
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16;
+
+// The same for BF16 or FP16.
+template <class Function>
+void with_16_bit_type(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) return function.template operator()<__nv_bfloat16>();
+  function.template operator()<__half>();
 }
 
 // From an address that is a multiple of 16.

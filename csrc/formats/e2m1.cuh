@@ -12,6 +12,7 @@
 #include <cuda_fp8.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "device/bits.cuh"
 
@@ -32,7 +33,7 @@ __device__ __forceinline__ __half2 scales_to_half(uint32_t bytes) {
 
 // code * scale / kHalfGain. Exact for every E4M3 scale: a product has at most six significant
 // bits and is a multiple of 2^-24, FP16's smallest step.
-__device__ __forceinline__ Pairs to_half(uint32_t codes, __half scale) {
+__device__ __forceinline__ Pairs decode(uint32_t codes, __half scale) {
   // Each code goes to a byte s000eem0. For a low nibble t, 240 - 14t has those bits with the sign
   // inverted, in one instruction fewer than shifts take; only -0 keeps its sign.
   const uint32_t low = 0xF0F0F0F0 - 14 * (codes & 0x0F0F0F0F);
@@ -42,6 +43,34 @@ __device__ __forceinline__ Pairs to_half(uint32_t codes, __half scale) {
   };
   const __half2 plus = __half2half2(scale), minus = __hneg2(plus);
   return {{times(low << 8, minus), times(high << 8, plus), times(low, minus), times(high, plus)}};
+}
+
+// BF16 pairs with an E4M3 scale hold value / kBfloatGain.
+inline constexpr float kBfloatGain = 0x1p7f;
+
+// Two E4M3 scales times 2^119. Shifted, a byte is its scale * 2^-120. Adding to the exponent
+// instead of multiplying would be wrong for zero and subnormal scales.
+__device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t first, uint32_t second) {
+  const uint32_t exact = times_bfloat((first << 4) + (second << 20), bfloat_power_of_two(120));
+  return bit_cast<__nv_bfloat162>(times_bfloat(exact, bfloat_power_of_two(119)));
+}
+
+// code * factor * 2^-126, exactly.
+__device__ __forceinline__ Pairs decode(uint32_t codes, __nv_bfloat16 factor) {
+  const uint32_t low = select_bits(0x88008800, codes << 8, codes << 2);
+  const uint32_t high = select_bits(0x88008800, codes, codes >> 6);
+  const auto times = [&](uint32_t bits) { return times_bfloat(bits & 0x81C081C0, factor); };
+  return {{times(low << 4), times(low), times(high << 4), times(high)}};
+}
+
+// The codes' own values.
+template <class T>
+__device__ __forceinline__ Pairs decode_unscaled(uint32_t codes) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return decode(codes, __float2half(kHalfGain));
+  } else {
+    return decode(codes, bfloat_power_of_two(126));
+  }
 }
 
 // Scale `index` out of the four in a word.

@@ -106,7 +106,7 @@ TileProblem validate_tiles(const Tensor& input, const Tensor& weight, const Tens
   check_weight_scale_size(weight_scale, experts, scales.bytes);
   codes.check_stride("weight_stride");
   scales.check_stride("weight_scale_stride");
-  require_no_overlap(out, {&input, &weight, &input_scale, &weight_scale, &alpha, &tile_expert});
+  require_no_overlap(out, input, weight, input_scale, weight_scale, alpha, tile_expert);
 
   codes.check_layout();
   scales.check_layout();

@@ -8,7 +8,7 @@ namespace gmg {
 Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& packed,
                                              const Tensor& scales, const Tensor& global_scale,
                                              bool find_global_scale) {
-  require_dtype(x, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  require_float(x);
   require_dtype(packed, {DType::kUInt8, DType::kE2M1x2});
   require_dtype(scales, {DType::kUInt8, DType::kE4M3});
   require_dtype(global_scale, {DType::kFloat32});
@@ -30,9 +30,9 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
     require_shape(scales, {matrices, bytes}, "[E, bytes]");
     require_shape(global_scale, {matrices}, "[E]");
   }
-  require_no_overlap(packed, {&x, &scales, &global_scale});
-  require_no_overlap(scales, {&x, &global_scale});
-  if (find_global_scale) require_no_overlap(global_scale, {&x});
+  require_no_overlap(packed, x, scales, global_scale);
+  require_no_overlap(scales, x, global_scale);
+  if (find_global_scale) require_no_overlap(global_scale, x);
 
   for (const Tensor* tensor : {&x, &packed, &scales}) require_contiguous(*tensor);
   require_contiguous(global_scale, 4);
@@ -45,6 +45,23 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
           rows,
           k,
           find_global_scale};
+}
+
+Fp8RoundProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out) {
+  require_dtype(x, {DType::kBFloat16, DType::kFloat16});
+  const int rows = require_rows(x, "[..., K]");
+  require(block >= 1, "block", "must be positive; got ", block);
+  require_dtype(out, {x.dtype});
+  require_shape(out, x.sizes, "that of x");
+  require_no_overlap(out, x);
+  require_contiguous(x, 1);
+  require_contiguous(out, 1);
+  return {x.data,
+          out.data,
+          x.dtype,
+          rows,
+          require_int(x.size(-1), x.name, "K"),
+          require_int(block, "block", "it")};
 }
 
 }  // namespace gmg

@@ -9,4 +9,6 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
                                              const Tensor& scales, const Tensor& global_scale,
                                              bool find_global_scale);
 
+Fp8RoundProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out);
+
 }  // namespace gmg

@@ -226,7 +226,7 @@ struct TileGemm {
           e2m1::Pairs values[4];
 #pragma unroll
           for (int c = 0; c < 4; ++c) {
-            values[c] = e2m1::to_half(codes[c][i], e2m1::scale_at(scales[c], i / 2));
+            values[c] = e2m1::decode(codes[c][i], e2m1::scale_at(scales[c], i / 2));
           }
           const int word = first_word + i;
           uint8_t* slab = shared.decoded[ring.stage][word / 2];
@@ -263,7 +263,7 @@ struct TileGemm {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           const e2m1::Pairs values =
-              e2m1::to_half(codes[r][word / 4][word % 4], e2m1::scale_at(scales[r], word / 2));
+              e2m1::decode(codes[r][word / 4][word % 4], e2m1::scale_at(scales[r], word / 2));
 #pragma unroll
           for (int j = 0; j < 4; ++j) a[i + j / 2][j % 2 * 2 + r] = values.pair[j];
         }

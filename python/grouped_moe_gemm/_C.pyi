@@ -11,3 +11,14 @@ def tile_kernels() -> list[TileKernel]: ...
 def select_tile_kernel(
     tiles: int, tile_rows: int, n: int, k: int, experts: int, sms: int = 132
 ) -> TileKernel: ...
+
+class ExpertKernel:
+    name: str
+    tokens: int
+    weight_rows: int
+
+class RouterKernel:
+    name: str
+
+def expert_kernels() -> list[ExpertKernel]: ...
+def router_kernels() -> list[RouterKernel]: ...

@@ -1,14 +1,31 @@
 """Compiled Mixture-of-Experts kernels for PyTorch."""
 
-from . import ops
+from . import compat, ops
+from ._gemm import moe_group_gemm
+from ._moe import SwiGLU, fused_experts, fused_moe
 from ._quantize import quantize_nvfp4, swizzle_scales
+from ._routing import Routing, dsv3_router_gemm, route, select_experts
 from ._tiles import grouped_nvfp4_gemm_bf16
+from ._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Fp8Weight",
+    "Mxfp4Weight",
+    "Nvfp4Weight",
+    "Routing",
+    "SwiGLU",
+    "compat",
+    "concat_gate_up",
+    "dsv3_router_gemm",
+    "fused_experts",
+    "fused_moe",
     "grouped_nvfp4_gemm_bf16",
+    "moe_group_gemm",
     "ops",
     "quantize_nvfp4",
+    "route",
+    "select_experts",
     "swizzle_scales",
 ]

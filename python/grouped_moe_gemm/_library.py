@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import _C  # after torch, whose libraries it links to
 
@@ -15,7 +16,7 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 # Takes a tuple of tensors and raises their versions, so that autograd notices a write to one that
 # it has saved. Operators do not do that by themselves.
-mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+_mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 def _operator(name: str) -> Any:
@@ -56,16 +57,6 @@ def raw_op(name: str, cpu_kernel: Callable[..., None]) -> Any:
     return _operator(name)
 
 
-def direct(op: Any) -> Callable[..., None]:
-    """`op` without its Python frame, which would cost a wrapper most of its time allowance."""
-    return getattr(op, "_op", op)
-
-
-def refuses_layout(error: Exception) -> bool:
-    """Whether the arguments were right but for their strides or alignment."""
-    return _C.LAYOUT_REFUSAL in str(error)
-
-
 def packed(tensor: Tensor) -> Tensor:
     """`tensor` if it is contiguous and aligned, else such a copy."""
     if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
@@ -75,38 +66,48 @@ def packed(tensor: Tensor) -> Tensor:
     return plain.detach().clone(memory_format=torch.contiguous_format).view(tensor.dtype)
 
 
-def call_packed(op: Any, *args: Any) -> None:
-    """Calls `op` on packed tensors, and copies results back to the outputs that were not."""
-    copies = [packed(arg) if isinstance(arg, Tensor) else arg for arg in args]
-    results = []
-    for argument, given, copy in zip(op._schema.arguments, args, copies, strict=False):
-        if copy is not given and argument.alias_info:
-            steps = given.stride()
-            if any(size > 1 and step == 0 for size, step in zip(given.shape, steps, strict=True)):
-                raise ValueError(
-                    f"{argument.name}: elements must not share memory; got strides {list(steps)}"
-                )
-            results.append((given, copy))
-    op(*copies)
-    for given, copy in results:
-        given.detach().copy_(copy)
+def _pack_one(args: list[Any], index: int) -> None:
+    args[index] = packed(args[index])
 
 
-def any_layout(op: Any, retry: Callable[..., None] = call_packed) -> Callable[..., None]:
-    """`op` for any views, eager or compiled: where it refuses a layout, `retry(op, *args)` runs.
+def any_layout(
+    op: Any, repack: Callable[[list[Any], int], None] = _pack_one
+) -> Callable[..., None]:
+    """`op` for any views, eager or compiled.
 
-    Under `torch.compile` it is one operator, because addresses are only known at run time.
+    Where it refuses an argument's layout, `repack(args, index)` puts a copy in that place and the
+    call is made again. Results are copied back to outputs that were replaced.
     """
-    call = direct(op)
+    # Without its Python frame, which would cost a wrapper most of its time allowance.
+    call = getattr(op, "_op", op)
+    names = [argument.name for argument in op._schema.arguments]
+    outputs = [i for i, argument in enumerate(op._schema.arguments) if argument.alias_info]
+    # The layer's workspace holds nothing that autograd could have saved.
+    results = [i for i in outputs if names[i] != "workspace"]
+    changed = slice(results[0], results[-1] + 1)
+
+    def retry(error: ValueError, args: tuple[Any, ...]) -> None:
+        name, _, reason = str(error).partition(": ")
+        if not reason.startswith(_C.LAYOUT_REFUSAL):
+            raise error
+        index, copies = names.index(name), list(args)
+        given = args[index]
+        if index in outputs and 0 in given.squeeze().stride():
+            raise ValueError(
+                f"{name}: elements must not share memory; got strides {list(given.stride())}"
+            ) from None
+        repack(copies, index)
+        eager(*copies)
+        if index in outputs:
+            given.detach().copy_(copies[index])
 
     def eager(*args: Any) -> None:
         try:
-            return call(*args)
+            call(*args)
         except ValueError as error:
-            if not refuses_layout(error):
-                raise
-        return retry(op, *args)
+            retry(error, args)
 
+    # Under torch.compile all of that is one operator, because addresses are only known at run time.
     schema = str(op._schema)
     name = "_any_layout_" + schema[len(f"{NAMESPACE}::") : schema.index("(")]
     _library.define(name + schema[schema.index("(") :])
@@ -116,7 +117,19 @@ def any_layout(op: Any, retry: Callable[..., None] = call_packed) -> Callable[..
     whole = _operator(name)
 
     def run(*args: Any) -> None:
-        (whole if torch.compiler.is_compiling() else eager)(*args)
+        if is_dynamo_compiling():
+            whole(
+                *[
+                    arg.detach() if isinstance(arg, Tensor) and i not in outputs else arg
+                    for i, arg in enumerate(args)
+                ]
+            )
+            return
+        try:  # eager(*args), less one Python call
+            call(*args)
+        except ValueError as error:
+            retry(error, args)
+        _mark_changed(args[changed])
 
     return run
 

@@ -4,27 +4,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from . import _nvfp4, ops
 from ._cpu.tiles import expert_rows
-from ._library import any_layout, call_packed, direct, mark_changed, refuses_layout
+from ._library import any_layout, packed
+
+_WEIGHT, _WEIGHT_SCALE = 1, 3
+_STRIDE_OF = {_WEIGHT: 8, _WEIGHT_SCALE: 9}  # places among the raw op's arguments
 
 
-def _call_packed(
-    op: Any, input: Tensor, weight: Tensor, input_scale: Tensor, weight_scale: Tensor, *rest: Any
-) -> None:
-    """Packing moves the experts, so their strides are applied first."""
-    *middle, weight_stride, weight_scale_stride = rest[:6]
-    experts, n, row_bytes = weight.shape
-    codes = expert_rows(weight, experts, n * row_bytes, weight_stride).view(weight.shape)
-    scale_bytes = _nvfp4.swizzled_bytes(n, 2 * row_bytes)
-    scales = expert_rows(weight_scale, experts, scale_bytes, weight_scale_stride)
-    call_packed(op, input, codes, input_scale, scales, *middle, None, None, *rest[6:])
+def _repack(args: list[Any], index: int) -> None:
+    """Packing moves the experts, so their stride is applied first."""
+    if index in _STRIDE_OF:
+        experts, n, row_bytes = shape = args[_WEIGHT].shape
+        size = n * row_bytes if index == _WEIGHT else _nvfp4.swizzled_bytes(n, 2 * row_bytes)
+        rows = expert_rows(args[index], experts, size, args[_STRIDE_OF[index]])
+        args[index], args[_STRIDE_OF[index]] = rows.view(shape) if index == _WEIGHT else rows, None
+    args[index] = packed(args[index])
 
 
-_direct = direct(ops.grouped_nvfp4_gemm_bf16_out)
-_any_layout = any_layout(ops.grouped_nvfp4_gemm_bf16_out, _call_packed)
+_tile_gemm = any_layout(ops.grouped_nvfp4_gemm_bf16_out, _repack)
 
 
 def grouped_nvfp4_gemm_bf16(
@@ -64,19 +63,8 @@ def grouped_nvfp4_gemm_bf16(
     if out is None:
         # Slices, so that a wrong rank reaches the operator's check.
         out = input.new_empty(input.shape[:1] + weight.shape[1:2], dtype=torch.bfloat16)
-    args = (
+    _tile_gemm(
         input, weight, input_scale, weight_scale, alpha, tile_expert, tile_rows,
         input_scale_stride, weight_stride, weight_scale_stride, out, fresh,
     )  # fmt: skip
-    if is_dynamo_compiling():
-        _any_layout(*args)
-        return out
-    # What _any_layout does, spelled out: each Python call costs a third of the time allowance.
-    try:
-        _direct(*args)
-    except ValueError as error:
-        if not refuses_layout(error):
-            raise
-        _any_layout(*args)
-    mark_changed((out,))
     return out

@@ -10,5 +10,34 @@ from ._library import raw_op as _raw_op
 
 grouped_nvfp4_gemm_bf16_out = _raw_op("grouped_nvfp4_gemm_bf16_out", _cpu.grouped_nvfp4_gemm_bf16)
 quantize_nvfp4_out = _raw_op("quantize_nvfp4_out", _cpu.quantize_nvfp4)
+dsv3_router_gemm_out = _raw_op("dsv3_router_gemm_out", _cpu.router_gemm)
+select_experts_out = _raw_op("select_experts_out", _cpu.select_experts)
+route_out = _raw_op("route_out", _cpu.route)
+moe_group_gemm_out = _raw_op("moe_group_gemm_out", _cpu.moe_group_gemm)
+fused_experts_out = _raw_op("fused_experts_out", _cpu.fused_experts)
+fused_moe_out = _raw_op("fused_moe_out", _cpu.fused_moe)
+_round_through_fp8_out = _raw_op("_round_through_fp8_out", _cpu.round_through_fp8)
 
-__all__ = ["grouped_nvfp4_gemm_bf16_out", "quantize_nvfp4_out"]
+
+def moe_workspace_bytes(
+    tokens: int, top_k: int, hidden_size: int, intermediate_size: int, num_experts: int
+) -> int:
+    """Enough scratch memory for `fused_experts_out` and `fused_moe_out`, with any options.
+
+    `num_experts` is the number of the router's rows. The result also serves fewer tokens.
+    """
+    slot = 4 * hidden_size + 2 * intermediate_size + 40
+    return tokens * (top_k * slot + 2 * hidden_size + 4 * num_experts) + hidden_size // 8 + 2048
+
+
+__all__ = [
+    "dsv3_router_gemm_out",
+    "fused_experts_out",
+    "fused_moe_out",
+    "grouped_nvfp4_gemm_bf16_out",
+    "moe_group_gemm_out",
+    "moe_workspace_bytes",
+    "quantize_nvfp4_out",
+    "route_out",
+    "select_experts_out",
+]

@@ -9,6 +9,21 @@ from .. import _nvfp4
 _NAN_SCALE = 0x7F
 
 
+def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
+    """Each run of `block` values as the nearest E4M3 values times amax / 448."""
+    if x.numel() == 0:
+        return x
+    runs = F.pad(x.float(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
+    largest = runs.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
+    scale = torch.where(largest > 0, largest / _nvfp4.LARGEST_E4M3, 1.0)
+    values = (runs / scale).to(torch.float8_e4m3fn).float() * scale
+    return values.flatten(-2)[..., : x.shape[-1]].to(x.dtype)
+
+
+def round_through_fp8(input: Tensor, block: int, out: Tensor) -> None:
+    out.copy_(rounded_through_fp8(input, block))
+
+
 def quantize_nvfp4(
     x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, find_global_scale: bool
 ) -> None:

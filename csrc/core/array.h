@@ -1,0 +1,22 @@
+// Small operands, such as ids and biases, whose dtype kernels look at only at run time.
+#pragma once
+
+#include <optional>
+
+#include "core/math.h"
+#include "core/tensor.h"
+
+namespace gmg {
+
+// Contiguous elements; absent where `data` is null.
+struct Array {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+
+  Array() = default;
+  GMG_HOST_DEVICE Array(void* data, DType dtype) : data(data), dtype(dtype) {}
+  explicit Array(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {}
+  explicit Array(const std::optional<Tensor>& tensor) : Array(tensor ? Array(*tensor) : Array()) {}
+};
+
+}  // namespace gmg

@@ -1,0 +1,55 @@
+// From hidden states to each token's experts: the router's GEMM, and selection.
+#pragma once
+
+#include <string>
+
+#include "core/array.h"
+#include "core/gpu.h"
+#include "core/math.h"
+
+namespace gmg {
+
+inline constexpr int kMostExperts = 4096, kMostTopK = 32;
+
+// out [tokens, experts] = x [tokens, k] * weight [experts, k]^T
+struct RouterProblem {
+  const void *x, *weight;
+  DType dtype;
+  Array out;
+  int tokens, experts, k;
+};
+
+// These kernels need K to be a multiple of 8.
+struct RouterKernel {
+  std::string name;
+  int tokens, experts;  // what one block, or one cluster, computes
+  void (*launch)(const RouterProblem&, const Stream&);
+};
+
+enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+struct RoutingRule {
+  int experts = 0, top_k = 0;
+  Scoring scoring = Scoring::kSoftmax;
+  bool renormalize = false;
+  float scale = 1.f;
+  int groups = 1, top_groups = 1;
+  Array expert_scale, selection_bias, logit_bias;
+
+  // The shared memory that one warp selects in: a score and a key for each expert, and a key for
+  // each group.
+  GMG_HOST_DEVICE int selection_bytes() const { return 4 * (2 * round_up(experts, 32) + groups); }
+};
+
+struct SelectProblem {
+  RoutingRule rule;
+  Array logits;
+  int tokens;
+  float* weights;
+  int32_t* ids;
+};
+
+// `early` lets the kernel start before the previous one has ended; see device/launch.cuh.
+void launch_select(const SelectProblem& problem, bool early, const Stream& stream);
+
+}  // namespace gmg

@@ -1,0 +1,40 @@
+// Expert weights [experts, n, k], in the layouts that checkpoints use.
+#pragma once
+
+#include <cstdint>
+
+namespace gmg {
+
+enum class WeightFormat : int {
+  kDense,       // 16-bit, k contiguous
+  kTransposed,  // 16-bit, n contiguous
+  kFp8,         // E4M3; may have an FP32 scale for each 128 x 128 block
+  kNvfp4,       // E2M1, with an E4M3 scale for each 16 values
+  kMxfp4,       // E2M1, with an E8M0 scale for each 32 values
+};
+
+inline constexpr int kFp8Block = 128;
+
+constexpr int bits_of(WeightFormat format) {
+  return format == WeightFormat::kFp8 ? 8 : format >= WeightFormat::kNvfp4 ? 4 : 16;
+}
+
+// How many values of a row share a scale byte; 0 where there are no such scales.
+constexpr int values_per_scale(WeightFormat format) {
+  return format == WeightFormat::kNvfp4 ? 16 : format == WeightFormat::kMxfp4 ? 32 : 0;
+}
+
+struct Weights {
+  WeightFormat format;
+  int experts, n, k;
+  const uint8_t* data;
+  int64_t expert_stride, line_stride;  // bytes; a line runs along the contiguous axis
+
+  const uint8_t* scale;  // contiguous block scales, or null
+  int scale_rows;        // FP8's blocks start afresh after this many rows: n, or n / 2
+
+  const float* row_scale;  // [experts, row_scales], or null; each serves a run of adjacent rows
+  int row_scales;
+};
+
+}  // namespace gmg

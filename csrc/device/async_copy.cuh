@@ -1,0 +1,104 @@
+// Copies from global to shared memory that run beside computation (cp.async), and loads from
+// shared memory by 32-bit address, which spares the address arithmetic of generic pointers.
+#pragma once
+
+#include <cstdint>
+
+#include "device/bits.cuh"
+
+namespace gmg {
+
+// Each copy writes zeros, and reads nothing, unless `real`.
+
+__device__ __forceinline__ void copy16(uint32_t to, const void* from, bool real) {
+  asm volatile(
+      "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, "
+      "skip;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{real}));
+}
+
+__device__ __forceinline__ void copy16(uint32_t to, const void* from, bool real, uint64_t policy) {
+  asm volatile(
+      "{.reg .pred skip; setp.eq.u32 skip, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{real}), "l"(policy));
+}
+
+__device__ __forceinline__ void copy4(uint32_t to, const void* from, bool real) {
+  asm volatile(
+      "{.reg .pred skip; setp.eq.u32 skip, %2, 0;"
+      "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, skip;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{real}));
+}
+
+// These two read as many of their bytes as `available` allows, and fill the rest with zeros.
+
+__device__ __forceinline__ void copy4_partial(uint32_t to, const void* from, int available) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(min(max(available, 0), 4)));
+}
+
+// Slow: for any address.
+__device__ __forceinline__ void copy16_unaligned(uint32_t to, const uint8_t* from, int available) {
+#pragma unroll 1
+  for (int first = 0; first < 16; first += 4) {
+    if (reinterpret_cast<uintptr_t>(from) % 4 == 0) {
+      copy4_partial(to + first, from + first, available - first);
+      continue;
+    }
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      word |= first + i < available ? __ldcg(from + first + i) << 8 * i : 0;
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to + first), "r"(word) : "memory");
+  }
+}
+
+// For data that is read once, so that it does not push out of L2 what will be read again.
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+__device__ __forceinline__ uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `pending` of this thread's latest commits, 1 to Most, are unfinished.
+template <int Most>
+__device__ __forceinline__ void wait_for_copies(int pending) {
+  if constexpr (Most > 1) {
+    if (pending < Most) return wait_for_copies<Most - 1>(pending);
+  }
+  asm volatile("cp.async.wait_group %0;" ::"n"(Most) : "memory");
+}
+
+template <class T>
+__device__ __forceinline__ T load_shared(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+// Four 8 x 16-byte matrices; lanes 8i to 8i + 7 give the rows of matrix i. Lane 4g + c gets word c
+// of row g, or if `Transposed` the 16-bit elements (2c, g) and (2c + 1, g).
+template <bool Transposed = false>
+__device__ __forceinline__ Words<4> load_matrices(uint32_t address) {
+  Words<4> m;
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  }
+  return m;
+}
+
+}  // namespace gmg

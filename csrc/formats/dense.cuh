@@ -1,0 +1,45 @@
+// 16-bit weights, with either axis contiguous. Both orders sum alike, and give the same bits.
+#pragma once
+
+#include "formats/slice.cuh"
+
+namespace gmg {
+
+template <bool Transposed>
+struct Dense {
+  static constexpr WeightFormat kFormat =
+      Transposed ? WeightFormat::kTransposed : WeightFormat::kDense;
+
+  template <class T>
+  static constexpr float gain() {
+    return 1.f;
+  }
+
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
+    return chunk_offset(token, chunk);
+  }
+
+  template <class T, int N, int Most>
+  __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
+    const uint32_t lane = lane_id();
+    Words<4> b[N];
+#pragma unroll
+    for (int n = 0; n < N; ++n)
+      b[n] = load_matrices(slice.x + n * 8 * 64 + x_offset(lane % 8, lane / 8));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int tile = 0; tile < 2; ++tile) {
+        const uint32_t across = chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2) ^ 32 * tile;
+        const Words<4> a = Transposed ? load_matrices<true>(slice.weights + half * 16 * 64 + across)
+                                      : load_weight_words(slice, tile, half);
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          mma<T>(sum[tile][n], a[0], a[1], a[2], a[3], b[n][2 * half], b[n][2 * half + 1]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace gmg

@@ -1,0 +1,126 @@
+// NVFP4 and MXFP4 weights, decoded exactly in registers from the checkpoint's own layout.
+#pragma once
+
+#include "formats/e2m1.cuh"
+#include "formats/slice.cuh"
+
+namespace gmg {
+namespace fp4 {
+
+// A token's 128 values are four runs of 64 bytes; a step reads one run, 16 bytes in each lane c.
+__device__ __forceinline__ uint32_t x_offset(uint32_t token, uint32_t step, uint32_t c) {
+  return token * 256 + (step ^ (token % 2)) * 64 + c * 16;
+}
+
+// A lane's eight activations for one step, paired as the decoded weights are.
+__device__ __forceinline__ e2m1::Pairs load_x(const Slice& slice, int n, int step) {
+  const uint32_t at = x_offset(lane_id() / 4, step % 2, lane_id() % 4) + step / 2 * 128;
+  const auto x = load_shared<uint4>(slice.x + n * 8 * 256 + at);
+  return {{__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
+           __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)}};
+}
+
+template <class T>
+__device__ __forceinline__ void mma_pairs(float (&sum)[4], const e2m1::Pairs& top,
+                                          const e2m1::Pairs& bottom, const e2m1::Pairs& x) {
+#pragma unroll
+  for (int j = 0; j < 4; j += 2) {
+    mma<T>(sum, top.pair[j], bottom.pair[j], top.pair[j + 1], bottom.pair[j + 1], x.pair[j],
+           x.pair[j + 1]);
+  }
+}
+
+}  // namespace fp4
+
+// Lane c takes the c-th 32 values of its rows, so that it converts only two scales for each.
+struct Nvfp4 {
+  static constexpr WeightFormat kFormat = WeightFormat::kNvfp4;
+
+  template <class T>
+  static constexpr float gain() {
+    return kIsHalf<T> ? e2m1::kHalfGain : e2m1::kBfloatGain;
+  }
+
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
+    return fp4::x_offset(token, chunk % 4, chunk / 4);
+  }
+
+  template <class T, int N, int Most>
+  __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
+    const uint32_t g = lane_id() / 4, c = lane_id() % 4;
+    Words<4> codes[4];
+    std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162> scales[4];
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {  // row g + 8r
+      codes[r] = load_shared<Words<4>>(slice.weights + r * 8 * 64 + chunk_offset(g, c));
+      const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step + 2 * c;
+      const uint32_t first = load_shared<uint8_t>(at), second = load_shared<uint8_t>(at + 1);
+      if constexpr (kIsHalf<T>) {
+        scales[r] = e2m1::scales_to_half(first + (second << 8));
+      } else {
+        scales[r] = e2m1::scales_to_bfloat(first, second);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      e2m1::Pairs a[4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r)
+        a[r] = e2m1::decode(codes[r][step], step < 2 ? scales[r].x : scales[r].y);
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+        const e2m1::Pairs x = fp4::load_x(slice, n, step);
+        fp4::mma_pairs<T>(sum[0][n], a[0], a[1], x);
+        fp4::mma_pairs<T>(sum[1][n], a[2], a[3], x);
+      }
+    }
+  }
+};
+
+// A step is one block of 32 values, and its scale applies to FP32 sums: no 16-bit type holds E8M0's
+// range beside the decoding's own factor. The scale byte 0, which is 2^-127, counts as zero.
+struct Mxfp4 {
+  static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
+
+  template <class T>
+  static constexpr float gain() {
+    return 1.f;
+  }
+
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
+    return fp4::x_offset(token, chunk / 4, chunk % 4);
+  }
+
+  template <class T, int N, int Most>
+  __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Words<4> codes[] = {load_weight_words(slice, 0, half),
+                                load_weight_words(slice, 1, half)};
+#pragma unroll
+      for (int step = 2 * half; step < 2 * half + 2; ++step) {
+        e2m1::Pairs a[4];
+        float scales[4];
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {  // row g + 8r
+          a[r] = e2m1::decode_unscaled<T>(codes[r / 2][step % 2 * 2 + r % 2]);
+          const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step + step;
+          scales[r] = __uint_as_float(uint32_t{load_shared<uint8_t>(at)} << 23);
+        }
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          const e2m1::Pairs x = fp4::load_x(slice, n, step);
+#pragma unroll
+          for (int tile = 0; tile < 2; ++tile) {
+            float block[4] = {};
+            fp4::mma_pairs<T>(block, a[2 * tile], a[2 * tile + 1], x);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) sum[tile][n][i] += block[i] * scales[2 * tile + i / 2];
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace gmg

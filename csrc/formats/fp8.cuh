@@ -1,0 +1,67 @@
+// E4M3 weights, widened exactly to the activations' type. Block scales apply to FP32 sums.
+#pragma once
+
+#include "formats/e2m1.cuh"
+#include "formats/slice.cuh"
+
+namespace gmg {
+
+struct Fp8 {
+  static constexpr WeightFormat kFormat = WeightFormat::kFp8;
+
+  template <class T>
+  static constexpr float gain() {
+    return 1.f;
+  }
+
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
+    return token * 128 + (chunk ^ (token % 4 * 2)) * 16;
+  }
+
+  // Values 2 * Pair and 2 * Pair + 1 of a word.
+  template <class T, int Pair>
+  __device__ __forceinline__ static uint32_t widen(uint32_t word) {
+    if constexpr (kIsHalf<T>) {
+      return bit_cast<uint32_t>(e2m1::scales_to_half(word >> 16 * Pair));
+    } else {
+      // Hopper has no conversion to BF16. A sign-extended byte, shifted, is its value * 2^-120.
+      uint32_t extended;
+      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "n"(Pair ? 0xB3A2 : 0x9180));
+      return times_bfloat(extended << 4 & 0x87F087F0, bfloat_power_of_two(120));
+    }
+  }
+
+  template <class T, int N, int Most>
+  __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
+    const uint32_t x = x_offset(lane_id() / 4, lane_id() % 4 / 2) + lane_id() % 2 * 8;
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      float block[N][4] = {};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Words<4> w = load_weight_words(slice, tile, half);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const uint32_t top = w[2 * i], bottom = w[2 * i + 1];
+          const uint32_t a[] = {widen<T, 0>(top), widen<T, 0>(bottom), widen<T, 1>(top),
+                                widen<T, 1>(bottom)};
+#pragma unroll
+          for (int n = 0; n < N; ++n) {
+            const auto b = load_shared<uint2>(slice.x + n * 8 * 128 + (x ^ 32 * (2 * half + i)));
+            mma<T>(block[n], a[0], a[1], a[2], a[3], b.x, b.y);
+          }
+        }
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float scale =
+            slice.scale_step ? load_shared<float>(slice.scales[tile] + r * slice.scale_step) : 1.f;
+#pragma unroll
+        for (int i = 0; i < 2 * N; ++i)
+          sum[tile][i / 2][2 * r + i % 2] += block[i / 2][2 * r + i % 2] * scale;
+      }
+    }
+  }
+};
+
+}  // namespace gmg

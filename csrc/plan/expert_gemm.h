@@ -1,0 +1,33 @@
+// Kernel choice and scheduling for the expert GEMM, and the operator that exposes it.
+#pragma once
+
+#include "core/expert_gemm.h"
+#include "plan/weights.h"
+#include "schedule/expert_schedule.h"
+
+namespace gmg {
+
+// What the host knows of the rows, whose true counts stay on the device.
+struct RowLoad {
+  int64_t rows;  // in all
+  int experts;
+  int most_rows;  // that one expert is likely to have at the most
+
+  // If rows fall on experts at random.
+  double busy_experts() const;
+  // No routing makes more groups of up to `group_rows` rows.
+  int64_t most_groups(int group_rows) const;
+};
+
+const ExpertKernel& select_expert_kernel(const ExpertGemm& gemm, const RowLoad& load,
+                                         const Gpu& gpu);
+
+// `groups` is the most that there can be, each of up to `group_rows` rows.
+void launch_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
+                        int group_rows, int groups, const Stream& stream);
+
+ExpertGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,
+                               const std::optional<Tensor>& expert_counts, const Tensor& out);
+void run_group_gemm(const ExpertGemm& gemm, const Stream& stream);
+
+}  // namespace gmg

@@ -1,0 +1,171 @@
+#include "plan/routing.h"
+
+#include <cmath>
+
+#include "core/check.h"
+#include "core/registry.h"
+#include "plan/expert_gemm.h"
+
+namespace gmg {
+namespace {
+
+// Past this many, the expert GEMM's larger tiles read less.
+constexpr int kMostRouterTokens = 128;
+// What a grid's second dimension holds.
+constexpr int kMostRouterExperts = 65535;
+
+SelectProblem check_select(const Tensor& logits, const RoutingArguments& routing,
+                           const Tensor& weights, const Tensor& ids) {
+  require_float(logits);
+  const int tokens = require_rows(logits, "[..., E]");
+  const RoutingRule rule = routing.check(logits.size(-1), logits);
+  require_dtype(weights, {DType::kFloat32});
+  require_dtype(ids, {DType::kInt32});
+  for (const Tensor* result : {&weights, &ids}) {
+    require_shape_like(*result, logits, rule.top_k, "[..., top_k]");
+    routing.check_no_overlap(*result);
+  }
+  require_no_overlap(weights, logits, ids);
+  require_no_overlap(ids, logits);
+  return {rule, Array(logits), tokens, weights.as<float>(), ids.as<int32_t>()};
+}
+
+void check_select_layout(const Tensor& logits, const RoutingArguments& routing,
+                         const Tensor& weights, const Tensor& ids) {
+  for (const Tensor* tensor : {&logits, &weights, &ids}) require_contiguous(*tensor, 1);
+  routing.check_layout();
+}
+
+// The bytes that pass through L2 are what differs between the kernels.
+double estimated_cost(const RouterKernel& kernel, const RouterProblem& p) {
+  const double tiles =
+      double(ceil_div(p.tokens, kernel.tokens)) * ceil_div(p.experts, kernel.experts);
+  const double traffic_us =
+      tiles * (std::min(kernel.tokens, p.tokens) + kernel.experts) * p.k * 2 / 8e6;
+  const double reduction_us = kernel.experts > 1 ? 0.7 : 0.;
+  return traffic_us + reduction_us;
+}
+
+}  // namespace
+
+RoutingRule RoutingArguments::check(int64_t experts, const Tensor& source) const {
+  require(experts <= kMostExperts, source.name, "at most ", kMostExperts,
+          " experts are supported; got ", experts);
+  require(scoring >= 0 && scoring <= 2, "scoring",
+          "must be 0 (softmax), 1 (sigmoid) or 2 (sqrt_softplus); got ", scoring);
+  require(std::isfinite(scale), "scale", "must be finite; got ", scale);
+  require(num_groups >= 1 && experts % num_groups == 0 && num_groups <= kMostExperts, "num_groups",
+          "must divide the number of experts, ", experts, "; got ", num_groups);
+  require(top_groups >= 1 && top_groups <= num_groups, "top_groups",
+          "must be from 1 to num_groups = ", num_groups, "; got ", top_groups);
+  const int64_t eligible = experts / num_groups * top_groups;
+  require(top_k >= 1 && top_k <= std::min<int64_t>(eligible, kMostTopK), "top_k",
+          "must be from 1 to ", kMostTopK, ", and at most the ", eligible,
+          " experts that can win; got ", top_k);
+  for (const auto* vector : {&expert_scale, &selection_bias, &logit_bias}) {
+    if (!*vector) continue;
+    require_float(**vector);
+    require_shape(**vector, {experts}, "[E]");
+  }
+  return {.experts = static_cast<int>(experts),
+          .top_k = static_cast<int>(top_k),
+          .scoring = static_cast<Scoring>(scoring),
+          .renormalize = renormalize,
+          .scale = static_cast<float>(scale),
+          .groups = static_cast<int>(num_groups),
+          .top_groups = static_cast<int>(top_groups),
+          .expert_scale = Array(expert_scale),
+          .selection_bias = Array(selection_bias),
+          .logit_bias = Array(logit_bias)};
+}
+
+void RoutingArguments::check_layout() const {
+  for (const auto* vector : {&expert_scale, &selection_bias, &logit_bias})
+    require_contiguous(*vector, 1);
+}
+
+void RoutingArguments::check_no_overlap(const Tensor& written) const {
+  require_no_overlap(written, expert_scale, selection_bias, logit_bias);
+}
+
+int check_hidden(const Tensor& hidden) {
+  require_dtype(hidden, {DType::kBFloat16, DType::kFloat16});
+  return require_rows(hidden, "[..., H]");
+}
+
+RouterProblem check_router(const Tensor& hidden, const Tensor& weight) {
+  const int tokens = check_hidden(hidden);
+  require_dtype(weight, {hidden.dtype});
+  require_dim(weight, 2, "[E, H]");
+  require_shape(weight, {weight.size(0), hidden.size(-1)}, "[E, H]");
+  return {hidden.data,
+          weight.data,
+          hidden.dtype,
+          {},
+          tokens,
+          require_int(weight.size(0), weight.name, "E"),
+          require_int(hidden.size(-1), hidden.name, "H")};
+}
+
+RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out) {
+  RouterProblem problem = check_router(hidden, weight);
+  require_dtype(out, {hidden.dtype, DType::kFloat32});
+  require_shape_like(out, hidden, problem.experts, "[..., E]");
+  require_no_overlap(out, hidden, weight);
+  require_contiguous(hidden);
+  require_contiguous(weight);
+  require_contiguous(out, 1);
+  problem.out = Array(out);
+  return problem;
+}
+
+SelectProblem validate_select(const Tensor& logits, const RoutingArguments& routing,
+                              const Tensor& weights, const Tensor& ids) {
+  const SelectProblem problem = check_select(logits, routing, weights, ids);
+  check_select_layout(logits, routing, weights, ids);
+  return problem;
+}
+
+RouteProblem validate_route(const Tensor& hidden, const Tensor& weight,
+                            const RoutingArguments& routing, const Tensor& logits,
+                            const Tensor& weights, const Tensor& ids) {
+  routing.check(check_router(hidden, weight).experts, weight);
+  require_dtype(logits, {DType::kFloat32});
+  require_shape_like(logits, hidden, weight.size(0), "[..., E]");
+  const SelectProblem select = check_select(logits, routing, weights, ids);
+  routing.check_no_overlap(logits);
+  require_no_overlap(weights, hidden, weight);
+  require_no_overlap(ids, hidden, weight);
+  const RouterProblem router = validate_router(hidden, weight, logits);
+  check_select_layout(logits, routing, weights, ids);
+  return {router, select};
+}
+
+void run_router(const RouterProblem& p, const Stream& stream) {
+  if (p.tokens == 0 || p.experts == 0) return;
+  if (p.k % 8 == 0 && p.tokens <= kMostRouterTokens && p.experts <= kMostRouterExperts) {
+    return cheapest<RouterKernel>(
+               [&](const RouterKernel& kernel) { return estimated_cost(kernel, p); })
+        .launch(p, stream);
+  }
+  ExpertGemm gemm{};
+  gemm.weights.format = WeightFormat::kDense;
+  gemm.weights.experts = 1, gemm.weights.n = p.experts, gemm.weights.k = p.k;
+  gemm.weights.data = static_cast<const uint8_t*>(p.weight),
+  gemm.weights.line_stride = 2 * int64_t{p.k};
+  gemm.dtype = p.dtype, gemm.x = static_cast<const uint8_t*>(p.x);
+  gemm.out = p.out, gemm.out_stride = p.experts;
+  gemm.source = RowSource::kPaddedCounts, gemm.rows = p.tokens;
+  run_group_gemm(gemm, stream);
+}
+
+void run_select(const SelectProblem& problem, const Stream& stream) {
+  launch_select(problem, false, stream);
+}
+
+void run_route(const RouteProblem& problem, const Stream& stream) {
+  run_router(problem.router, stream);
+  launch_select(problem.select, true, stream);
+}
+
+}  // namespace gmg

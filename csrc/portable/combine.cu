@@ -1,0 +1,32 @@
+// Sums the slots of many tokens, a block for each 512 columns of a token.
+
+#include "core/layer.h"
+#include "device/launch.cuh"
+#include "portable/combine.cuh"
+
+namespace gmg {
+namespace {
+
+constexpr int kThreads = 128, kColumns = 4 * kThreads;
+
+// The table is complete before the down projection starts, so it is read ahead of the wait.
+__global__ void __launch_bounds__(kThreads)
+    combine_slots(const __grid_constant__ ExpertGemm down, Array out, Divisor column_blocks) {
+  const int token = column_blocks.divide(blockIdx.x);
+  const SlotSum sum(down, token);
+  wait_for_previous_kernel();
+  sum.write(out, (blockIdx.x - token * column_blocks.value) * kColumns + 4 * threadIdx.x,
+            down.weights.n);
+}
+
+}  // namespace
+
+void launch_combine(const ExpertGemm& down, Array out, const Stream& stream) {
+  const Divisor column_blocks(ceil_div(down.weights.n, kColumns));
+  launch<combine_slots>(
+      stream,
+      {.blocks = down.slots.tokens * column_blocks.value, .threads = kThreads, .early = true}, down,
+      out, column_blocks);
+}
+
+}  // namespace gmg

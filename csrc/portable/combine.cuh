@@ -1,0 +1,57 @@
+// The weighted sum of a token's slots, in their order, which makes the layer's bits repeatable.
+#pragma once
+
+#include "core/expert_gemm.h"
+#include "device/array.cuh"
+
+namespace gmg {
+
+struct SlotSum {
+  const ExpertGemm& down;
+  int token;
+  // Lane j holds those of the token's j-th slot. They are read past L1, like the slots' results,
+  // because a kernel that is still running may have written them.
+  bool live = false;
+  float weight = 0.f;
+
+  // By whole warps.
+  __device__ __forceinline__ SlotSum(const ExpertGemm& down, int token) : down(down), token(token) {
+    const int place = threadIdx.x % 32, slot = token * down.slots.rule.top_k + place;
+    if (place >= down.slots.rule.top_k) return;
+    live = __ldcg(down.table.expert + slot) >= 0;
+    weight = down.weight_on_input ? 1.f : __ldcg(down.table.weight + slot);
+  }
+
+  // By whole warps. Each lane writes four columns from `column` on, those below `end`.
+  __device__ __forceinline__ void write(const Array& out, int column, int end) const {
+    const int top_k = down.slots.rule.top_k;
+    const float* rows = static_cast<const float*>(down.out.data) +
+                        int64_t{token} * top_k * down.out_stride + column;
+    const uint32_t live_places = __ballot_sync(~0u, live);
+    float total[4] = {};
+#pragma unroll 1
+    for (int first = 0; first < top_k; first += 8) {
+      float4 parts[8] = {};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (live_places >> (first + i) & 1 && column < end) {
+          parts[i] =
+              __ldcg(reinterpret_cast<const float4*>(rows + int64_t{first + i} * down.out_stride));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float factor = __shfl_sync(~0u, live ? weight : 0.f, first + i);
+        total[0] += factor * parts[i].x, total[1] += factor * parts[i].y;
+        total[2] += factor * parts[i].z, total[3] += factor * parts[i].w;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (column + i < end)
+        write_float(out, int64_t{token} * down.weights.n + column + i, total[i]);
+    }
+  }
+};
+
+}  // namespace gmg

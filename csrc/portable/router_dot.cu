@@ -1,0 +1,59 @@
+// The router's GEMM for one token: a block for each expert, with every load issued before any use.
+
+#include <algorithm>
+
+#include "core/registry.h"
+#include "core/routing.h"
+#include "device/array.cuh"
+#include "device/elements.cuh"
+#include "device/launch.cuh"
+
+namespace gmg {
+namespace {
+
+constexpr int kMostWarps = 8, kChunks = 4;  // of 16 bytes, that a thread loads at a time
+
+template <class T>
+__global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProblem p) {
+  __shared__ float of_warp[kMostWarps];
+  const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.x} * p.k;
+  const T* weight = static_cast<const T*>(p.weight) + int64_t{blockIdx.y} * p.k;
+  allow_next_kernel();
+
+  float sums[kChunks] = {};
+#pragma unroll 1
+  for (int first = 8 * threadIdx.x; first < p.k; first += 8 * kChunks * blockDim.x) {
+    uint4 a[kChunks] = {}, b[kChunks] = {};
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      if (const int k = first + 8 * i * blockDim.x; k < p.k)
+        a[i] = load<uint4>(weight + k), b[i] = load<uint4>(x + k);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      float u[8], v[8];
+      load_floats(reinterpret_cast<const T*>(a + i), u);
+      load_floats(reinterpret_cast<const T*>(b + i), v);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[i] += u[j] * v[j];
+    }
+  }
+  float sum = warp_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+#pragma unroll
+  for (int warp = 1; warp < kMostWarps; ++warp) sum += 32 * warp < blockDim.x ? of_warp[warp] : 0.f;
+  write_float(p.out, int64_t{blockIdx.x} * p.experts + blockIdx.y, sum);
+}
+
+const Register<RouterKernel> registered{
+    {"router_dot", 1, 1, [](const RouterProblem& p, const Stream& stream) {
+       const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMostWarps);
+       with_16_bit_type(p.dtype, [&]<class T>() {
+         launch<router_dot<T>>(stream, {dim3(p.tokens, p.experts), 32 * warps}, p);
+       });
+     }}};
+
+}  // namespace
+}  // namespace gmg

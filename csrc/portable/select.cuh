@@ -1,0 +1,226 @@
+// One warp picks one token's experts. docs/routing.md states the rule.
+#pragma once
+
+#include <cfloat>
+
+#include "core/expert_gemm.h"
+#include "core/routing.h"
+#include "device/array.cuh"
+#include "device/bits.cuh"
+
+namespace gmg {
+
+// What lane j < top_k knows of the token's j-th place.
+struct Choice {
+  int expert = 0;
+  float weight = 0.f;
+};
+
+namespace selection {
+
+// Keys order as their values do, with NaN as minus infinity. No value has the key 0.
+__device__ __forceinline__ uint32_t key_of(float value) {
+  const uint32_t bits = __float_as_uint(fmaxf(value, -INFINITY) + 0.f);
+  return bits ^ (static_cast<int>(bits) >> 31 | 0x80000000);
+}
+
+__device__ __forceinline__ float value_of(uint32_t key) {
+  return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
+}
+
+// Eight of this lane's values, from `first` on in steps of 32. Those past the end repeat the last.
+struct Batch {
+  float value[8];
+
+  __device__ __forceinline__ static Batch read(const Array& array, int64_t start, int first,
+                                               int count) {
+    Batch batch{};
+    if (!array.data) return batch;
+    // The dtype is tested outside the loops, so that the loads go out together.
+    const auto read_all = [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        batch.value[i] = static_cast<const T*>(array.data)[start + min(first + 32 * i, count - 1)];
+      }
+    };
+    if (array.dtype == DType::kFloat32) {
+      read_all(float{});
+    } else if (array.dtype == DType::kBFloat16) {
+      read_all(__nv_bfloat16{});
+    } else {
+      read_all(__half{});
+    }
+    return batch;
+  }
+};
+
+// Leaves each expert's score in `scores` and the key of its choice value in `keys`.
+__device__ __forceinline__ void score(const RoutingRule& rule, const Array& logits, int64_t token,
+                                      float* scores, uint32_t* keys) {
+  const int experts = rule.experts, lane = threadIdx.x % 32, padded = round_up(experts, 32);
+  float largest = -INFINITY;
+#pragma unroll 1
+  for (int first = lane; first < padded; first += 256) {
+    const Batch logit = Batch::read(logits, token * experts, first, experts);
+    const Batch bias = Batch::read(rule.logit_bias, 0, first, experts);
+    const Batch selection_bias = Batch::read(rule.selection_bias, 0, first, experts);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int e = first + 32 * i;
+      const float value = logit.value[i] + bias.value[i];
+      largest = fmaxf(largest, value);
+      if (e < padded) scores[e] = value, keys[e] = __float_as_uint(selection_bias.value[i]);
+    }
+  }
+
+  // Rewrites the scores in batches of eight, which a lone warp needs to hide latency.
+  const auto transform = [&](bool last, auto function) {
+#pragma unroll 1
+    for (int first = lane; first < padded; first += 256) {
+      float value[8], bias[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int e = min(first + 32 * i, padded - 32 + lane);
+        value[i] = function(scores[e], first + 32 * i < experts),
+        bias[i] = __uint_as_float(keys[e]);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int e = first + 32 * i;
+        if (e < padded) scores[e] = value[i];
+        if (e < padded && last) keys[e] = e < experts ? key_of(value[i] + bias[i]) : 0;
+      }
+    }
+  };
+  if (rule.scoring == Scoring::kSoftmax) {
+    largest = value_of(__reduce_max_sync(~0u, key_of(largest)));
+    float total = 0.f;
+    transform(false, [&](float logit, bool real) {
+      const float share = expf(logit - largest);
+      total += real ? share : 0.f;
+      return share;
+    });
+    const float inverse = 1.f / warp_sum(total);
+    transform(true, [&](float share, bool) { return share * inverse; });
+  } else if (rule.scoring == Scoring::kSigmoid) {
+    transform(true, [](float logit, bool) { return __fdividef(1.f, 1.f + expf(-logit)); });
+  } else {
+#pragma unroll 2  // long code, which whole batches would multiply
+    for (int e = lane; e < padded; e += 32) {
+      scores[e] = sqrtf(scores[e] > 20.f ? scores[e] : log1pf(expf(scores[e])));
+    }
+    transform(true, [](float score, bool) { return score; });
+  }
+}
+
+// Zeroes the keys of experts outside the best groups.
+__device__ __forceinline__ void drop_groups(const RoutingRule& rule, uint32_t* keys,
+                                            uint32_t* group_keys) {
+  const int lane = threadIdx.x % 32, size = rule.experts / rule.groups;
+  __syncwarp();
+  // Four lanes share a group.
+#pragma unroll 1
+  for (int first = 0; first < rule.groups; first += 8) {
+    const int group = min(first + lane / 4, rule.groups - 1);
+    uint32_t best = 0, second = 0;
+#pragma unroll 4
+    for (int i = lane % 4; i < size; i += 4) {
+      const uint32_t key = keys[group * size + i];
+      second = max(second, min(best, key)), best = max(best, key);
+    }
+#pragma unroll
+    for (int distance = 1; distance < 4; distance *= 2) {
+      const uint32_t other = __shfl_xor_sync(~0u, best, distance);
+      second = max(max(second, __shfl_xor_sync(~0u, second, distance)), min(best, other));
+      best = max(best, other);
+    }
+    const bool two = rule.selection_bias.data && size > 1;
+    if (lane % 4 == 0 && first + lane / 4 < rule.groups) {
+      group_keys[group] = two ? key_of(value_of(best) + value_of(second)) : best;
+    }
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int group = lane / 4; group < rule.groups; group += 8) {
+    const uint32_t own = group_keys[group];
+    int better = 0;
+#pragma unroll 4
+    for (int other = 0; other < rule.groups; ++other)
+      better += group_keys[other] + (other < group) > own;
+    if (better < rule.top_groups) continue;
+#pragma unroll 4
+    for (int i = lane % 4; i < size; i += 4) keys[group * size + i] = 0;
+  }
+  __syncwarp();
+}
+
+}  // namespace selection
+
+// `memory` is rule.selection_bytes() of shared memory. With `places` below top_k, only that many
+// experts are found, and the weights mean nothing.
+__device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits,
+                                                 int64_t token, void* memory, int places) {
+  const int lane = threadIdx.x % 32, padded = round_up(rule.experts, 32);
+  float* scores = static_cast<float*>(memory);
+  uint32_t* keys = static_cast<uint32_t*>(memory) + padded;
+  __syncwarp();  // the last token's scores have been read
+  selection::score(rule, logits, token, scores, keys);
+  if (rule.top_groups < rule.groups) selection::drop_groups(rule, keys, keys + padded);
+
+  // A lane owns the experts lane, lane + 32, ..., and holds the first eight keys in registers.
+  uint32_t held[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) held[i] = lane + 32 * i < padded ? keys[lane + 32 * i] : 0;
+  Choice choice;
+#pragma unroll 1
+  for (int place = 0; place < places; ++place) {
+    uint32_t best = max(max(max(held[0], held[1]), max(held[2], held[3])),
+                        max(max(held[4], held[5]), max(held[6], held[7])));
+    uint32_t expert = 0;
+#pragma unroll
+    for (int i = 7; i >= 0; --i) expert = held[i] == best ? lane + 32 * i : expert;
+#pragma unroll 4
+    for (int e = lane + 256; e < padded; e += 32) {
+      if (const uint32_t key = keys[e]; key > best) best = key, expert = e;
+    }
+    const bool wins = best == __reduce_max_sync(~0u, best);
+    const uint32_t winner = __reduce_min_sync(~0u, wins ? expert : ~0u);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) held[i] = winner == lane + 32 * i ? 0 : held[i];
+    if (winner % 32 == lane) keys[winner] = 0;
+    if (lane == place) choice.expert = winner;
+  }
+  if (places < rule.top_k) return choice;
+
+  __syncwarp();
+  choice.weight = lane < places ? scores[choice.expert] : 0.f;
+  if (rule.renormalize) choice.weight /= warp_sum(choice.weight) + 1e-20f;
+  choice.weight *= rule.scale * read_float_or(rule.expert_scale, choice.expert, 1.f);
+  return choice;
+}
+
+// The local expert of an id, or -1 for an empty slot.
+__device__ __forceinline__ int local_expert(const SlotSource& slots, int64_t id) {
+  if (slots.map_size >= 0) {
+    if (id < 0 || id >= slots.map_size) return -1;
+    id = read_integer(slots.expert_map, id);
+  }
+  return id >= 0 && id < slots.local_experts ? id : -1;
+}
+
+__device__ __forceinline__ Choice given_choice(const SlotSource& slots, int slot) {
+  return {local_expert(slots, read_integer(slots.ids, slot)), read_float(slots.weights, slot)};
+}
+
+// One token's places, with local experts, from whichever source the layer has.
+__device__ __forceinline__ Choice route_token(const SlotSource& slots, int token, void* memory,
+                                              int places) {
+  const int lane = threadIdx.x % 32, top_k = slots.rule.top_k;
+  if (!slots.logits) return lane < top_k ? given_choice(slots, token * top_k + lane) : Choice{};
+  const Array logits(const_cast<float*>(slots.logits), DType::kFloat32);
+  Choice choice = select_experts(slots.rule, logits, token, memory, places);
+  choice.expert = local_expert(slots, choice.expert);
+  return choice;
+}
+
+}  // namespace gmg

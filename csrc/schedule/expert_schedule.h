@@ -1,0 +1,62 @@
+// How the expert GEMM is cut up. The host works out every step and stride, since the kernel reads
+// these constants for free and has few instructions to spare when it decodes FP4.
+#pragma once
+
+#include "core/expert_gemm.h"
+#include "schedule/expert_stage.h"
+
+namespace gmg {
+
+// With gate and up in two parts of the weights, a tile's first half holds gate's rows and its
+// second half the matching rows of up.
+struct ExpertTile {
+  int rows, log_rows;
+  int across, log_across;  // slices along K
+  int span;                // rows in each part: `rows`, or half of them
+  int part_rows;           // N, or N / 2
+
+  // `first` is where the tile starts within a part, and `row` a row of the tile.
+  GMG_HOST_DEVICE int weight_row(int first, int row) const {
+    return first + (row < span ? row : row - span + part_rows);
+  }
+  // How many rows exist from this one on; not positive if it does not.
+  GMG_HOST_DEVICE int rows_left(int first, int row) const {
+    return part_rows - first - (row & (span - 1));
+  }
+};
+
+// A pointer's steps: to the tile's next stage, and from its last stage to the next tile's first.
+struct Steps {
+  int64_t stage, tile;
+};
+
+struct ExpertSchedule {
+  // Groups and row blocks multiply to the grid's size.
+  int group_rows, groups, tiles_per_block;
+  Divisor row_blocks;
+  int first_wave;  // blocks that can be running before the previous kernel ends
+  int shared_bytes;
+  ExpertTile tile;
+  int stage_k;
+
+  // A stage's weights are lines, along the contiguous axis, by columns of 64 bytes. A thread copies
+  // the same 16 bytes from one line in each quarter of the lines.
+  bool aligned;  // every such chunk is whole, and starts at a multiple of 16
+  int log_columns, column_bytes, quarter_bytes;
+  int quarter_line[4];  // within a part
+  int64_t quarter_offset[4];
+  Steps weight_steps;
+
+  // FP4's scales. A thread copies the same word from a row in each half of the tile, or from one.
+  int scales_of_row, scale_pitch;
+  int64_t half_scale_offset;
+  Steps scale_steps;
+
+  int x_start;  // in a stage
+  int lab;
+};
+
+// Fills in what follows from the tile's height.
+ExpertSchedule tile_geometry(const ExpertGemm& gemm, int tile_rows);
+
+}  // namespace gmg

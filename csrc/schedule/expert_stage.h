@@ -1,0 +1,52 @@
+// The shared memory of the expert GEMM, for the planner and the kernel.
+//
+// A stage is eight slices of 32 weight rows by 64 bytes, one for each warp. They lie `tile_rows` /
+// 32 down by the rest across, so a tile of fewer rows takes more of K at a time.
+#pragma once
+
+#include "core/math.h"
+#include "core/weights.h"
+
+namespace gmg::expert_stage {
+
+inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
+inline constexpr int kSliceRows = 32, kSliceBytes = 64;
+inline constexpr int kLeastStages = 3, kMostStages = 6;
+
+// Columns of slices are 64 bytes apart in the banks, so that a line's copy does not conflict.
+inline constexpr int kWeightBytes = kWarps * (kSliceRows * kSliceBytes + 64);
+// Loads of x cover whole multiples of 8 rows, and may run this far past the last stage.
+inline constexpr int kSlackBytes = 2048;
+// The kernel's static shared memory, and what the system takes for each block.
+inline constexpr int kOverheadBytes = 2048;
+
+constexpr int slice_k(WeightFormat format) { return kSliceBytes * 8 / bits_of(format); }
+
+GMG_HOST_DEVICE constexpr int slices_across(int tile_rows) {
+  return kWarps * kSliceRows / tile_rows;
+}
+
+// Scale bytes come in aligned words, with one to spare in each row for rows that start unaligned.
+GMG_HOST_DEVICE constexpr int scale_bytes(WeightFormat format, int tile_rows) {
+  if (format == WeightFormat::kFp8) return 4 * kThreads;
+  if (values_per_scale(format) == 0) return 0;
+  return kThreads * (slice_k(format) / values_per_scale(format)) + 4 * tile_rows;
+}
+
+// A stage holds weights, scales and x, and at the end of a tile the warps' sums.
+GMG_HOST_DEVICE constexpr int bytes(WeightFormat format, int tile_rows, int across, int tokens) {
+  const int operands =
+      kWeightBytes + scale_bytes(format, tile_rows) + across * tokens * slice_k(format) * 2;
+  const int sums = across * tokens * (tile_rows + 4) * 4;
+  return round_up(operands > sums ? operands : sums, 128);
+}
+
+// What a block may have of an H100's shared memory if `blocks` share an SM.
+constexpr int budget(int blocks) { return (228 << 10) / blocks / 128 * 128 - kOverheadBytes; }
+
+constexpr bool fits(WeightFormat format, int tile_rows, int tokens, int blocks) {
+  return kLeastStages * bytes(format, tile_rows, slices_across(tile_rows), tokens) + kSlackBytes <=
+         budget(blocks);
+}
+
+}  // namespace gmg::expert_stage

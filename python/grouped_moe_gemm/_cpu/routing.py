@@ -1,0 +1,72 @@
+"""The router's GEMM and selection on the CPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
+    return hidden.float() @ weight.float().T
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    """Places of the largest values, best first, with ties to the lower place."""
+    return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _nan_last(values: Tensor) -> Tensor:
+    return values.masked_fill(values.isnan(), -torch.inf)
+
+
+def selection(
+    logits: Tensor,
+    top_k: int,
+    scoring: int,
+    renormalize: bool,
+    scale: float,
+    expert_scale: Tensor | None,
+    num_groups: int,
+    top_groups: int,
+    selection_bias: Tensor | None,
+    logit_bias: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    logits = logits.float() if logit_bias is None else logits.float() + logit_bias
+    scores = (
+        logits.softmax(-1)
+        if scoring == 0
+        else logits.sigmoid()
+        if scoring == 1
+        else F.softplus(logits).sqrt()
+    )
+    choice = _nan_last(scores if selection_bias is None else scores + selection_bias)
+
+    size = logits.shape[-1] // num_groups
+    summed = 1 if selection_bias is None else min(2, size)
+    worth = choice.unflatten(-1, (num_groups, size)).topk(summed).values.sum(-1)
+    groups = _best(_nan_last(worth), top_groups).sort().values
+    eligible = (groups[..., None] * size + torch.arange(size, device=logits.device)).flatten(-2)
+    ids = eligible.gather(-1, _best(choice.gather(-1, eligible), top_k))
+
+    weights = scores.gather(-1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * (scale if expert_scale is None else scale * expert_scale.float()[ids]), ids
+
+
+def router_gemm(hidden: Tensor, weight: Tensor, out: Tensor) -> None:
+    out.copy_(logits_of(hidden, weight))
+
+
+def select_experts(logits: Tensor, *rest: Any) -> None:
+    *routing, topk_weights, topk_ids = rest
+    weights, ids = selection(logits, *routing)
+    topk_weights.copy_(weights)
+    topk_ids.copy_(ids)
+
+
+def route(hidden: Tensor, weight: Tensor, *rest: Any) -> None:
+    *routing, logits, topk_weights, topk_ids = rest
+    router_gemm(hidden, weight, logits)
+    select_experts(logits, *routing, topk_weights, topk_ids)

@@ -1,0 +1,155 @@
+"""The MoE layer."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from . import ops
+from ._library import any_layout
+from ._no_gradient import without_gradient
+from ._routing import Routing, arguments_of
+from ._weights import Weight, operand_of
+
+_fused_experts = any_layout(ops.fused_experts_out)
+_fused_moe = any_layout(ops.fused_moe_out)
+
+# As the raw ops take them: (kind, limit, alpha, up_offset).
+_NAMED = {
+    "silu": (0, math.inf, 1.0, 0.0),
+    "gelu_tanh": (1, math.inf, 1.0, 0.0),
+    "relu2": (2, math.inf, 1.0, 0.0),
+}
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """g * sigmoid(alpha * g) * (u + up_offset), after clamping to g <= limit and |u| <= limit."""
+
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and not (isinstance(self.limit, Real) and self.limit > 0):
+            raise ValueError(f"limit: must be a positive number or None; got {self.limit!r}")
+        for name in ("alpha", "up_offset"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) and -math.inf < float(value) < math.inf):
+                raise ValueError(f"{name}: must be a finite number; got {value!r}")
+
+
+def _activation(activation: str | SwiGLU) -> tuple[int, float, float, float]:
+    if isinstance(activation, str) and activation in _NAMED:
+        return _NAMED[activation]
+    if not isinstance(activation, SwiGLU):
+        raise ValueError(
+            f"activation: must be one of {tuple(_NAMED)} or a SwiGLU; got {activation!r}"
+        )
+    limit = math.inf if activation.limit is None else float(activation.limit)
+    return 0, limit, float(activation.alpha), float(activation.up_offset)
+
+
+def _check_interleavable(w13: Weight) -> None:
+    if getattr(w13, "_concatenated", False):
+        raise ValueError("interleaved: a result of concat_gate_up has gate's rows first; got True")
+
+
+def _new_workspace(hidden: Tensor, w2: Weight, top_k: int, experts: int) -> Tensor:
+    """Sizes of the wrong rank count as 0 here, and reach the operator's checks."""
+    size, intermediate = (hidden.shape[-1] if hidden.dim() else 0), sum(w2.shape[2:3])
+    tokens = math.prod(hidden.shape[:-1])
+    size = ops.moe_workspace_bytes(tokens, top_k, size, intermediate, experts)
+    return hidden.new_empty(size, dtype=torch.uint8)
+
+
+def fused_experts(
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str | SwiGLU = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
+    apply_router_weight_on_input: bool = False,
+    expert_map: Tensor | None = None,
+    quantize_activations: bool | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """For each token, the sum over its slots of weight * (w2 @ act(w13 @ x + b13) + b2).
+
+    Args:
+        hidden: BF16 or FP16 [..., H].
+        w13: [E, 2I, H], with gate's rows first; [E, I, H] for "relu2". A tensor of `hidden`'s
+            type, which may be a transposed view, or a quantised weight.
+        w2: [E, H, I], likewise.
+        topk_weights: [..., k], FP32 or of `hidden`'s type.
+        topk_ids: int32 or int64 [..., k]. An id that is out of range is an empty slot.
+        activation: "silu", "gelu_tanh", "relu2" or a `SwiGLU`.
+        w13_bias: [E, 2I], FP32 or of `hidden`'s type.
+        w2_bias: [E, H], likewise.
+        interleaved: gate's rows are the even ones of `w13`.
+        apply_router_weight_on_input: the slot's weight scales x, and not the result.
+        expert_map: int32 or int64 [all experts], from an id to its local expert.
+        quantize_activations: for FP8 weights, True rounds each GEMM's input to FP8.
+        out: like `hidden`, to write into.
+        workspace: uint8 scratch memory of at least `ops.moe_workspace_bytes`, to use instead of
+            allocating.
+    """
+    first, second = operand_of("w13", w13), operand_of("w2", w2)
+    if interleaved:
+        _check_interleavable(w13)
+    if workspace is None:
+        workspace = _new_workspace(hidden, w2, sum(topk_ids.shape[-1:]), 0)
+    result = hidden.new_empty(hidden.shape) if out is None else out
+    _fused_experts(
+        hidden, *first, *second, topk_weights, topk_ids, *_activation(activation), w13_bias, w2_bias,
+        interleaved, apply_router_weight_on_input, expert_map, bool(quantize_activations), workspace,
+        result,
+    )  # fmt: skip
+    if out is None:
+        return without_gradient(result, hidden, w13, w2, topk_weights, w13_bias, w2_bias)
+    return out
+
+
+def fused_moe(
+    hidden: Tensor,
+    router_weight: Tensor,
+    w13: Weight,
+    w2: Weight,
+    routing: Routing,
+    *,
+    activation: str | SwiGLU = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
+    apply_router_weight_on_input: bool = False,
+    expert_map: Tensor | None = None,
+    quantize_activations: bool | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """A whole layer: `route(hidden, router_weight, routing)`, and then `fused_experts`.
+
+    `router_weight` is [all experts, H], of `hidden`'s type. The options are `fused_experts`'s.
+    """
+    first, second, rule = operand_of("w13", w13), operand_of("w2", w2), arguments_of(routing)
+    if interleaved:
+        _check_interleavable(w13)
+    if workspace is None:
+        workspace = _new_workspace(hidden, w2, routing.top_k, sum(router_weight.shape[:1]))
+    result = hidden.new_empty(hidden.shape) if out is None else out
+    _fused_moe(
+        hidden, router_weight, *first, *second, *rule, *_activation(activation), w13_bias, w2_bias,
+        interleaved, apply_router_weight_on_input, expert_map, bool(quantize_activations), workspace,
+        result,
+    )  # fmt: skip
+    if out is None:
+        return without_gradient(result, hidden, router_weight, w13, w2, w13_bias, w2_bias, *rule)
+    return out

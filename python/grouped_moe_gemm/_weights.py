@@ -1,0 +1,312 @@
+"""Quantised expert weights. They keep the checkpoint's own layout, so loading repacks nothing."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _nvfp4
+from ._library import packed
+from ._operand import FP8_BLOCK, MX_BLOCK, Operand
+from ._quantize import quantize_nvfp4
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_CODES = (torch.uint8, torch.float4_e2m1fn_x2)
+_E4M3 = torch.float8_e4m3fn
+_Weight = TypeVar("_Weight", bound="QuantizedWeight")
+
+
+def _check(
+    name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], like: Tensor | None = None
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name}: must be a tensor; got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(
+            f"{name}: dtype must be {' or '.join(map(str, dtypes))}; got {tensor.dtype}"
+        )
+    if like is None and tensor.dim() != 3:
+        raise ValueError(
+            f"{name}: must have the three axes [E, N, K]; got shape {list(tensor.shape)}"
+        )
+    if like is not None and tensor.device != like.device:
+        raise ValueError(
+            f"{name}: must be on the device of data, {like.device}; got {tensor.device}"
+        )
+
+
+def _check_values(name: str, valid: Tensor, need: str) -> None:
+    if not valid.is_meta and not valid.all():
+        raise ValueError(f"{name}: {need}; {int((~valid).sum())} of {valid.numel()} are not")
+
+
+def _check_blocks(name: str, k: int, block: int) -> None:
+    if k % block:
+        raise ValueError(
+            f"{name}: there is a scale for each {block} values, so K must be a multiple of {block}; got K = {k}"
+        )
+
+
+def _fp4_tensors(
+    data: Tensor, scale: Tensor, scale_dtype: torch.dtype, block: int, largest: int
+) -> tuple[Tensor, Tensor]:
+    """Checked codes and scales, as uint8."""
+    _check("data", data, _CODES)
+    _check("scale", scale, (scale_dtype, torch.uint8), like=data)
+    experts, n, row_bytes = data.shape
+    _check_blocks("data", 2 * row_bytes, block)
+    if scale.shape != (shape := (experts, n, 2 * row_bytes // block)):
+        raise ValueError(
+            f"scale: shape must be [E, N, K/{block}] = {list(shape)}; got {list(scale.shape)}"
+        )
+    scale = packed(scale.view(torch.uint8))
+    _check_values("scale", scale <= largest, f"every byte must be from 0x00 to 0x{largest:02X}")
+    return packed(data.view(torch.uint8)), scale
+
+
+def _fp32_scale(name: str, scale: Tensor) -> Tensor:
+    scale = packed(scale.detach().float())
+    _check_values(name, scale.isfinite(), "every value must be finite")
+    return scale
+
+
+def _finite_magnitudes(values: Tensor) -> Tensor:
+    magnitudes = values.abs()
+    _check_values("weight", magnitudes.isfinite(), "every value must be finite")
+    return magnitudes
+
+
+class QuantizedWeight:
+    """What the three formats share. Make one with a subclass's `from_checkpoint` or `quantize`."""
+
+    def __init__(self, _operand: Operand, _values_per_byte: int) -> None:
+        experts, n, row_bytes = _operand.data.shape
+        self._operand = _operand
+        self._shape = torch.Size((experts, n, row_bytes * _values_per_byte))
+        self._concatenated = False
+
+    @property
+    def shape(self) -> torch.Size:
+        """[E, N, K], in values."""
+        return self._shape
+
+    @property
+    def device(self) -> torch.device:
+        return self._operand.data.device
+
+    @property
+    def raw_arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """(data, scale, row scale), as the raw ops take a weight. They are not copies."""
+        data, scale, row_scale = self._operand
+        return data, scale, row_scale
+
+    def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """The values, [E, N, K]."""
+        if not dtype.is_floating_point:
+            raise ValueError(f"dtype: must be a floating-point type; got {dtype}")
+        values = torch.empty(self._shape, dtype=dtype, device=self.device)
+        for expert in range(len(values)):
+            values[expert] = self._operand.expert(expert)
+        return values
+
+    def to(self: _Weight, device: torch.device | str | int) -> _Weight:
+        """The same weight on `device`."""
+        if isinstance(device, torch.dtype):
+            raise ValueError(f"device: a quantised weight has no dtype to change; got {device}")
+        moved = copy.copy(self)
+        parts: Any = (None if part is None else part.to(device) for part in self._operand)
+        moved._operand = Operand(*parts)
+        return moved
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={list(self._shape)}, device='{self.device}')"
+
+
+class Fp8Weight(QuantizedWeight):
+    """E4M3 values, with an FP32 scale for each expert, each row or each 128 x 128 block."""
+
+    _granularity: str
+
+    @property
+    def granularity(self) -> str:
+        """One of "tensor", "channel" and "block"."""
+        return self._granularity
+
+    @classmethod
+    def from_checkpoint(
+        cls, data: Tensor, scale: Tensor, *, granularity: str | None = None
+    ) -> "Fp8Weight":
+        """`data` is E4M3 [E, N, K], and `scale` multiplies it.
+
+        `scale` is [E] for "tensor", [E, N] or [E, N, 1] for "channel", and
+        [E, ceil(N/128), ceil(K/128)] for "block". None reads the granularity from that shape.
+        """
+        _check("data", data, (_E4M3,))
+        _check("scale", scale, _FLOATS, like=data)
+        experts, n, k = data.shape
+        shapes: dict[str, list[tuple[int, ...]]] = {
+            "tensor": [(experts,)],
+            "channel": [(experts, n), (experts, n, 1)],
+            "block": [(experts, -(-n // FP8_BLOCK), -(-k // FP8_BLOCK))],
+        }
+        if granularity is not None:
+            shapes = {granularity: shapes[cls._known(granularity)]}
+        fitting = [name for name, forms in shapes.items() if scale.shape in forms]
+        if not fitting:
+            forms = "; ".join(
+                f"{' or '.join(str(list(f)) for f in v)} for {name}" for name, v in shapes.items()
+            )
+            raise ValueError(f"scale: shape must be {forms}; got {list(scale.shape)}")
+        if len(fitting) > 1:
+            raise ValueError(
+                f"granularity: must be given, since scale {list(scale.shape)} fits {' and '.join(fitting)}"
+            )
+
+        data, scale = packed(data.detach()), _fp32_scale("scale", scale)
+        if fitting[0] == "block":
+            weight = cls(Operand(data, scale[:, None]), 1)
+        else:
+            weight = cls(
+                Operand(data, None, scale.view(experts, n if fitting[0] == "channel" else 1)), 1
+            )
+        weight._granularity = fitting[0]
+        return weight
+
+    @classmethod
+    def quantize(cls, weight: Tensor, granularity: str = "block") -> "Fp8Weight":
+        """Quantises [E, N, K]; a scale is its values' amax / 448, or 1 where they are all zero."""
+        _check("weight", weight, _FLOATS)
+        experts, n, k = weight.shape
+        down, across = {
+            "tensor": (max(n, 1), max(k, 1)), "channel": (1, max(k, 1)), "block": (FP8_BLOCK, FP8_BLOCK),
+        }[cls._known(granularity)]  # fmt: skip
+        grid = (
+            (-(-n // down), -(-k // across))
+            if granularity == "block"
+            else (n if granularity == "channel" else 1, 1)
+        )
+        data = torch.empty(weight.shape, dtype=_E4M3, device=weight.device)
+        scale = torch.ones((experts, *grid), dtype=torch.float32, device=weight.device)
+        for expert in range(experts if n and k else 0):
+            padded = F.pad(weight[expert].detach().float(), (0, -k % across, 0, -n % down))
+            blocks = padded.reshape(grid[0], down, grid[1], across)
+            # In double precision, so that every device rounds this quotient alike.
+            found = (_finite_magnitudes(blocks).amax((1, 3)).double() / _nvfp4.LARGEST_E4M3).float()
+            scale[expert] = torch.where(found > 0, found, 1.0)
+            scaled = (blocks / scale[expert][:, None, :, None]).reshape(padded.shape)[:n, :k]
+            data[expert] = scaled.clamp(-_nvfp4.LARGEST_E4M3, _nvfp4.LARGEST_E4M3).to(_E4M3)
+        return cls.from_checkpoint(
+            data, scale.view(experts) if granularity == "tensor" else scale, granularity=granularity
+        )
+
+    @staticmethod
+    def _known(granularity: str) -> str:
+        if granularity not in ("tensor", "channel", "block"):
+            raise ValueError(
+                f'granularity: must be "tensor", "channel" or "block"; got {granularity!r}'
+            )
+        return granularity
+
+
+class Nvfp4Weight(QuantizedWeight):
+    """E2M1 codes, with an E4M3 scale for each 16 values and an FP32 scale for each expert."""
+
+    @classmethod
+    def from_checkpoint(cls, data: Tensor, scale: Tensor, global_scale: Tensor) -> "Nvfp4Weight":
+        """Codes [E, N, K/2], row-major scales [E, N, K/16] and global scales [E]. Both multiply."""
+        data, scale = _fp4_tensors(data, scale, _E4M3, _nvfp4.BLOCK, largest=0x7E)
+        _check("global_scale", global_scale, _FLOATS, like=data)
+        if global_scale.shape != (len(data),):
+            raise ValueError(
+                f"global_scale: shape must be [E] = [{len(data)}]; got {list(global_scale.shape)}"
+            )
+        return cls(
+            Operand(data, scale.view(_E4M3), _fp32_scale("global_scale", global_scale)[:, None]), 2
+        )
+
+    @classmethod
+    def quantize(cls, weight: Tensor) -> "Nvfp4Weight":
+        """Quantises [E, N, K], each expert as `quantize_nvfp4` does."""
+        _check("weight", weight, _FLOATS)
+        _, n, k = weight.shape
+        _check_blocks("weight", k, _nvfp4.BLOCK)
+        for expert in weight:
+            _finite_magnitudes(expert.detach())
+        data, swizzled, global_scale = quantize_nvfp4(weight)
+        return cls.from_checkpoint(data, _nvfp4.unswizzle(swizzled, n, k), global_scale)
+
+
+class Mxfp4Weight(QuantizedWeight):
+    """E2M1 codes, with a power of two for each 32 values."""
+
+    @classmethod
+    def from_checkpoint(cls, data: Tensor, scale: Tensor) -> "Mxfp4Weight":
+        """Codes [E, N, K/2] and E8M0 bytes [E, N, K/32]; a value is code * 2^(byte - 127)."""
+        return cls(
+            Operand(*_fp4_tensors(data, scale, torch.float8_e8m0fnu, MX_BLOCK, largest=0xFE)), 2
+        )
+
+    @classmethod
+    def quantize(cls, weight: Tensor) -> "Mxfp4Weight":
+        """Quantises [E, N, K]; a scale is the least power of two that is at least amax / 6."""
+        _check("weight", weight, _FLOATS)
+        experts, n, k = weight.shape
+        _check_blocks("weight", k, MX_BLOCK)
+        data = weight.new_empty((experts, n, k // 2), dtype=torch.uint8)
+        scale = weight.new_empty((experts, n, k // MX_BLOCK), dtype=torch.uint8)
+        for expert in range(experts):
+            blocks = weight[expert].detach().float().reshape(n, k // MX_BLOCK, MX_BLOCK)
+            # 6 is 1.5 * 2^2, so a mantissa above 1.5 must carry into the exponent.
+            bits = _finite_magnitudes(blocks).amax(-1).view(torch.int32)
+            exponent = ((bits + 0x3FFFFF >> 23) - 2).clamp_min(1)
+            scale[expert] = exponent
+            data[expert] = _nvfp4.encode_codes(
+                (blocks / (exponent << 23).view(torch.float32)[..., None]).flatten(1)
+            )
+        return cls.from_checkpoint(data, scale)
+
+
+Weight = Tensor | QuantizedWeight
+
+
+def operand_of(name: str, weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if isinstance(weight, QuantizedWeight):
+        return weight._operand
+    if not isinstance(weight, Tensor):
+        raise ValueError(
+            f"{name}: must be a tensor or a quantised weight; got {type(weight).__name__}"
+        )
+    return weight, None, None
+
+
+def concat_gate_up(gate: Any, up: Any) -> Any:
+    """Joins two weights [E, I, H] of one kind into `w13` [E, 2I, H]. Each half keeps its scales."""
+
+    def described(weight: Weight) -> str:
+        kind = weight.dtype if isinstance(weight, Tensor) else getattr(weight, "granularity", "")
+        name = "Tensor" if isinstance(weight, Tensor) else type(weight).__name__
+        return f"{name}({kind}) {list(weight.shape)} on {weight.device}"
+
+    for name, weight in (("gate", gate), ("up", up)):
+        if operand_of(name, weight)[0].dim() != 3:
+            raise ValueError(f"{name}: shape must be [E, I, H]; got {list(weight.shape)}")
+        if getattr(weight, "_concatenated", False):
+            raise ValueError(f"{name}: must be one projection; got a result of concat_gate_up")
+    if described(gate) != described(up):
+        raise ValueError(f"up: must be like gate, {described(gate)}; got {described(up)}")
+    if isinstance(gate, Tensor):
+        return torch.cat([gate, up], 1)
+
+    def joined(first: Tensor | None, second: Tensor) -> Any:
+        if first is None:
+            return None
+        return torch.cat([first.view(torch.uint8), second.view(torch.uint8)], 1).view(first.dtype)
+
+    experts, n, k = gate.shape
+    both = copy.copy(gate)
+    both._operand = Operand(*map(joined, gate._operand, up._operand))
+    both._shape, both._concatenated = torch.Size((experts, 2 * n, k)), True
+    return both
