@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from ._library import any_layout
+from ._library import any_layout, require_tensor
 from ._no_gradient import without_gradient
 from ._operand import FP8_BLOCK
 from ._weights import Fp8Weight, Weight, operand_of
@@ -16,8 +16,10 @@ _round = any_layout(ops._round_through_fp8_out)
 def _quantized(input: Tensor, weight: Weight) -> Tensor:
     if not isinstance(weight, Fp8Weight):
         raise ValueError(
-            "quantize_activations: True needs FP8 weights; others always multiply 16-bit activations"
+            "quantize_activations: True needs FP8 weights; "
+            "others always multiply 16-bit activations"
         )
+    require_tensor("input", input)
     rounded = torch.empty_like(input, memory_format=torch.contiguous_format)
     _round(input, FP8_BLOCK if weight.granularity == "block" else max(weight.shape[2], 1), rounded)
     return rounded
@@ -47,6 +49,7 @@ def moe_group_gemm(
     if out is not None:
         _group_gemm(x, data, scale, row_scale, expert_counts, out)
         return out
+    require_tensor("input", input)
     out = input.new_empty(input.shape[:-1] + data.shape[1:2])
     _group_gemm(x, data, scale, row_scale, expert_counts, out)
     return without_gradient(out, input, weight)

@@ -57,6 +57,12 @@ def raw_op(name: str, cpu_kernel: Callable[..., None]) -> Any:
     return _operator(name)
 
 
+def require_tensor(name: str, value: object) -> None:
+    """For an argument that a wrapper reads to allocate, before the operator can check it."""
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name}: must be a tensor; got {type(value).__name__}")
+
+
 def packed(tensor: Tensor) -> Tensor:
     """`tensor` if it is contiguous and aligned, else such a copy."""
     if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from ._library import any_layout
+from ._library import any_layout, require_tensor
 from ._no_gradient import without_gradient
 from ._routing import Routing, arguments_of
 from ._weights import Weight, operand_of
@@ -59,6 +59,7 @@ def _check_interleavable(w13: Weight) -> None:
 
 def _new_workspace(hidden: Tensor, w2: Weight, top_k: int, experts: int) -> Tensor:
     """Sizes of the wrong rank count as 0 here, and reach the operator's checks."""
+    require_tensor("hidden", hidden)
     size, intermediate = (hidden.shape[-1] if hidden.dim() else 0), sum(w2.shape[2:3])
     tokens = math.prod(hidden.shape[:-1])
     size = ops.moe_workspace_bytes(tokens, top_k, size, intermediate, experts)
@@ -106,12 +107,13 @@ def fused_experts(
     if interleaved:
         _check_interleavable(w13)
     if workspace is None:
+        require_tensor("topk_ids", topk_ids)
         workspace = _new_workspace(hidden, w2, sum(topk_ids.shape[-1:]), 0)
     result = hidden.new_empty(hidden.shape) if out is None else out
     _fused_experts(
-        hidden, *first, *second, topk_weights, topk_ids, *_activation(activation), w13_bias, w2_bias,
-        interleaved, apply_router_weight_on_input, expert_map, bool(quantize_activations), workspace,
-        result,
+        hidden, *first, *second, topk_weights, topk_ids, *_activation(activation),
+        w13_bias, w2_bias, interleaved, apply_router_weight_on_input, expert_map,
+        bool(quantize_activations), workspace, result,
     )  # fmt: skip
     if out is None:
         return without_gradient(result, hidden, w13, w2, topk_weights, w13_bias, w2_bias)
@@ -143,12 +145,13 @@ def fused_moe(
     if interleaved:
         _check_interleavable(w13)
     if workspace is None:
+        require_tensor("router_weight", router_weight)
         workspace = _new_workspace(hidden, w2, routing.top_k, sum(router_weight.shape[:1]))
     result = hidden.new_empty(hidden.shape) if out is None else out
     _fused_moe(
-        hidden, router_weight, *first, *second, *rule, *_activation(activation), w13_bias, w2_bias,
-        interleaved, apply_router_weight_on_input, expert_map, bool(quantize_activations), workspace,
-        result,
+        hidden, router_weight, *first, *second, *rule, *_activation(activation),
+        w13_bias, w2_bias, interleaved, apply_router_weight_on_input, expert_map,
+        bool(quantize_activations), workspace, result,
     )  # fmt: skip
     if out is None:
         return without_gradient(result, hidden, router_weight, w13, w2, w13_bias, w2_bias, *rule)

@@ -28,7 +28,7 @@ class Operand(NamedTuple):
         data, scale = self.data[index], None if self.scale is None else self.scale[index]
         n, k = data.shape
         if scale is None:
-            values = data.float()
+            values = data.float().contiguous()  # so that both orders are summed alike
         elif scale.dtype == torch.float32:
             rows = scale.repeat_interleave(FP8_BLOCK, 1)[:, : n // len(scale)].flatten(0, 1)
             values = data.float() * rows.repeat_interleave(FP8_BLOCK, 1)[:, :k]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from ._library import any_layout
+from ._library import any_layout, require_tensor
 from ._no_gradient import without_gradient
 
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
@@ -97,6 +97,8 @@ def dsv3_router_gemm(
             raise ValueError(f"out: dtype must be out_dtype, {out_dtype}; got {out.dtype}")
         _router_gemm(hidden_states, router_weights, out)
         return out
+    require_tensor("hidden_states", hidden_states)
+    require_tensor("router_weights", router_weights)
     if out_dtype not in (None, torch.float32, hidden_states.dtype):
         raise ValueError(
             f"out_dtype: must be {hidden_states.dtype} or torch.float32; got {out_dtype}"
@@ -108,7 +110,8 @@ def dsv3_router_gemm(
     return without_gradient(out, hidden_states, router_weights)
 
 
-def _new_choice(like: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+def _new_choice(name: str, like: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    require_tensor(name, like)
     shape = (*like.shape[:-1], top_k)
     return like.new_empty(shape, dtype=torch.float32), like.new_empty(shape, dtype=torch.int32)
 
@@ -121,7 +124,7 @@ def select_experts(
     A token's ids are always distinct and in range, even where its logits are NaN.
     """
     rule = arguments_of(routing)
-    weights, ids = _new_choice(logits, routing.top_k) if out is None else out
+    weights, ids = _new_choice("logits", logits, routing.top_k) if out is None else out
     _select(logits, *rule, weights, ids)
     return (without_gradient(weights, logits, *rule) if out is None else weights), ids
 
@@ -140,10 +143,12 @@ def route(
     """
     rule = arguments_of(routing)
     if logits_out is None:
+        require_tensor("hidden", hidden)
+        require_tensor("router_weight", router_weight)
         logits_out = hidden.new_empty(
             hidden.shape[:-1] + router_weight.shape[:1], dtype=torch.float32
         )
-    weights, ids = _new_choice(hidden, routing.top_k) if out is None else out
+    weights, ids = _new_choice("hidden", hidden, routing.top_k) if out is None else out
     _route(hidden, router_weight, *rule, logits_out, weights, ids)
     return (
         without_gradient(weights, hidden, router_weight, *rule) if out is None else weights

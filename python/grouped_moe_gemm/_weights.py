@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _nvfp4
-from ._library import packed
+from ._library import packed, require_tensor
 from ._operand import FP8_BLOCK, MX_BLOCK, Operand
 from ._quantize import quantize_nvfp4
 
@@ -22,8 +22,7 @@ _Weight = TypeVar("_Weight", bound="QuantizedWeight")
 def _check(
     name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], like: Tensor | None = None
 ) -> None:
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"{name}: must be a tensor; got {type(tensor).__name__}")
+    require_tensor(name, tensor)
     if tensor.dtype not in dtypes:
         raise ValueError(
             f"{name}: dtype must be {' or '.join(map(str, dtypes))}; got {tensor.dtype}"
@@ -46,7 +45,8 @@ def _check_values(name: str, valid: Tensor, need: str) -> None:
 def _check_blocks(name: str, k: int, block: int) -> None:
     if k % block:
         raise ValueError(
-            f"{name}: there is a scale for each {block} values, so K must be a multiple of {block}; got K = {k}"
+            f"{name}: there is a scale for each {block} values, "
+            f"so K must be a multiple of {block}; got K = {k}"
         )
 
 
@@ -162,7 +162,8 @@ class Fp8Weight(QuantizedWeight):
             raise ValueError(f"scale: shape must be {forms}; got {list(scale.shape)}")
         if len(fitting) > 1:
             raise ValueError(
-                f"granularity: must be given, since scale {list(scale.shape)} fits {' and '.join(fitting)}"
+                f"granularity: must be given, "
+                f"since scale {list(scale.shape)} fits {' and '.join(fitting)}"
             )
 
         data, scale = packed(data.detach()), _fp32_scale("scale", scale)
@@ -181,8 +182,10 @@ class Fp8Weight(QuantizedWeight):
         _check("weight", weight, _FLOATS)
         experts, n, k = weight.shape
         down, across = {
-            "tensor": (max(n, 1), max(k, 1)), "channel": (1, max(k, 1)), "block": (FP8_BLOCK, FP8_BLOCK),
-        }[cls._known(granularity)]  # fmt: skip
+            "tensor": (max(n, 1), max(k, 1)),
+            "channel": (1, max(k, 1)),
+            "block": (FP8_BLOCK, FP8_BLOCK),
+        }[cls._known(granularity)]
         grid = (
             (-(-n // down), -(-k // across))
             if granularity == "block"
