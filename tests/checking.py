@@ -32,9 +32,19 @@ def poisoned(shape, dtype, device):
     whole = torch.full((size + 2 * GUARD,), torch.nan, dtype=dtype, device=device)
 
     def assert_guards_intact():
-        assert whole[:GUARD].isnan().all() and whole[GUARD + size :].isnan().all()
+        assert torch.cat([whole[:GUARD], whole[GUARD + size :]]).cpu().isnan().all()
 
     return whole[GUARD : GUARD + size].view(shape), assert_guards_intact
+
+
+def poisoned_bytes(size, device):
+    """Scratch memory full of 0xFF, which reads as NaN and as -1, and the check of its guards."""
+    whole = torch.full((size + 2 * GUARD,), 0xFF, dtype=torch.uint8, device=device)
+
+    def assert_guards_intact():
+        assert (torch.cat([whole[:GUARD], whole[GUARD + size :]]).cpu() == 0xFF).all()
+
+    return whole[GUARD : GUARD + size], assert_guards_intact
 
 
 def dirty_allocator(device):

@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    if hasattr(config, "workerinput"):  # parallel workers would each claim every core
+        torch.set_num_threads(1)
     _source_loader.load_backend(config.getoption("--backend"))
 
 
