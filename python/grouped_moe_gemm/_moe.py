@@ -1,7 +1,7 @@
 """The MoE layer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 import torch
@@ -11,7 +11,7 @@ from . import ops
 from ._library import any_layout, require_tensor
 from ._no_gradient import without_gradient
 from ._routing import Routing, arguments_of
-from ._weights import Weight, operand_of
+from ._weights import QuantizedWeight, Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
 _fused_moe = any_layout(ops.fused_moe_out)
@@ -31,6 +31,7 @@ class SwiGLU:
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
+    _activation: tuple[int, float, float, float] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.limit is not None and not (isinstance(self.limit, Real) and self.limit > 0):
@@ -39,17 +40,14 @@ class SwiGLU:
             value = getattr(self, name)
             if not (isinstance(value, Real) and -math.inf < float(value) < math.inf):
                 raise ValueError(f"{name}: must be a finite number; got {value!r}")
-
-
-def _activation(activation: str | SwiGLU) -> tuple[int, float, float, float]:
-    if isinstance(activation, str) and activation in _NAMED:
-        return _NAMED[activation]
-    if not isinstance(activation, SwiGLU):
-        raise ValueError(
-            f"activation: must be one of {tuple(_NAMED)} or a SwiGLU; got {activation!r}"
+        limit = math.inf if self.limit is None else float(self.limit)
+        object.__setattr__(
+            self, "_activation", (0, limit, float(self.alpha), float(self.up_offset))
         )
-    limit = math.inf if activation.limit is None else float(activation.limit)
-    return 0, limit, float(activation.alpha), float(activation.up_offset)
+
+
+def _unknown(activation: object) -> ValueError:
+    return ValueError(f"activation: must be one of {tuple(_NAMED)} or a SwiGLU; got {activation!r}")
 
 
 def _check_interleavable(w13: Weight) -> None:
@@ -57,9 +55,10 @@ def _check_interleavable(w13: Weight) -> None:
         raise ValueError("interleaved: a result of concat_gate_up has gate's rows first; got True")
 
 
-def _new_workspace(hidden: Tensor, w2: Weight, top_k: int, experts: int) -> Tensor:
+def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts: int) -> Tensor:
     """Sizes of the wrong rank count as 0 here, and reach the operator's checks."""
     require_tensor("hidden", hidden)
+    operand_of("w13", w13), operand_of("w2", w2)
     size, intermediate = (hidden.shape[-1] if hidden.dim() else 0), sum(w2.shape[2:3])
     tokens = math.prod(hidden.shape[:-1])
     size = ops.moe_workspace_bytes(tokens, top_k, size, intermediate, experts)
@@ -103,17 +102,29 @@ def fused_experts(
         workspace: uint8 scratch memory of at least `ops.moe_workspace_bytes`, to use instead of
             allocating.
     """
-    first, second = operand_of("w13", w13), operand_of("w2", w2)
+    # Spelled out here and in `fused_moe`: calls of helpers would exceed the wrapper's allowance.
+    first, first_scale, first_row_scale = (
+        w13._arguments if isinstance(w13, QuantizedWeight) else (w13, None, None)
+    )
+    second, second_scale, second_row_scale = (
+        w2._arguments if isinstance(w2, QuantizedWeight) else (w2, None, None)
+    )
+    try:
+        kind, limit, alpha, up_offset = (
+            _NAMED[activation] if isinstance(activation, str) else activation._activation
+        )
+    except (KeyError, AttributeError):
+        raise _unknown(activation) from None
     if interleaved:
         _check_interleavable(w13)
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
-        workspace = _new_workspace(hidden, w2, sum(topk_ids.shape[-1:]), 0)
+        workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), 0)
     result = hidden.new_empty(hidden.shape) if out is None else out
     _fused_experts(
-        hidden, *first, *second, topk_weights, topk_ids, *_activation(activation),
-        w13_bias, w2_bias, interleaved, apply_router_weight_on_input, expert_map,
-        bool(quantize_activations), workspace, result,
+        hidden, first, first_scale, first_row_scale, second, second_scale, second_row_scale,
+        topk_weights, topk_ids, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
+        apply_router_weight_on_input, expert_map, quantize_activations or False, workspace, result,
     )  # fmt: skip
     if out is None:
         return without_gradient(result, hidden, w13, w2, topk_weights, w13_bias, w2_bias)
@@ -141,17 +152,41 @@ def fused_moe(
 
     `router_weight` is [all experts, H], of `hidden`'s type. The options are `fused_experts`'s.
     """
-    first, second, rule = operand_of("w13", w13), operand_of("w2", w2), arguments_of(routing)
+    rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
+    (
+        top_k,
+        scoring,
+        renormalize,
+        scale,
+        expert_scale,
+        groups,
+        top_groups,
+        selection_bias,
+        logit_bias,
+    ) = rule
+    first, first_scale, first_row_scale = (
+        w13._arguments if isinstance(w13, QuantizedWeight) else (w13, None, None)
+    )
+    second, second_scale, second_row_scale = (
+        w2._arguments if isinstance(w2, QuantizedWeight) else (w2, None, None)
+    )
+    try:
+        kind, limit, alpha, up_offset = (
+            _NAMED[activation] if isinstance(activation, str) else activation._activation
+        )
+    except (KeyError, AttributeError):
+        raise _unknown(activation) from None
     if interleaved:
         _check_interleavable(w13)
     if workspace is None:
         require_tensor("router_weight", router_weight)
-        workspace = _new_workspace(hidden, w2, routing.top_k, sum(router_weight.shape[:1]))
+        workspace = _new_workspace(hidden, w13, w2, top_k, sum(router_weight.shape[:1]))
     result = hidden.new_empty(hidden.shape) if out is None else out
     _fused_moe(
-        hidden, router_weight, *first, *second, *rule, *_activation(activation),
-        w13_bias, w2_bias, interleaved, apply_router_weight_on_input, expert_map,
-        bool(quantize_activations), workspace, result,
+        hidden, router_weight, first, first_scale, first_row_scale, second, second_scale,
+        second_row_scale, top_k, scoring, renormalize, scale, expert_scale, groups, top_groups,
+        selection_bias, logit_bias, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
+        apply_router_weight_on_input, expert_map, quantize_activations or False, workspace, result,
     )  # fmt: skip
     if out is None:
         return without_gradient(result, hidden, router_weight, w13, w2, w13_bias, w2_bias, *rule)

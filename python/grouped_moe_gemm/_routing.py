@@ -123,7 +123,7 @@ def select_experts(
 
     A token's ids are always distinct and in range, even where its logits are NaN.
     """
-    rule = arguments_of(routing)
+    rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
     weights, ids = _new_choice("logits", logits, routing.top_k) if out is None else out
     _select(logits, *rule, weights, ids)
     return (without_gradient(weights, logits, *rule) if out is None else weights), ids
@@ -141,7 +141,7 @@ def route(
 
     `logits_out`, FP32 [..., E], receives those logits.
     """
-    rule = arguments_of(routing)
+    rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
     if logits_out is None:
         require_tensor("hidden", hidden)
         require_tensor("router_weight", router_weight)

@@ -16,6 +16,7 @@ from ._quantize import quantize_nvfp4
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _CODES = (torch.uint8, torch.float4_e2m1fn_x2)
 _E4M3 = torch.float8_e4m3fn
+RawWeight = tuple[Tensor, Tensor | None, Tensor | None]
 _Weight = TypeVar("_Weight", bound="QuantizedWeight")
 
 
@@ -84,7 +85,7 @@ class QuantizedWeight:
 
     def __init__(self, _operand: Operand, _values_per_byte: int) -> None:
         experts, n, row_bytes = _operand.data.shape
-        self._operand = _operand
+        self._arguments: RawWeight = _operand[:]  # a plain tuple, which is quicker to index
         self._shape = torch.Size((experts, n, row_bytes * _values_per_byte))
         self._concatenated = False
 
@@ -95,13 +96,12 @@ class QuantizedWeight:
 
     @property
     def device(self) -> torch.device:
-        return self._operand.data.device
+        return self._arguments[0].device
 
     @property
-    def raw_arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def raw_arguments(self) -> RawWeight:
         """(data, scale, row scale), as the raw ops take a weight. They are not copies."""
-        data, scale, row_scale = self._operand
-        return data, scale, row_scale
+        return self._arguments
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The values, [E, N, K]."""
@@ -109,7 +109,7 @@ class QuantizedWeight:
             raise ValueError(f"dtype: must be a floating-point type; got {dtype}")
         values = torch.empty(self._shape, dtype=dtype, device=self.device)
         for expert in range(len(values)):
-            values[expert] = self._operand.expert(expert)
+            values[expert] = Operand(*self._arguments).expert(expert)
         return values
 
     def to(self: _Weight, device: torch.device | str | int) -> _Weight:
@@ -117,8 +117,8 @@ class QuantizedWeight:
         if isinstance(device, torch.dtype):
             raise ValueError(f"device: a quantised weight has no dtype to change; got {device}")
         moved = copy.copy(self)
-        parts: Any = (None if part is None else part.to(device) for part in self._operand)
-        moved._operand = Operand(*parts)
+        parts: Any = tuple(None if part is None else part.to(device) for part in self._arguments)
+        moved._arguments = parts
         return moved
 
     def __repr__(self) -> str:
@@ -275,9 +275,9 @@ class Mxfp4Weight(QuantizedWeight):
 Weight = Tensor | QuantizedWeight
 
 
-def operand_of(name: str, weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def operand_of(name: str, weight: Weight) -> RawWeight:
     if isinstance(weight, QuantizedWeight):
-        return weight._operand
+        return weight._arguments
     if not isinstance(weight, Tensor):
         raise ValueError(
             f"{name}: must be a tensor or a quantised weight; got {type(weight).__name__}"
@@ -310,6 +310,6 @@ def concat_gate_up(gate: Any, up: Any) -> Any:
 
     experts, n, k = gate.shape
     both = copy.copy(gate)
-    both._operand = Operand(*map(joined, gate._operand, up._operand))
+    both._arguments = tuple(map(joined, gate._arguments, up._arguments))
     both._shape, both._concatenated = torch.Size((experts, 2 * n, k)), True
     return both
