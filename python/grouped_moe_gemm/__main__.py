@@ -12,8 +12,10 @@ from torch import Tensor
 import grouped_moe_gemm as gmg
 
 from . import _nvfp4
+from ._operand import Operand
 
 TOLERANCE = 0.0025
+LAYER_TOLERANCE = 0.008
 
 
 def _time_us(call: Callable[[], object], device: torch.device) -> float:
@@ -65,6 +67,42 @@ def _run_tiles(name: str, tiles: int, n: int, k: int, device: torch.device) -> b
     return error <= TOLERANCE
 
 
+def _random_nvfp4(experts: int, n: int, k: int, device: torch.device) -> gmg.Nvfp4Weight:
+    """Values near 1 / sqrt(K)."""
+    return gmg.Nvfp4Weight.from_checkpoint(
+        torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, device=device),
+        torch.randint(48, 64, (experts, n, k // 16), dtype=torch.uint8, device=device),
+        torch.full((experts,), k**-0.5 / 3, device=device),
+    )
+
+
+def _expert_values(weight: gmg.Nvfp4Weight, expert: int) -> Tensor:
+    return Operand(*weight.raw_arguments).expert(expert).double()
+
+
+def _run_layer(experts: int, device: torch.device) -> bool:
+    h, i, top_k = 2048, 512, 8
+    hidden = torch.randn(1, h, device=device).bfloat16()
+    router = (torch.randn(experts, h, device=device) / h**0.5).bfloat16()
+    w13, w2 = _random_nvfp4(experts, 2 * i, h, device), _random_nvfp4(experts, h, i, device)
+    routing = gmg.Routing(top_k)
+
+    def call() -> Tensor:
+        return gmg.fused_moe(hidden, router, w13, w2, routing)
+
+    x = hidden[0].double()
+    logits, ids = (router.double() @ x).topk(top_k)
+    reference = torch.zeros_like(x)
+    for weight, expert in zip(logits.softmax(0), ids.tolist(), strict=True):
+        gate, up = (_expert_values(w13, expert) @ x).chunk(2)
+        reference += weight * (_expert_values(w2, expert) @ (gate * gate.sigmoid() * up))
+    error = _error(call()[0], reference)
+    print(f"NVFP4 layer with its router: 1 token, {top_k} of {experts} experts, H = {h}, I = {i}")
+    print(f"  error {error:.1e} against a reference on the same codes (limit {LAYER_TOLERANCE})")
+    print(f"  time {_time_us(call, device):,.1f} us")
+    return error <= LAYER_TOLERANCE
+
+
 def main() -> int:
     argparse.ArgumentParser(prog="python -m grouped_moe_gemm", description=__doc__).parse_args()
     torch.manual_seed(0)
@@ -81,6 +119,7 @@ def main() -> int:
     results = [
         _run_tiles("gate and up", tiles, 1024, 2048, device),
         _run_tiles("down", tiles, 2048, 512, device),
+        _run_layer(256 if on_gpu else 12, device),
     ]
     print("OK" if all(results) else "FAILED: an error is above its limit")
     return 0 if all(results) else 1
