@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from _checkout import add_backend_options, load_backend
-from parity_cases import Pair, pairs
+from parity_cases import Pair, bytes_of, pairs
 
 ROUNDS = 41
 
@@ -47,7 +47,7 @@ def measure(pair: Pair, warmup: int, iters: int) -> dict[str, Any]:
         turns.reverse()
     raw_us = statistics.median(raw)
     extra_us = statistics.median(w - r for w, r in zip(wrapper, raw, strict=True))
-    equal = torch.equal(pair.raw_out.view(torch.uint8), pair.wrapper_out.view(torch.uint8))
+    equal = bytes_of(pair.raw_out) == bytes_of(pair.wrapper_out)
     return {
         "name": pair.name,
         "raw_us": raw_us,

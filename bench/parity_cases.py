@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import torch
@@ -10,13 +11,17 @@ from torch import Tensor
 
 @dataclass
 class Pair:
-    """Two calls that do the same work, each into its own tensor."""
+    """Two calls that do the same work, each into its own tensors."""
 
     name: str
     raw: Callable[[], object]
     wrapper: Callable[[], object]
-    raw_out: Tensor
-    wrapper_out: Tensor
+    raw_out: tuple[Tensor, ...]
+    wrapper_out: tuple[Tensor, ...]
+
+
+def bytes_of(tensors: tuple[Tensor, ...]) -> bytes:
+    return b"".join(tensor.view(torch.uint8).cpu().numpy().tobytes() for tensor in tensors)
 
 
 def _outputs(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor]:
@@ -46,13 +51,132 @@ def _tiles(gmg: Any, n: int, k: int, device: str) -> Pair:
             x, w, x_scale, w_scale, alpha, ids, tile_rows=64,
             weight_stride=w_stride, weight_scale_stride=scale_stride, out=second,
         ),
-        first,
-        second,
+        (first,),
+        (second,),
     )  # fmt: skip
 
 
+def _normal(rows: int, k: int, device: str, deviation: float = 1.0) -> Tensor:
+    return (torch.randn(rows, k, device=device) * deviation).bfloat16()
+
+
+def _router_gemm(gmg: Any, tokens: int, device: str) -> Pair:
+    x, w = _normal(tokens, 7168, device), _normal(256, 7168, device)
+    first, second = _outputs((tokens, 256), torch.bfloat16, device)
+    op, function = gmg.ops.dsv3_router_gemm_out, gmg.dsv3_router_gemm
+    return Pair(
+        f"dsv3_router_gemm T={tokens} K=7168",
+        lambda: op(x, w, first),
+        lambda: function(x, w, out=second),
+        (first,),
+        (second,),
+    )
+
+
+def _routing(gmg: Any, device: str) -> Iterator[Pair]:
+    """DeepSeek-V3's, for one token."""
+    x, w = _normal(1, 7168, device), _normal(256, 7168, device, 7168**-0.5)
+    logits, bias = torch.randn(1, 256, device=device), torch.randn(256, device=device) / 10
+    routing = gmg.Routing(8, "sigmoid", scale=2.5, num_groups=8, top_groups=4, selection_bias=bias)
+
+    def choices() -> Iterator[tuple[Tensor, ...]]:
+        both = (_outputs((1, 8), dtype, device) for dtype in (torch.float32, torch.int32))
+        return zip(*both, strict=True)
+
+    raw_selected, selected = choices()
+    select_arguments = logits, *routing.raw_arguments, *raw_selected
+    select_op, select = gmg.ops.select_experts_out, gmg.select_experts
+    yield Pair(
+        "select_experts T=1 E=256",
+        lambda: select_op(*select_arguments),
+        lambda: select(logits, routing, out=selected),
+        raw_selected,
+        selected,
+    )
+
+    raw_routed, routed = choices()
+    raw_logits, logits_out = _outputs((1, 256), torch.float32, device)
+    route_arguments = x, w, *routing.raw_arguments, raw_logits, *raw_routed
+    route_op, route = gmg.ops.route_out, gmg.route
+    yield Pair(
+        "route T=1 K=7168 E=256",
+        lambda: route_op(*route_arguments),
+        lambda: route(x, w, routing, out=routed, logits_out=logits_out),
+        (raw_logits, *raw_routed),
+        (logits_out, *routed),
+    )
+
+
+def _nvfp4_weight(gmg: Any, experts: int, n: int, k: int, device: str) -> Any:
+    return gmg.Nvfp4Weight.from_checkpoint(
+        torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, device=device),
+        torch.randint(48, 64, (experts, n, k // 16), dtype=torch.uint8, device=device),
+        torch.full((experts,), k**-0.5 / 3, device=device),
+    )
+
+
+def _group_gemm(gmg: Any, weight: Any, device: str) -> Pair:
+    experts, n, k = weight.shape
+    x = _normal(8, k, device)
+    counts = (torch.randperm(experts, device=device) < len(x)).int()
+    first, second = _outputs((len(x), n), torch.bfloat16, device)
+    arguments = x, *weight.raw_arguments, counts, first
+    op, function = gmg.ops.moe_group_gemm_out, gmg.moe_group_gemm
+    return Pair(
+        f"moe_group_gemm NVFP4 M=8 N={n} K={k}",
+        lambda: op(*arguments),
+        lambda: function(x, weight, counts, out=second),
+        (first,),
+        (second,),
+    )
+
+
+def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pair]:
+    experts, h, i = w2.shape
+    x, router = _normal(tokens, h, device), _normal(experts, h, device, h**-0.5)
+    routing = gmg.Routing(8)
+    weights, ids = gmg.route(x, router, routing)
+    size = gmg.ops.moe_workspace_bytes(tokens, 8, h, i, experts)
+    workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    both = *w13.raw_arguments, *w2.raw_arguments
+    options = 0, inf, 1.0, 0.0, None, None, False, False, None, False, workspace
+
+    raw_summed, summed = _outputs((tokens, h), torch.bfloat16, device)
+    experts_arguments = x, *both, weights, ids, *options, raw_summed
+    experts_op, fused_experts = gmg.ops.fused_experts_out, gmg.fused_experts
+    yield Pair(
+        f"fused_experts NVFP4 T={tokens} H={h} I={i}",
+        lambda: experts_op(*experts_arguments),
+        lambda: fused_experts(x, w13, w2, weights, ids, out=summed, workspace=workspace),
+        (raw_summed,),
+        (summed,),
+    )
+
+    raw_whole, whole = _outputs((tokens, h), torch.bfloat16, device)
+    moe_arguments = x, router, *both, *routing.raw_arguments, *options, raw_whole
+    moe_op, fused_moe = gmg.ops.fused_moe_out, gmg.fused_moe
+    yield Pair(
+        f"fused_moe NVFP4 T={tokens} H={h} I={i}",
+        lambda: moe_op(*moe_arguments),
+        lambda: fused_moe(x, router, w13, w2, routing, out=whole, workspace=workspace),
+        (raw_whole,),
+        (whole,),
+    )
+
+
 def pairs(gmg: Any, device: str) -> Iterator[Pair]:
-    """The same inputs in every process. On the CPU the cases have fewer experts and rows."""
+    """The same inputs in every process. On the CPU the cases have smaller sizes."""
     torch.manual_seed(0)
     yield _tiles(gmg, 1024, 2048, device)
     yield _tiles(gmg, 2048, 512, device)
+    yield _router_gemm(gmg, 1, device)
+    yield _router_gemm(gmg, 16, device)
+    yield from _routing(gmg, device)
+    experts, h, i = (256, 2048, 512) if device == "cuda" else (12, 256, 64)  # Qwen3.5-35B-A3B
+    w13, w2 = (
+        _nvfp4_weight(gmg, experts, 2 * i, h, device),
+        _nvfp4_weight(gmg, experts, h, i, device),
+    )
+    yield _group_gemm(gmg, w13, device)
+    for tokens in (1, 8):
+        yield from _layer(gmg, w13, w2, tokens, device)

@@ -15,13 +15,22 @@ from typing import Any
 
 import torch
 from _checkout import loader
-from parity_cases import pairs
+from parity_cases import bytes_of, pairs
 
 Description = dict[str, dict[str, str]]
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _members(prefix: str, kind: type) -> dict[str, str]:
+    """A class's public methods and properties, the inherited ones too."""
+    return {
+        prefix + name: str(inspect.signature(member)) if callable(member) else type(member).__name__
+        for name, member in inspect.getmembers(kind)
+        if not name.startswith("_")
+    }
 
 
 def _signatures(prefix: str, module: Any) -> dict[str, str]:
@@ -34,6 +43,8 @@ def _signatures(prefix: str, module: Any) -> dict[str, str]:
             found[prefix + name] = str(member._schema)
         else:
             found[prefix + name] = str(inspect.signature(member))
+        if inspect.isclass(member):
+            found |= _members(f"{prefix}{name}.", member)
     return found
 
 
@@ -47,8 +58,7 @@ def describe(gmg: Any) -> Description:
     for pair in pairs(gmg, "cuda" if torch.cuda.is_available() else "cpu"):
         pair.raw()
         pair.wrapper()
-        both = torch.stack([pair.raw_out, pair.wrapper_out])
-        bits[pair.name] = _digest(both.view(torch.uint8).cpu().numpy().tobytes())
+        bits[pair.name] = _digest(bytes_of(pair.raw_out + pair.wrapper_out))
     return {"sources": sources, "api": _signatures("", gmg), "bits": bits}
 
 
