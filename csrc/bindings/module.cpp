@@ -26,7 +26,8 @@ PYBIND11_MODULE(_C, module) {
   py::class_<ExpertKernel>(module, "ExpertKernel")
       .def_readonly("name", &ExpertKernel::name)
       .def_readonly("tokens", &ExpertKernel::tokens)
-      .def_readonly("weight_rows", &ExpertKernel::weight_rows);
+      .def_readonly("weight_rows", &ExpertKernel::weight_rows)
+      .def_readonly("persistent", &ExpertKernel::persistent);
   py::class_<RouterKernel>(module, "RouterKernel").def_readonly("name", &RouterKernel::name);
   module.def("expert_kernels", [] { return kernels<ExpertKernel>(); });
   module.def("router_kernels", [] { return kernels<RouterKernel>(); });

@@ -89,7 +89,7 @@ struct ExpertKernel {
   WeightFormat format;
   DType dtype;
   int tokens, weight_rows;  // the most rows of a group; a tile's weight rows
-  int blocks_per_sm;        // that its registers allow
+  bool persistent;  // Hopper's kernel, which serves layers with aligned weights
   void (*launch)(const ExpertGemm&, const ExpertSchedule&, const Stream&);
 
   // Only the kernels for the fewest rows carry the code of kRouteToken and kSumToken.

@@ -33,7 +33,7 @@ struct RoutingRule {
   Scoring scoring = Scoring::kSoftmax;
   bool renormalize = false;
   float scale = 1.f;
-  int groups = 1, top_groups = 1;
+  int groups = 1, top_groups = 1, group_size = 0;
   Array expert_scale, selection_bias, logit_bias;
 
   // The shared memory that one warp selects in: a score and a key for each expert, and a key for

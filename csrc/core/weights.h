@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/math.h"
+
 namespace gmg {
 
 enum class WeightFormat : int {
@@ -35,6 +37,15 @@ struct Weights {
 
   const float* row_scale;  // [experts, row_scales], or null; each serves a run of adjacent rows
   int row_scales;
+
+  // The address of the FP8 block scale of one value.
+  GMG_HOST_DEVICE const float* block_scale(int expert, uint32_t row, uint32_t column) const {
+    constexpr uint32_t kBlock = kFp8Block;
+    const uint32_t down = ceil_div(uint32_t(scale_rows), kBlock), across = ceil_div(uint32_t(k), kBlock);
+    const bool second = row >= uint32_t(scale_rows);
+    const int64_t part = (scale_rows < n ? 2 * expert : expert) + second;
+    return reinterpret_cast<const float*>(scale) + (part * down + (row - second * scale_rows) / kBlock) * across + column / kBlock;
+  }
 };
 
 }  // namespace gmg

@@ -30,6 +30,13 @@ __device__ __forceinline__ void write_float(const Array& array, int64_t index, f
   }
 }
 
+// Calls `function` with a typed pointer to an array that is of type T or FP32.
+template <class T, class Function>
+__device__ __forceinline__ void with_element_type(const Array& array, Function function) {
+  if (array.dtype == DType::kFloat32) return function(static_cast<float*>(array.data));
+  function(static_cast<T*>(array.data));
+}
+
 // For every integer dtype. A uint64 past int64's range reads as the largest int64.
 __device__ __forceinline__ int64_t read_integer(const Array& array, int64_t index) {
   const auto at = [&]<class T>(T) -> int64_t { return static_cast<const T*>(array.data)[index]; };

@@ -6,7 +6,7 @@
 namespace gmg {
 
 template <bool Transposed>
-struct Dense {
+struct Dense : MatrixLoads {
   static constexpr WeightFormat kFormat =
       Transposed ? WeightFormat::kTransposed : WeightFormat::kDense;
 
@@ -15,24 +15,26 @@ struct Dense {
     return 1.f;
   }
 
-  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
-    return chunk_offset(token, chunk);
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) { return chunk_offset<64>(token, chunk); }
+  __device__ static uint32_t lane_x() { return x_offset(lane_id() % 8, lane_id() / 8); }
+
+  template <int Pitch>
+  __device__ static uint32_t lane_weights() {
+    if constexpr (!Transposed) return MatrixLoads::lane_weights<Pitch>();
+    return chunk_offset<Pitch>(lane_id() / 16 * 8 + lane_id() % 8, lane_id() / 8 % 2);
   }
 
-  template <class T, int N, int Most>
+  template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
-    const uint32_t lane = lane_id();
     Words<4> b[N];
 #pragma unroll
-    for (int n = 0; n < N; ++n)
-      b[n] = load_matrices(slice.x + n * 8 * 64 + x_offset(lane % 8, lane / 8));
+    for (int n = 0; n < N; ++n) b[n] = load_matrices(slice.x + n * 8 * 64);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
-        const uint32_t across = chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2) ^ 32 * tile;
-        const Words<4> a = Transposed ? load_matrices<true>(slice.weights + half * 16 * 64 + across)
-                                      : load_weight_words(slice, tile, half);
+        const Words<4> a = Transposed ? load_matrices<true>((slice.weights ^ 32 * tile) + half * 16 * Pitch)
+                                      : load_words<Pitch>(slice, tile, half);
 #pragma unroll
         for (int n = 0; n < N; ++n) {
           mma<T>(sum[tile][n], a[0], a[1], a[2], a[3], b[n][2 * half], b[n][2 * half + 1]);

@@ -14,8 +14,7 @@ __device__ __forceinline__ uint32_t x_offset(uint32_t token, uint32_t step, uint
 
 // A lane's eight activations for one step, paired as the decoded weights are.
 __device__ __forceinline__ e2m1::Pairs load_x(const Slice& slice, int n, int step) {
-  const uint32_t at = x_offset(lane_id() / 4, step % 2, lane_id() % 4) + step / 2 * 128;
-  const auto x = load_shared<uint4>(slice.x + n * 8 * 256 + at);
+  const auto x = load_shared<uint4>((slice.x ^ step % 2 * 64) + step / 2 * 128 + n * 8 * 256);
   return {{__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
            __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)}};
 }
@@ -44,16 +43,20 @@ struct Nvfp4 {
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return fp4::x_offset(token, chunk % 4, chunk / 4);
   }
+  __device__ static uint32_t lane_x() { return fp4::x_offset(lane_id() / 4, 0, lane_id() % 4); }
+  __device__ static uint32_t lane_scales() { return 2 * (lane_id() % 4); }
 
-  template <class T, int N, int Most>
+  template <int Pitch>
+  __device__ static uint32_t lane_weights() { return chunk_offset<Pitch>(lane_id() / 4, lane_id() % 4); }
+
+  template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
-    const uint32_t g = lane_id() / 4, c = lane_id() % 4;
     Words<4> codes[4];
     std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162> scales[4];
 #pragma unroll
     for (int r = 0; r < 4; ++r) {  // row g + 8r
-      codes[r] = load_shared<Words<4>>(slice.weights + r * 8 * 64 + chunk_offset(g, c));
-      const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step + 2 * c;
+      codes[r] = load_shared<Words<4>>(slice.weights + r * 8 * Pitch);
+      const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step;
       const uint32_t first = load_shared<uint8_t>(at), second = load_shared<uint8_t>(at + 1);
       if constexpr (kIsHalf<T>) {
         scales[r] = e2m1::scales_to_half(first + (second << 8));
@@ -79,7 +82,7 @@ struct Nvfp4 {
 
 // A step is one block of 32 values, and its scale applies to FP32 sums: no 16-bit type holds E8M0's
 // range beside the decoding's own factor. The scale byte 0, which is 2^-127, counts as zero.
-struct Mxfp4 {
+struct Mxfp4 : MatrixLoads {
   static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
 
   template <class T>
@@ -90,13 +93,15 @@ struct Mxfp4 {
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return fp4::x_offset(token, chunk / 4, chunk % 4);
   }
+  __device__ static uint32_t lane_x() { return Nvfp4::lane_x(); }
+  __device__ static uint32_t lane_scales() { return 0; }
 
-  template <class T, int N, int Most>
+  template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Words<4> codes[] = {load_weight_words(slice, 0, half),
-                                load_weight_words(slice, 1, half)};
+      const Words<4> codes[] = {load_words<Pitch>(slice, 0, half),
+                                load_words<Pitch>(slice, 1, half)};
 #pragma unroll
       for (int step = 2 * half; step < 2 * half + 2; ++step) {
         e2m1::Pairs a[4];

@@ -6,7 +6,7 @@
 
 namespace gmg {
 
-struct Fp8 {
+struct Fp8 : MatrixLoads {
   static constexpr WeightFormat kFormat = WeightFormat::kFp8;
 
   template <class T>
@@ -17,6 +17,8 @@ struct Fp8 {
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return token * 128 + (chunk ^ (token % 4 * 2)) * 16;
   }
+
+  __device__ static uint32_t lane_x() { return x_offset(lane_id() / 4, lane_id() % 4 / 2) + lane_id() % 2 * 8; }
 
   // Values 2 * Pair and 2 * Pair + 1 of a word.
   template <class T, int Pair>
@@ -31,15 +33,14 @@ struct Fp8 {
     }
   }
 
-  template <class T, int N, int Most>
+  template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
-    const uint32_t x = x_offset(lane_id() / 4, lane_id() % 4 / 2) + lane_id() % 2 * 8;
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
       float block[N][4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Words<4> w = load_weight_words(slice, tile, half);
+        const Words<4> w = load_words<Pitch>(slice, tile, half);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint32_t top = w[2 * i], bottom = w[2 * i + 1];
@@ -47,7 +48,7 @@ struct Fp8 {
                                 widen<T, 1>(bottom)};
 #pragma unroll
           for (int n = 0; n < N; ++n) {
-            const auto b = load_shared<uint2>(slice.x + n * 8 * 128 + (x ^ 32 * (2 * half + i)));
+            const auto b = load_shared<uint2>((slice.x ^ 32 * (2 * half + i)) + n * 8 * 128);
             mma<T>(block[n], a[0], a[1], a[2], a[3], b.x, b.y);
           }
         }
@@ -55,7 +56,7 @@ struct Fp8 {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float scale =
-            slice.scale_step ? load_shared<float>(slice.scales[tile] + r * slice.scale_step) : 1.f;
+            slice.scaled ? load_shared<float>(slice.scales[tile] + r * slice.scale_step) : 1.f;
 #pragma unroll
         for (int i = 0; i < 2 * N; ++i)
           sum[tile][i / 2][2 * r + i % 2] += block[i / 2][2 * r + i % 2] * scale;

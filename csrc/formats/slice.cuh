@@ -1,12 +1,16 @@
 // What a weight format gives the expert GEMM: how one warp multiplies its slice of a stage.
 //
 // A slice is 32 weight rows by 64 bytes (transposed: 32 of K by 32 rows) and is mma's A, in two row
-// tiles. The tokens are B, in tiles of eight. A format is a struct with:
+// tiles. Its lines lie `Pitch` bytes apart, 64 or 128. The tokens are B, in tiles of eight. A format
+// is a struct with:
 //
-//   kFormat             its WeightFormat
-//   x_offset(t, chunk)  where 16-byte chunk `chunk` of token t's share of K lies in the slice's x
-//   multiply<T, N>(sum, slice)   adds the product for the first N tiles of tokens
-//   gain<T>()           what the sums must be multiplied by
+//   kFormat                  its WeightFormat
+//   gain<T>()                what the sums must be multiplied by
+//   x_offset(token, chunk)   where a 16-byte chunk of a token's share of K lies in the slice's x
+//   lane_weights<Pitch>()    where this lane first reads in the slice's weights
+//   lane_x()                 and in its x
+//   lane_scales()            for FP4, and among a row's scales
+//   multiply<T, N, Pitch>(sum, slice)   adds the product for the first N tiles of tokens
 #pragma once
 
 #include "core/weights.h"
@@ -15,26 +19,51 @@
 
 namespace gmg {
 
-// Addresses in shared memory.
+// One lane's addresses in shared memory.
 struct Slice {
   uint32_t weights, x;
-  // The first scale of row g in each row tile, and the distance to row g + 8. FP8's is 0 if it has
-  // no block scales.
+  // The first scale of row g in each row tile, and the distance to row g + 8.
   uint32_t scales[2], scale_step;
+  bool scaled;  // FP8 may have no block scales
+
+  __device__ Slice in(uint32_t stage) const {
+    return {stage + weights, stage + x, {stage + scales[0], stage + scales[1]}, scale_step, scaled};
+  }
 };
 
-// Where a 16-byte chunk lies among lines of 64 bytes, so that loads meet no bank conflict.
+// Where a 16-byte chunk of a line lies, in TMA's swizzle for lines of that length.
+template <int Pitch>
 __device__ __forceinline__ uint32_t chunk_offset(uint32_t line, uint32_t chunk) {
-  return line * 64 + (chunk ^ (line / 2 % 4)) * 16;
+  return line * Pitch + (chunk ^ (line % 8 * Pitch / 128)) * 16;
 }
 
 __device__ __forceinline__ uint32_t lane_id() { return threadIdx.x % 32; }
 
-// Word c of chunks 2 * half and 2 * half + 1 in rows g and g + 8, in the order of mma's A.
-__device__ __forceinline__ Words<4> load_weight_words(const Slice& slice, int tile, int half) {
-  return load_matrices(slice.weights + tile * 16 * 64 +
-                       (chunk_offset(lane_id() % 16, lane_id() / 16) ^ 32 * half));
+// For formats that read their weights as matrices.
+struct MatrixLoads {
+  template <int Pitch>
+  __device__ static uint32_t lane_weights() {
+    return chunk_offset<Pitch>(lane_id() % 16, lane_id() / 16);
+  }
+
+  // Word c of chunks 2 * half and 2 * half + 1 in rows g and g + 8, in the order of mma's A.
+  template <int Pitch>
+  __device__ __forceinline__ static Words<4> load_words(const Slice& slice, int tile, int half) {
+    return load_matrices((slice.weights ^ 32 * half) + tile * 16 * Pitch);
+  }
+};
+
+// Calls `function.template operator()<N>()` for the fewest tiles of eight that hold `count` tokens.
+template <int Most, class Function>
+__device__ __forceinline__ void with_token_tiles(int count, Function function) {
+  if constexpr (Most > 1) {
+    if (count <= 8 * (Most - 1)) return with_token_tiles<Most - 1>(count, function);
+  }
+  function.template operator()<Most>();
 }
+
+// Keeps a value in a register, which the compiler would otherwise work out again for each stage.
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(~0u, value, lane_id()); }
 
 template <class T>
 inline constexpr bool kIsHalf = std::is_same_v<T, __half>;

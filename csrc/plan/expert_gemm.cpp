@@ -16,31 +16,38 @@ int lab(const char* name, const ExpertGemm& gemm, int otherwise) {
 
 double row_bytes(const Weights& w) { return w.k * (bits_of(w.format) / 8.); }
 
-// In units of the time that the weights alone would take to read. It does not ask which axis of
-// 16-bit weights is contiguous, so that both orders get the same tiles and give the same bits.
-double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
-                      const Gpu& gpu) {
+// TMA needs aligned rows, and FP8's scales are fetched for 16 rows at a time.
+bool suits_persistent(const ExpertGemm& gemm, const RowLoad& load, const Gpu& gpu) {
+  const Weights& w = gemm.weights;
+  const int part_rows = w.n >> gemm.activation.halves();
+  const bool block_scaled = w.format == WeightFormat::kFp8 && w.scale;
+  return gemm.slots.tokens > 0 && w.experts > 0 && w.n > 0 && w.k > 0 && w.k % 8 == 0 &&
+         (reinterpret_cast<uintptr_t>(w.data) | w.expert_stride | w.line_stride) % 16 == 0 &&
+         w.line_stride >= row_bytes(w) && (w.expert_stride > 0 || w.experts == 1) &&
+         (!block_scaled || (part_rows | w.scale_rows) % 16 == 0) &&
+         load.most_groups(8) <= int64_t{expert_stage::persistent::kMostItems} * gpu.sms;
+}
+
+// In units of the time that the weights alone would take to read. Both kernels rank their tiles
+// alike, so that 16-bit weights in either order get the same tile and give the same bits.
+double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load, const Gpu& gpu) {
   const Weights& w = gemm.weights;
   if (kernel.format != w.format || kernel.dtype != gemm.dtype) return kUnsupported;
-  if (int r = lab("ROWS", gemm, 0))
-    return std::abs(kernel.weight_rows - r) * 100 +
-           std::abs(kernel.tokens - lab("TOK", gemm, load.most_rows <= 8 ? 8 : 32));
-  const int stage_k =
-      expert_stage::slices_across(kernel.weight_rows) * expert_stage::slice_k(w.format);
-  const double stages = ceil_div(std::max(w.k, 1), stage_k),
-               tiles = ceil_div(std::max(w.n, 1), kernel.weight_rows);
-  const double padding =
-      stages * stage_k * tiles * kernel.weight_rows / (std::max(w.k, 1) * double(std::max(w.n, 1)));
+  if (kernel.persistent && !suits_persistent(gemm, load, gpu)) return kUnsupported;
+  const double kernel_factor = kernel.persistent == !lab("PORT", gemm, 0) ? 1 : 1000;
+  if (int r = lab("ROWS", gemm, 0)) return kernel_factor * (1 + std::abs(kernel.weight_rows - r) + 0.1 * std::abs(kernel.tokens - (load.most_rows <= 8 ? 8 : 32)));
+  const int stage_k = expert_stage::slices_across(kernel.weight_rows) * expert_stage::slice_k(w.format);
+  const double k = std::max(w.k, 1), n = std::max(w.n, 1);
+  const double stages = std::ceil(k / stage_k), tiles = std::ceil(n / kernel.weight_rows);
+  const double padding = stages * stage_k * tiles * kernel.weight_rows / (k * n);
   const double busy = std::max(load.busy_experts(), 1.), mean_rows = load.rows / busy;
   const double likely_most = std::min<double>(load.most_rows, 2 * mean_rows + 4);
   const double passes = std::max(1., 0.5 + 0.5 * likely_most / kernel.tokens);
-  const double x_traffic =
-      std::min<double>(mean_rows, kernel.tokens) * 16 / (kernel.weight_rows * bits_of(w.format));
-  const double blocks = busy * std::ceil(mean_rows / kernel.tokens) * tiles;
-  const double idle_sms = std::max(1., 1.8 * gpu.sms / blocks);
-  const double short_lines = kernel.weight_rows / 256. * 0.08, epilogue = 0.08 / stages;
-  return (0.5 + 0.5 * padding) * passes * idle_sms *
-         (1 + 0.1 * x_traffic + short_lines + epilogue + 0.01 * (kernel.tokens > 8));
+  const double x_traffic = std::min<double>(mean_rows, kernel.tokens) * 16 / (kernel.weight_rows * bits_of(w.format));
+  const double waves = busy * std::ceil(mean_rows / kernel.tokens) * tiles / gpu.sms;
+  const double idle_sms = waves < 1 ? 1 / waves : 1 + 0.5 * (std::ceil(waves) / waves - 1);
+  const double short_lines = kernel.weight_rows / 128. * 0.002 * bits_of(w.format), epilogue = 0.15 / stages;
+  return kernel_factor * (0.5 + 0.5 * padding) * passes * idle_sms * (1 + 0.1 * x_traffic + short_lines + epilogue + 0.01 * (kernel.tokens > 8));
 }
 
 }  // namespace
@@ -66,27 +73,29 @@ void launch_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, cons
                         int group_rows, int groups, const Stream& stream) {
   using namespace expert_stage;
   const Weights& w = gemm.weights;
-  ExpertSchedule s = tile_geometry(gemm, kernel.weight_rows);
-  s.group_rows = group_rows, s.groups = groups;
+  ExpertSchedule s = tile_geometry(gemm, kernel, group_rows);
+  const int sms = stream.gpu.sms, tiles = ceil_div(s.tile.part_rows, s.tile.span);
+  s.groups = groups;
 
-  int blocks_per_sm = lab("BPS", gemm, kernel.blocks_per_sm);
-  if (!fits(w.format, kernel.weight_rows, group_rows, blocks_per_sm)) blocks_per_sm = 2;
-  s.shared_bytes =
-      std::max(budget(blocks_per_sm), round_up(gemm.slots.rule.selection_bytes(), 128));
-  s.first_wave = lab("EARLY", gemm, blocks_per_sm) * stream.gpu.sms;
-
-  // A block should be long enough to be worth starting, and short enough to even out the SMs'
-  // loads.
-  const int tiles = ceil_div(s.tile.part_rows, s.tile.span);
+  // A run of tiles should be long enough to be worth starting, and short enough to even out the SMs.
   const double tile_bytes = std::max(kernel.weight_rows * row_bytes(w), 1.);
-  const double all_bytes =
-      std::max(load.busy_experts(), double(load.rows) / group_rows) * tiles * tile_bytes;
-  const double block_bytes =
-      std::min(all_bytes / (2 * stream.gpu.sms), 1024. * lab("KB", gemm, 128));
-  s.tiles_per_block = std::clamp(static_cast<int>(block_bytes / tile_bytes + 0.5), 1, tiles);
-  s.row_blocks = Divisor(ceil_div(tiles, s.tiles_per_block));
+  const double all_tiles = std::max(load.busy_experts(), double(load.rows) / group_rows) * tiles;
+  int run = static_cast<int>(std::min(all_tiles / (2 * sms), 1024. * lab("KB", gemm, kernel.persistent ? 64 : 128) / tile_bytes) + 0.5);
+  if (kernel.persistent) {
+    // One token's groups are all real, so each SM can have exactly one run.
+    const int runs = gemm.source == RowSource::kTable ? persistent::kMostItems * sms : sms;
+    run = std::max(gemm.source == RowSource::kTable ? run : 1, ceil_div(tiles, std::max(runs / groups, 1)));
+    // The down projection starts beside the first GEMM, which takes over half of the memory so that
+    // two of its own blocks never share an SM.
+    const int half = (gemm.activation.kind == Activation::Kind::kNone ? 112 : 114) << 10;
+    const bool shares_sm = kernel.takes_one_token() && persistent::stages_in(112 << 10, w.format, kernel.weight_rows, group_rows) >= lab("SHARE", gemm, 4);
+    s.shared_bytes = shares_sm ? half : persistent::kWholeSm;
+    s.stages = std::min(lab("ST", gemm, 8), persistent::stages_in(s.shared_bytes, w.format, kernel.weight_rows, group_rows));
+  } else {
+    s.shared_bytes = budget(2), s.first_wave = 2 * sms;
+  }
+  s.row_blocks = Divisor(ceil_div(tiles, std::clamp(run, 1, tiles)));
   s.tiles_per_block = ceil_div(tiles, s.row_blocks.value);
-  s.lab = lab("LAB", gemm, 0);
   kernel.launch(gemm, s, stream);
 }
 

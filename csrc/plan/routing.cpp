@@ -1,6 +1,7 @@
 #include "plan/routing.h"
 
 #include <cmath>
+#include <utility>
 
 #include "core/check.h"
 #include "core/registry.h"
@@ -42,7 +43,7 @@ double estimated_cost(const RouterKernel& kernel, const RouterProblem& p) {
       double(ceil_div(p.tokens, kernel.tokens)) * ceil_div(p.experts, kernel.experts);
   const double traffic_us =
       tiles * (std::min(kernel.tokens, p.tokens) + kernel.experts) * p.k * 2 / 8e6;
-  const double reduction_us = kernel.experts > 1 ? 0.7 : 0.;
+  const double reduction_us = kernel.experts > 1 ? 1. : 0.;
   return traffic_us + reduction_us;
 }
 
@@ -74,6 +75,7 @@ RoutingRule RoutingArguments::check(int64_t experts, const Tensor& source) const
           .scale = static_cast<float>(scale),
           .groups = static_cast<int>(num_groups),
           .top_groups = static_cast<int>(top_groups),
+          .group_size = static_cast<int>(experts / num_groups),
           .expert_scale = Array(expert_scale),
           .selection_bias = Array(selection_bias),
           .logit_bias = Array(logit_bias)};
@@ -156,7 +158,10 @@ void run_router(const RouterProblem& p, const Stream& stream) {
   gemm.dtype = p.dtype, gemm.x = static_cast<const uint8_t*>(p.x);
   gemm.out = p.out, gemm.out_stride = p.experts;
   gemm.source = RowSource::kPaddedCounts, gemm.rows = p.tokens;
+  // A kernel that is forced on a layer is meant for its experts.
+  const std::string forced = std::exchange(forced_kernel, "");
   run_group_gemm(gemm, stream);
+  forced_kernel = forced;
 }
 
 void run_select(const SelectProblem& problem, const Stream& stream) {

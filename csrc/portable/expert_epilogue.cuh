@@ -22,6 +22,27 @@ __device__ __forceinline__ float activate(const Activation& activation, float ga
   return __fdividef(gate, 1.f + __expf(-argument)) * up;
 }
 
+// The warps' sums meet in shared memory as [slice across][token][row], and are added in a fixed order.
+__device__ __forceinline__ int sums_pitch(const ExpertTile& tile) {
+  return tile.rows + 4;  // the padding avoids bank conflicts
+}
+
+template <int Most>
+__device__ __forceinline__ void deposit(const float (&sum)[2][Most][4], float* memory, const ExpertTile& tile, int count, int down, int across) {
+  const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4, pitch = sums_pitch(tile);
+  float* own = memory + (across * count + 2 * c) * pitch + 32 * down + g;
+#pragma unroll
+  for (int n = 0; n < Most; ++n) {
+    if (n > 0 && 8 * n >= count) break;
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      if (8 * n + 2 * c + odd >= count) continue;
+#pragma unroll
+      for (int r = 0; r < 4; ++r) own[(8 * n + odd) * pitch + 8 * r] = sum[r / 2][n][r % 2 * 2 + odd];
+    }
+  }
+}
+
 class ExpertEpilogue {
  public:
   // Scales that serve a whole part of the weights are fetched now, far ahead of their use.
@@ -36,72 +57,63 @@ class ExpertEpilogue {
   }
 
   // Brings biases and channel scales for the weight rows [first, end) of each part into L2.
-  __device__ __forceinline__ void prefetch(int first, int end) const {
+  __device__ __forceinline__ void prefetch(int first, int end, int thread) const {
     const bool channels = p.weights.row_scales > 2;
     if (!p.bias.data && !channels) return;
     const int bias_bytes = p.bias.dtype == DType::kFloat32 ? 4 : 2;
-    const int row = first + threadIdx.x / 2 * 8, part = threadIdx.x % 2 * tile.part_rows;
+    const int row = first + thread / 2 * 8, part = thread % 2 * tile.part_rows;
     if (row >= end || part >= p.weights.n) return;
     const int64_t index = int64_t{expert} * p.weights.n + part + row;
     if (p.bias.data) prefetch_l2(static_cast<const uint8_t*>(p.bias.data) + index * bias_bytes);
     if (channels) prefetch_l2(p.weights.row_scale + index);
   }
 
-  // The warps' sums meet in `memory` as [slice across][token][row], and are added in that order.
-  template <int Most>
-  __device__ __forceinline__ void deposit(const float (&sum)[2][Most][4], float* memory, int down,
-                                          int across) const {
-    const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-    float* own = memory + (across * count + 2 * c) * pitch() + 32 * down + g;
-#pragma unroll
-    for (int n = 0; n < Most; ++n) {
-      if (n > 0 && 8 * n >= count) break;
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        if (8 * n + 2 * c + odd >= count) continue;
-#pragma unroll
-        for (int r = 0; r < 4; ++r)
-          own[(8 * n + odd) * pitch() + 8 * r] = sum[r / 2][n][r % 2 * 2 + odd];
-      }
-    }
-  }
-
-  // A thread keeps one output column, and takes every few tokens.
-  __device__ __forceinline__ void write(const float* memory, int first,
-                                        const GroupRows& rows) const {
-    const Activation& activation = p.activation;
-    const int log_columns = tile.log_rows - activation.gated();
-    const int column = threadIdx.x & ((1 << log_columns) - 1),
-              first_token = threadIdx.x >> log_columns;
-    const int row = column << activation.interleaved;
-    if (first_token >= count || tile.rows_left(first, row) <= 0) return;
-    const int up_row = row + (activation.interleaved ? 1 : tile.span);
-    const Affine gate = affine(tile.weight_row(first, row));
-    const Affine up = activation.gated() ? affine(tile.weight_row(first, up_row)) : Affine{};
-    const int out_column = (first >> activation.interleaved) + column;
-#pragma unroll 1
-    for (int token = first_token; token < count; token += expert_stage::kThreads >> log_columns) {
-      const auto total = [&](int of_row, const Affine& f) {
-        const float* parts = memory + token * pitch() + of_row;
-        float sum = parts[0];
-#pragma unroll 1
-        for (int i = 1; i < tile.across; ++i) sum += parts[i * count * pitch()];
-        return sum * gain * f.scale * rows.factor[token] + f.bias;
-      };
-      float value = total(row, gate);
-      if (activation.kind != Activation::Kind::kNone) {
-        value = activate(activation, value, activation.gated() ? total(up_row, up) : 0.f);
-      }
-      write_float(p.out, int64_t{rows.out_row[token]} * p.out_stride + out_column, value);
-    }
-  }
-
- private:
   struct Affine {
     float scale, bias;
   };
 
-  __device__ int pitch() const { return tile.rows + 4; }  // the padding avoids bank conflicts
+  // A thread keeps one output column of a tile, and takes every few tokens.
+  struct Column {
+    int first_token;  // past the last, if the column does not exist
+    int row, up_row, out;
+    Affine gate, up;
+  };
+
+  __device__ __forceinline__ Column column(int first, int thread) const {
+    const Activation& activation = p.activation;
+    const int index = thread & ((1 << log_columns()) - 1), row = index << activation.interleaved;
+    Column column{tile.rows_left(first, row) > 0 ? thread >> log_columns() : count, row,
+                  row + (activation.interleaved ? 1 : tile.span), (first >> activation.interleaved) + index};
+    if (column.first_token < count) {
+      column.gate = affine(tile.weight_row(first, row));
+      if (activation.gated()) column.up = affine(tile.weight_row(first, column.up_row));
+    }
+    return column;
+  }
+
+  template <int Threads>
+  __device__ __forceinline__ void write(const float* memory, const Column& column, const GroupRows& rows) const {
+    const int step = count * pitch();
+#pragma unroll 1
+    for (int token = column.first_token; token < count; token += Threads >> log_columns()) {
+      const auto total = [&](int row, const Affine& f) {
+        const float* parts = memory + token * pitch() + row;
+        float sum = parts[0] + parts[step];
+        if (tile.across > 2) sum += parts[2 * step] + parts[3 * step];
+        if (tile.across > 4) sum += (parts[4 * step] + parts[5 * step]) + (parts[6 * step] + parts[7 * step]);
+        return fmaf(sum * gain * f.scale, rows.factor[token], f.bias);
+      };
+      float value = total(column.row, column.gate);
+      if (p.activation.kind != Activation::Kind::kNone) {
+        value = activate(p.activation, value, p.activation.gated() ? total(column.up_row, column.up) : 0.f);
+      }
+      write_float(p.out, int64_t{rows.out_row[token]} * p.out_stride + column.out, value);
+    }
+  }
+
+ private:
+  __device__ int log_columns() const { return tile.log_rows - p.activation.gated(); }
+  __device__ int pitch() const { return sums_pitch(tile); }
 
   __device__ __forceinline__ Affine affine(int weight_row) const {
     const Weights& w = p.weights;

@@ -18,15 +18,6 @@
 
 namespace gmg {
 
-// Calls `function.template operator()<N>()` for the fewest tiles of eight that hold `count` tokens.
-template <int Most, class Function>
-__device__ __forceinline__ void with_token_tiles(int count, Function function) {
-  if constexpr (Most > 1) {
-    if (count <= 8 * (Most - 1)) return with_token_tiles<Most - 1>(count, function);
-  }
-  function.template operator()<Most>();
-}
-
 // Multiplies the group's rows by the weight rows [begin, end) of each part. If `x_pending`, the
 // previous kernel may still be writing x, and the ring is filled with weights while it does.
 template <class Format, class T, int TokenTiles>
@@ -53,14 +44,8 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
   for (int i = 0; i < ahead && weights.first < end; ++i) weights.load_next(ring + i * stage_bytes);
 
   const ExpertEpilogue epilogue(p, tile, work.expert, count, Format::template gain<T>());
-  epilogue.prefetch(begin, end);
-  if (threadIdx.x < count) {
-    rows.x_row[threadIdx.x] = p.slots_per_x_row.divide(slot), rows.out_row[threadIdx.x] = slot;
-    const bool weighted = p.weight_on_input && p.activation.kind != Activation::Kind::kNone;
-    rows.factor[threadIdx.x] = !weighted                       ? 1.f
-                               : p.source == RowSource::kTable ? __ldcg(p.table.weight + slot)
-                                                               : work.weight;
-  }
+  epilogue.prefetch(begin, end, threadIdx.x);
+  if (threadIdx.x < count) rows.set(threadIdx.x, p, slot, work);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int down = warp & (tile.rows / kSliceRows - 1), across = warp >> (tile.log_rows - 5);
   const TokenLoader<Format> tokens(p, schedule, count);
@@ -94,12 +79,8 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
       }
       commit_copies();
       if (across * slice_k(Format::kFormat) < k_left) {
-        const Slice slice{stage + own.weights,
-                          stage + own.x,
-                          {stage + own.scales[0], stage + own.scales[1]},
-                          own.scale_step};
         with_token_tiles<TokenTiles>(count,
-                                     [&]<int N>() { Format::template multiply<T, N>(sum, slice); });
+                                     [&]<int N>() { Format::template multiply<T, N, 64>(sum, own.in(stage)); });
       }
       previous = stage;
       stage = stage + stage_bytes == ring_end ? ring : stage + stage_bytes;
@@ -109,37 +90,14 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
     // The sums borrow the stage just used, which is refilled only after the next barrier above.
     float* sums = reinterpret_cast<float*>(memory + (previous - ring));
     __syncthreads();
-    epilogue.deposit(sum, sums, down, across);
+    deposit(sum, sums, tile, count, down, across);
     __syncthreads();
-    epilogue.write(sums, first, rows);
+    epilogue.write<kThreads>(sums, epilogue.column(first, threadIdx.x), rows);
   }
 }
-
-// With one token, the last slot to finish a run of columns adds up all slots. No block waits.
-__device__ __forceinline__ void sum_if_last(const ExpertGemm& p, int row_block, int begin,
-                                            int end) {
-  const SlotSum slots(p, 0);
-  __syncthreads();
-  int arrived = 0;
-  if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
-                 : "=r"(arrived)
-                 : "l"(p.table.arrivals + row_block)
-                 : "memory");
-  }
-  if (!__syncthreads_or(threadIdx.x == 0 && arrived == p.slots.rule.top_k - 1)) return;
-#pragma unroll 1
-  for (int column = begin + threadIdx.x / 32 * 128; column < end;
-       column += 4 * expert_stage::kThreads) {
-    slots.write(p.layer_out, column + 4 * lane_id(), end);
-  }
-}
-
-template <int TokenTiles>
-inline constexpr int kBlocksPerSm = TokenTiles == 1 ? 3 : 2;
 
 template <class Format, class T, int TokenTiles>
-__global__ void __launch_bounds__(expert_stage::kThreads, kBlocksPerSm<TokenTiles>)
+__global__ void __launch_bounds__(expert_stage::kThreads, 2)
     expert_gemm(const __grid_constant__ ExpertSchedule schedule,
                 const __grid_constant__ ExpertGemm p) {
   extern __shared__ __align__(128) uint8_t memory[];
@@ -148,9 +106,9 @@ __global__ void __launch_bounds__(expert_stage::kThreads, kBlocksPerSm<TokenTile
 
   const bool x_pending =
       p.start == ExpertGemm::Start::kEarlyKnowingRows && blockIdx.x < schedule.first_wave;
-  const WorkFinder work_finder(p, schedule, finder, memory);
+  const WorkFinder work_finder(p, schedule, blockIdx.x);
   if (!x_pending) wait_for_previous_kernel();
-  const Work work = work_finder.find<TokenTiles == 1>();
+  const Work work = work_finder.find<TokenTiles == 1>(finder, memory);
   allow_next_kernel();
 
   const int run = schedule.tiles_per_block * schedule.tile.span;
@@ -168,7 +126,7 @@ __global__ void __launch_bounds__(expert_stage::kThreads, kBlocksPerSm<TokenTile
     }
   }
   if (TokenTiles == 1 && p.source == RowSource::kSumToken)
-    sum_if_last(p, work.row_block, begin, end);
+    sum_if_last<expert_stage::kThreads>(p, work.row_block, begin, end, threadIdx.x);
 }
 
 // One compiled kernel serves every tile height; each is registered under a name of its own.
@@ -184,13 +142,13 @@ void register_expert_kernels(const char* format_name) {
          .early = p.start != ExpertGemm::Start::kInOrder},
         schedule, p);
   };
-  for (int weight_rows = 32; weight_rows <= 256; weight_rows *= 2) {
+  for (int weight_rows = 32; weight_rows <= 128; weight_rows *= 2) {
     int tokens = 8 * TokenTiles;
     while (!expert_stage::fits(Format::kFormat, weight_rows, tokens, 2)) tokens -= 8;
     if (TokenTiles > 1 && tokens == 8) continue;
     Register<ExpertKernel>{
         {concat("experts_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),
-         Format::kFormat, kDTypeOf<T>, tokens, weight_rows, kBlocksPerSm<TokenTiles>, launcher}};
+         Format::kFormat, kDTypeOf<T>, tokens, weight_rows, false, launcher}};
   }
 }
 

@@ -7,13 +7,6 @@
 
 namespace gmg {
 
-// Keeps a value in a register, which the compiler would otherwise work out again for each stage.
-template <class T>
-__device__ __forceinline__ T kept(T value) {
-  static_assert(sizeof(T) == 4);
-  return __shfl_sync(~0u, value, threadIdx.x % 32);
-}
-
 // Weights and their scales, stage after stage and tile after tile.
 template <class Format>
 class WeightLoader {
@@ -29,10 +22,10 @@ class WeightLoader {
 
   __device__ __forceinline__ WeightLoader(const Weights& w, const ExpertSchedule& s, int expert,
                                           int begin)
-      : first(begin), w(w), s(s) {
+      : first(begin), w(w), s(s), expert(expert) {
     const uint32_t chunk = threadIdx.x & ((4 << s.log_columns) - 1),
                    line = threadIdx.x >> (2 + s.log_columns);
-    to = kept(chunk / 4 * s.column_bytes + chunk_offset(line, chunk % 4));
+    to = kept(chunk / 4 * s.column_bytes + chunk_offset<64>(line, chunk % 4));
     from = w.data + expert * w.expert_stride;
     if constexpr (kTransposed) {
       from += line * w.line_stride + 2 * s.tile.weight_row(begin, 8 * chunk);
@@ -50,16 +43,13 @@ class WeightLoader {
       scale_to = kept(expert_stage::kWeightBytes + row * s.scale_pitch + 4 * word);
       scale_first_end = kept(s.tile.rows_left(0, row)),
       scale_k_end = kept(w.k - 4 * kPerScale * word);
-    } else if constexpr (kFormat == WeightFormat::kFp8) {
-      scale_from = w.scale + int64_t{expert} * (w.scale_rows < w.n ? 8 : 4) *
-                                 blocks_in(w.scale_rows) * blocks_in(w.k);
     }
   }
 
   // A warp's slice of the stage at address 0.
   __device__ __forceinline__ Slice slice(int down, int across, uint32_t x) const {
     const int line = 32 * (kTransposed ? across : down), column = kTransposed ? down : across;
-    Slice slice{uint32_t(column * s.column_bytes + line * 64), x};
+    Slice slice{uint32_t(column * s.column_bytes + line * 64) + Format::template lane_weights<64>(), x + Format::lane_x()};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 32 * down + 16 * i + lane_id() / 4;
@@ -68,11 +58,11 @@ class WeightLoader {
         const uint32_t address =
             reinterpret_cast<uintptr_t>(first_scale) + s.tile.weight_row(0, row) * s.scales_of_row;
         slice.scales[i] = kept(expert_stage::kWeightBytes + row * s.scale_pitch +
-                               across * 4 * kScaleWords + address % 4);
+                               across * 4 * kScaleWords + address % 4 + Format::lane_scales());
         slice.scale_step = 8 * s.scale_pitch;
       } else if constexpr (kFormat == WeightFormat::kFp8) {
         slice.scales[i] = expert_stage::kWeightBytes + 4 * (across * s.tile.rows + row);
-        slice.scale_step = w.scale ? 8 * 4 : 0;
+        slice.scale_step = 8 * 4, slice.scaled = w.scale;
       }
     }
     return slice;
@@ -83,7 +73,7 @@ class WeightLoader {
     const int values_left = kTransposed ? first_end - first : k_end - k;
     if (s.aligned) [[likely]] {
       const int room = values_left > 0 ? lines_left : 0;
-      const uint64_t policy = s.lab & 1 ? evict_normal_policy() : evict_first_policy();
+      const uint64_t policy = evict_first_policy();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         copy16(stage + to + i * s.quarter_bytes, i ? from + s.quarter_offset[i] : from,
@@ -127,26 +117,18 @@ class WeightLoader {
     }
   }
 
-  __device__ static uint32_t blocks_in(uint32_t values) {
-    return ceil_div(values, uint32_t{kFp8Block});
-  }
-
   // A copy for each row of each slice, since gate's and up's rows may start anywhere in a block.
   __device__ __forceinline__ void load_block_scales(uint32_t stage) const {
     if (!w.scale) return;
     const int row = threadIdx.x & (s.tile.rows - 1);
-    const uint32_t weight_row = s.tile.weight_row(first, row),
-                   own_k = k + (threadIdx.x >> s.tile.log_rows) * kSliceK;
-    const uint32_t block = weight_row < w.scale_rows
-                               ? weight_row / kFp8Block
-                               : blocks_in(w.scale_rows) + (weight_row - w.scale_rows) / kFp8Block;
-    copy4(stage + expert_stage::kWeightBytes + 4 * threadIdx.x,
-          scale_from + 4 * (block * blocks_in(w.k) + own_k / kFp8Block),
+    const int own_k = k + (threadIdx.x >> s.tile.log_rows) * kSliceK;
+    copy4(stage + expert_stage::kWeightBytes + 4 * threadIdx.x, w.block_scale(expert, s.tile.weight_row(first, row), own_k),
           s.tile.rows_left(first, row) > 0 && own_k < w.k);
   }
 
   const Weights& w;
   const ExpertSchedule& s;
+  const int expert;
   // This thread's first copy of each kind, and the values of `first` and `k` at which it runs out.
   const uint8_t *from, *scale_from, *first_scale;
   uint32_t to, scale_to;

@@ -21,8 +21,33 @@ struct Work {
 // The rows of a block's group.
 struct GroupRows {
   int x_row[32], out_row[32];
-  float factor[32];
+  float factor[32];  // on the row's product
+
+  __device__ __forceinline__ void set(int index, const ExpertGemm& p, int slot, const Work& work) {
+    x_row[index] = p.slots_per_x_row.divide(slot), out_row[index] = slot;
+    const bool weighted = p.weight_on_input && p.activation.kind != Activation::Kind::kNone;
+    factor[index] = !weighted ? 1.f : p.source == RowSource::kTable ? __ldcg(p.table.weight + slot) : work.weight;
+  }
 };
+
+// By a whole block: routes the layer's one token, as far as the place `last`. The grid's last block,
+// which works on the last place, also fills the table, before it lets the down projection start.
+__device__ __forceinline__ void route_one_token(const ExpertGemm& p, int last, Choice* choices, void* memory) {
+  const int top_k = p.slots.rule.top_k, thread = threadIdx.x;
+  const bool fills_table = blockIdx.x == gridDim.x - 1;
+  if (thread < 32) {
+    const Choice choice = choices[thread] = route_token(p.slots, 0, memory, p.weight_on_input || fills_table ? top_k : last + 1);
+    if (fills_table && thread < top_k) {
+      p.table.expert[thread] = choice.expert, p.table.weight[thread] = choice.weight;
+      __threadfence();
+    }
+  } else if (fills_table) {
+    for (int i = thread - 32; i < ceil_div(p.weights.k, expert_stage::kSliceRows); i += blockDim.x - 32) {
+      p.table.arrivals[i] = 0;
+    }
+  }
+  __syncthreads();
+}
 
 class WorkFinder {
  public:
@@ -30,38 +55,37 @@ class WorkFinder {
   struct Shared {
     Scan::TempStorage scan;
     Group group;
-    Choice choice;
+    Choice choices[kMostTopK];
   };
 
-  // `memory` is the ring's, which is not yet in use.
-  __device__ __forceinline__ WorkFinder(const ExpertGemm& p, const ExpertSchedule& schedule,
-                                        Shared& shared, void* memory)
-      : p(p),
-        schedule(schedule),
-        shared(shared),
-        memory(memory),
-        group(schedule.row_blocks.divide(blockIdx.x)),
-        row_block(blockIdx.x - group * schedule.row_blocks.value) {}
+  // `index` counts row blocks within groups.
+  __device__ __forceinline__ WorkFinder(const ExpertGemm& p, const ExpertSchedule& schedule, unsigned index)
+      : p(p), schedule(schedule), group(schedule.row_blocks.divide(index)), row_block(index - group * schedule.row_blocks.value) {}
 
-  // By the whole block. The table is read past L1, since its writer may still be running.
+  // By the whole block. `memory` is the ring's, which is not yet in use.
   template <bool TakesOneToken>
-  __device__ __forceinline__ Work find() const {
+  __device__ __forceinline__ Work find(Shared& shared, void* memory) const {
     if constexpr (TakesOneToken) {
-      if (p.source == RowSource::kRouteToken) return of_slot(route());
-      if (p.source == RowSource::kSumToken) return of_slot({__ldcg(p.table.expert + group), 1.f});
+      if (p.source == RowSource::kRouteToken) route_one_token(p, group, shared.choices, memory);
+      if (p.source >= RowSource::kRouteToken) return find_in_layer(shared.choices);
     }
-    switch (p.source) {
-      case RowSource::kTable:
-        return within(
-            bit_cast<Group>(__ldcg(reinterpret_cast<const int4*>(p.table.groups + group))));
-      case RowSource::kPaddedCounts:
-        return padded();
-      default:
-        return counted();
-    }
+    if (p.source == RowSource::kTable) return in_table();
+    return p.source == RowSource::kPaddedCounts ? padded() : counted(shared);
+  }
+
+  // By any thread, for the sources that a layer's kernel has once `choices` holds a token's places.
+  __device__ __forceinline__ Work find_in_layer(const Choice* choices) const {
+    if (p.source == RowSource::kTable) return in_table();
+    return of_slot(p.source == RowSource::kRouteToken ? choices[group] : known_choice());
   }
 
  private:
+  // The table is read past L1, since its writer may still be running.
+  __device__ __forceinline__ Work in_table() const {
+    return within(bit_cast<Group>(__ldcg(reinterpret_cast<const int4*>(p.table.groups + group))));
+  }
+  __device__ Choice known_choice() const { return {__ldcg(p.table.expert + group), 1.f}; }
+
   // An expert's groups take turns within a row block, so that they meet its weights in L2.
   __device__ __forceinline__ Work within(const Group& of) const {
     const int size = schedule.group_rows;
@@ -74,27 +98,6 @@ class WorkFinder {
 
   __device__ __forceinline__ Work of_slot(const Choice& choice) const {
     return {choice.expert, row_block, group, choice.expert >= 0, 0, choice.weight};
-  }
-
-  // The block that fills the table does so before it lets the down projection start.
-  __device__ __forceinline__ Choice route() const {
-    const int top_k = p.slots.rule.top_k, lane = threadIdx.x;
-    const bool fills_table = group == top_k - 1 && row_block == 0;
-    if (lane < 32) {
-      const Choice choice = route_token(p.slots, 0, memory, p.weight_on_input ? top_k : group + 1);
-      if (lane == group) shared.choice = choice;
-      if (fills_table && lane < top_k) {
-        p.table.expert[lane] = choice.expert, p.table.weight[lane] = choice.weight;
-        __threadfence();
-      }
-    } else if (fills_table) {
-      for (int i = lane - 32; i < ceil_div(p.weights.k, expert_stage::kSliceRows);
-           i += blockDim.x - 32) {
-        p.table.arrivals[i] = 0;
-      }
-    }
-    __syncthreads();
-    return shared.choice;
   }
 
   __device__ int64_t count_of(int expert) const {
@@ -111,7 +114,7 @@ class WorkFinder {
   }
 
   // Each thread sums a run of counts. The rows past the last expert's count as one more expert's.
-  __device__ __forceinline__ Work counted() const {
+  __device__ __forceinline__ Work counted(Shared& shared) const {
     const int experts = p.weights.experts, run = ceil_div(experts + 1, expert_stage::kThreads);
     const int begin = threadIdx.x * run, end = min(begin + run, experts + 1);
     const auto asked = [&](int e) { return e < experts ? count_of(e) : p.rows; };
@@ -146,8 +149,6 @@ class WorkFinder {
 
   const ExpertGemm& p;
   const ExpertSchedule& schedule;
-  Shared& shared;
-  void* memory;
   const int group, row_block;
 };
 

@@ -11,14 +11,13 @@
 namespace gmg {
 namespace {
 
-constexpr int kMostWarps = 8, kChunks = 4;  // of 16 bytes, that a thread loads at a time
+constexpr int kMostWarps = 16, kChunks = 2;  // of 16 bytes, that a thread loads at a time
 
 template <class T>
 __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProblem p) {
   __shared__ float of_warp[kMostWarps];
   const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.x} * p.k;
   const T* weight = static_cast<const T*>(p.weight) + int64_t{blockIdx.y} * p.k;
-  allow_next_kernel();
 
   float sums[kChunks] = {};
 #pragma unroll 1
@@ -27,8 +26,10 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProble
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       if (const int k = first + 8 * i * blockDim.x; k < p.k)
-        a[i] = load<uint4>(weight + k), b[i] = load<uint4>(x + k);
+        a[i] = load<uint4>(weight + k),
+        b[i] = load<uint4>(x + k);
     }
+    allow_next_kernel();
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       float u[8], v[8];
@@ -38,22 +39,24 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProble
       for (int j = 0; j < 8; ++j) sums[i] += u[j] * v[j];
     }
   }
-  float sum = warp_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  float sum = sums[0];
+#pragma unroll
+  for (int i = 1; i < kChunks; ++i) sum += sums[i];
+  sum = warp_sum(sum);
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
   __syncthreads();
   if (threadIdx.x > 0) return;
 #pragma unroll
   for (int warp = 1; warp < kMostWarps; ++warp) sum += 32 * warp < blockDim.x ? of_warp[warp] : 0.f;
-  write_float(p.out, int64_t{blockIdx.x} * p.experts + blockIdx.y, sum);
+  with_element_type<T>(p.out, [&](auto* out) { out[blockIdx.x * p.experts + blockIdx.y] = sum; });
 }
 
-const Register<RouterKernel> registered{
-    {"router_dot", 1, 1, [](const RouterProblem& p, const Stream& stream) {
-       const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMostWarps);
-       with_16_bit_type(p.dtype, [&]<class T>() {
-         launch<router_dot<T>>(stream, {dim3(p.tokens, p.experts), 32 * warps}, p);
-       });
-     }}};
+void launch_router_dot(const RouterProblem& p, const Stream& stream) {
+  const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMostWarps);
+  with_16_bit_type(p.dtype, [&]<class T>() { launch<router_dot<T>>(stream, {dim3(p.tokens, p.experts), 32 * warps}, p); });
+}
+
+const Register<RouterKernel> registered{{"router_dot", 1, 1, launch_router_dot}};
 
 }  // namespace
 }  // namespace gmg

@@ -1,7 +1,6 @@
 // Selection for many tokens, and the grouping of a layer's slots by expert.
 
 #include <algorithm>
-#include <cub/block/block_scan.cuh>
 
 #include "core/layer.h"
 #include "device/launch.cuh"
@@ -10,7 +9,7 @@
 namespace gmg {
 namespace {
 
-constexpr int kSelectWarps = 2, kGroupThreads = 1024;
+constexpr int kSelectWarps = 2, kMostGroupThreads = 512;
 constexpr int kMostSelectionBytes = 80 << 10;
 
 // A warp for each token.
@@ -28,17 +27,18 @@ __global__ void __launch_bounds__(32 * kSelectWarps) select_tokens(const SelectP
   p.weights[token * top_k + lane] = choice.weight;
 }
 
-// One block sorts the slots by counting. The order within an expert varies from run to run, which
-// no result shows: rows do not mix. With logits, warp t first selects for token t.
-__global__ void __launch_bounds__(kGroupThreads)
-    group_slots(const SlotSource source, const SlotTable table, int group_rows, int groups) {
-  using Scan = cub::BlockScan<uint64_t, kGroupThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scan;
+// One block sorts the slots by counting. The order of the experts, and of the slots within each,
+// varies from run to run, which no result shows: rows do not mix. With logits, warp t first selects
+// for token t.
+__global__ void __launch_bounds__(kMostGroupThreads)
+    group_slots(const SlotSource source, const SlotTable table, Divisor group_rows, int groups) {
+  __shared__ int rows_so_far, groups_so_far;
   extern __shared__ uint32_t memory[];
   const int experts = source.local_experts, top_k = source.rule.top_k;
-  const int thread = threadIdx.x, slots = source.tokens * top_k;
+  const int thread = threadIdx.x, threads = blockDim.x, slots = source.tokens * top_k;
   uint32_t* counts = memory;
-  for (int e = thread; e < experts; e += kGroupThreads) counts[e] = 0;
+  for (int e = thread; e < experts; e += threads) counts[e] = 0;
+  if (thread == 0) rows_so_far = groups_so_far = 0;
   __syncthreads();
   allow_next_kernel();
   wait_for_previous_kernel();
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kGroupThreads)
     if (choice.expert >= 0) atomicAdd(counts + choice.expert, 1);
   };
   if (!source.logits) {
-    for (int slot = thread; slot < slots; slot += kGroupThreads)
+#pragma unroll 1
+    for (int slot = thread; slot < slots; slot += threads)
       record(slot, given_choice(source, slot));
   } else if (const int token = thread / 32; token < source.tokens) {
     void* own = memory + experts + token * source.rule.selection_bytes() / 4;
@@ -61,28 +62,22 @@ __global__ void __launch_bounds__(kGroupThreads)
   }
   __syncthreads();
 
-  // One scan serves both sums: rows in the low word, groups in the high one.
-  uint64_t total = 0;
-  for (int first = 0; first < experts; first += kGroupThreads) {
-    const int e = first + thread;
-    const uint32_t rows = e < experts ? counts[e] : 0,
-                   own_groups = ceil_div(rows, uint32_t(group_rows));
-    uint64_t before, sum;
-    if (first > 0) __syncthreads();
-    Scan(scan).ExclusiveSum(uint64_t{own_groups} << 32 | rows, before, sum);
-    before += total, total += sum;
-    if (e < experts) counts[e] = static_cast<uint32_t>(before);
-    for (int index = 0; index < own_groups; ++index) {
-      table.groups[(before >> 32) + index] = {e, static_cast<int>(before), static_cast<int>(rows),
-                                              index};
-    }
+#pragma unroll 1
+  for (int e = thread; e < experts; e += threads) {
+    const int rows = counts[e], own_groups = group_rows.divide(rows + group_rows.value - 1);
+    if (rows == 0) continue;
+    const int first = counts[e] = atomicAdd(&rows_so_far, rows);
+    Group* own = table.groups + atomicAdd(&groups_so_far, own_groups);
+#pragma unroll 1
+    for (int index = 0; index < own_groups; ++index) own[index] = {e, first, rows, index};
   }
-  for (int unused = (total >> 32) + thread; unused < groups; unused += kGroupThreads)
-    table.groups[unused] = {};
   __syncthreads();
 
+#pragma unroll 1
+  for (int unused = groups_so_far + thread; unused < groups; unused += threads) table.groups[unused] = {};
   if (first_expert >= 0) table.sorted[atomicAdd(counts + first_expert, 1)] = first_slot;
-  for (int slot = thread + kGroupThreads; slot < slots; slot += kGroupThreads) {
+#pragma unroll 1
+  for (int slot = thread + threads; slot < slots; slot += threads) {
     if (const int expert = table.expert[slot]; expert >= 0)
       table.sorted[atomicAdd(counts + expert, 1)] = slot;
   }
@@ -113,12 +108,14 @@ void launch_grouping(const SlotSource& given, const SlotTable& table, int group_
     early = true;
   }
   const int selection = slots.logits ? slots.tokens * slots.rule.selection_bytes() : 0;
+  const int wanted = slots.tokens * (slots.logits ? 32 : slots.rule.top_k);
+  const int threads = std::min(round_up(std::max(wanted, slots.local_experts), 32), kMostGroupThreads);
   launch<group_slots>(stream,
                       {.blocks = 1,
-                       .threads = kGroupThreads,
+                       .threads = threads,
                        .shared_bytes = 4 * slots.local_experts + selection,
                        .early = early},
-                      slots, table, group_rows, groups);
+                      slots, table, Divisor(group_rows), groups);
 }
 
 }  // namespace gmg

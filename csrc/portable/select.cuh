@@ -28,10 +28,11 @@ __device__ __forceinline__ float value_of(uint32_t key) {
   return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
 }
 
-// Eight of this lane's values, from `first` on in steps of 32. Those past the end repeat the last.
+// Eight of this lane's values, from `first` on. Those past the end repeat the last.
 struct Batch {
   float value[8];
 
+  template <int Step = 32>
   __device__ __forceinline__ static Batch read(const Array& array, int64_t start, int first,
                                                int count) {
     Batch batch{};
@@ -40,7 +41,7 @@ struct Batch {
     const auto read_all = [&]<class T>(T) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        batch.value[i] = static_cast<const T*>(array.data)[start + min(first + 32 * i, count - 1)];
+        batch.value[i] = static_cast<const T*>(array.data)[start + min(first + Step * i, count - 1)];
       }
     };
     if (array.dtype == DType::kFloat32) {
@@ -96,14 +97,14 @@ __device__ __forceinline__ void score(const RoutingRule& rule, const Array& logi
     largest = value_of(__reduce_max_sync(~0u, key_of(largest)));
     float total = 0.f;
     transform(false, [&](float logit, bool real) {
-      const float share = expf(logit - largest);
+      const float share = __expf(logit - largest);
       total += real ? share : 0.f;
       return share;
     });
     const float inverse = 1.f / warp_sum(total);
     transform(true, [&](float share, bool) { return share * inverse; });
   } else if (rule.scoring == Scoring::kSigmoid) {
-    transform(true, [](float logit, bool) { return __fdividef(1.f, 1.f + expf(-logit)); });
+    transform(true, [](float logit, bool) { return __fdividef(1.f, 1.f + __expf(-logit)); });
   } else {
 #pragma unroll 2  // long code, which whole batches would multiply
     for (int e = lane; e < padded; e += 32) {
@@ -113,31 +114,40 @@ __device__ __forceinline__ void score(const RoutingRule& rule, const Array& logi
   }
 }
 
+// The two largest keys of a group.
+struct BestTwo {
+  uint32_t best = 0, second = 0;
+
+  __device__ void add(uint32_t key) { second = max(second, min(best, key)), best = max(best, key); }
+
+  // Over each run of `lanes` lanes, a power of two.
+  __device__ void merge(int lanes) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      const uint32_t other = __shfl_xor_sync(~0u, best, distance);
+      second = max(second, __shfl_xor_sync(~0u, second, distance));
+      add(other);
+    }
+  }
+
+  __device__ uint32_t worth(const RoutingRule& rule) const {
+    return rule.selection_bias.data && rule.group_size > 1 ? key_of(value_of(best) + value_of(second)) : best;
+  }
+};
+
 // Zeroes the keys of experts outside the best groups.
 __device__ __forceinline__ void drop_groups(const RoutingRule& rule, uint32_t* keys,
                                             uint32_t* group_keys) {
-  const int lane = threadIdx.x % 32, size = rule.experts / rule.groups;
+  const int lane = threadIdx.x % 32, size = rule.group_size;
   __syncwarp();
   // Four lanes share a group.
 #pragma unroll 1
   for (int first = 0; first < rule.groups; first += 8) {
     const int group = min(first + lane / 4, rule.groups - 1);
-    uint32_t best = 0, second = 0;
+    BestTwo two;
 #pragma unroll 4
-    for (int i = lane % 4; i < size; i += 4) {
-      const uint32_t key = keys[group * size + i];
-      second = max(second, min(best, key)), best = max(best, key);
-    }
-#pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2) {
-      const uint32_t other = __shfl_xor_sync(~0u, best, distance);
-      second = max(max(second, __shfl_xor_sync(~0u, second, distance)), min(best, other));
-      best = max(best, other);
-    }
-    const bool two = rule.selection_bias.data && size > 1;
-    if (lane % 4 == 0 && first + lane / 4 < rule.groups) {
-      group_keys[group] = two ? key_of(value_of(best) + value_of(second)) : best;
-    }
+    for (int i = lane % 4; i < size; i += 4) two.add(keys[group * size + i]);
+    two.merge(4);
+    if (lane % 4 == 0 && first + lane / 4 < rule.groups) group_keys[group] = two.worth(rule);
   }
   __syncwarp();
 #pragma unroll 1
@@ -154,42 +164,107 @@ __device__ __forceinline__ void drop_groups(const RoutingRule& rule, uint32_t* k
   __syncwarp();
 }
 
-}  // namespace selection
-
-// `memory` is rule.selection_bytes() of shared memory. With `places` below top_k, only that many
-// experts are found, and the weights mean nothing.
-__device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits,
-                                                 int64_t token, void* memory, int places) {
+// Both ways to rank leave the scores at the start of `memory`, and give lane j the j-th best expert.
+// This one takes any rule.
+__device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, int places) {
   const int lane = threadIdx.x % 32, padded = round_up(rule.experts, 32);
   float* scores = static_cast<float*>(memory);
   uint32_t* keys = static_cast<uint32_t*>(memory) + padded;
-  __syncwarp();  // the last token's scores have been read
-  selection::score(rule, logits, token, scores, keys);
-  if (rule.top_groups < rule.groups) selection::drop_groups(rule, keys, keys + padded);
+  score(rule, logits, token, scores, keys);
+  if (rule.top_groups < rule.groups) drop_groups(rule, keys, keys + padded);
 
-  // A lane owns the experts lane, lane + 32, ..., and holds the first eight keys in registers.
-  uint32_t held[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) held[i] = lane + 32 * i < padded ? keys[lane + 32 * i] : 0;
-  Choice choice;
+  int chosen = 0;
 #pragma unroll 1
   for (int place = 0; place < places; ++place) {
-    uint32_t best = max(max(max(held[0], held[1]), max(held[2], held[3])),
-                        max(max(held[4], held[5]), max(held[6], held[7])));
-    uint32_t expert = 0;
-#pragma unroll
-    for (int i = 7; i >= 0; --i) expert = held[i] == best ? lane + 32 * i : expert;
+    uint32_t best = 0, expert = 0;
 #pragma unroll 4
-    for (int e = lane + 256; e < padded; e += 32) {
+    for (int e = lane; e < padded; e += 32) {
       if (const uint32_t key = keys[e]; key > best) best = key, expert = e;
     }
     const bool wins = best == __reduce_max_sync(~0u, best);
     const uint32_t winner = __reduce_min_sync(~0u, wins ? expert : ~0u);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) held[i] = winner == lane + 32 * i ? 0 : held[i];
     if (winner % 32 == lane) keys[winner] = 0;
-    if (lane == place) choice.expert = winner;
+    if (lane == place) chosen = winner;
   }
+  return chosen;
+}
+
+// Whether each lane can hold eight adjacent experts, and each group is 1, 2, 4, ... whole lanes.
+__device__ __forceinline__ bool fits_registers(const RoutingRule& rule) {
+  const int size = rule.group_size;
+  return rule.experts <= 256 && rule.scoring != Scoring::kSqrtSoftplus &&
+         (rule.top_groups == rule.groups || (size >= 8 && (size & (size - 1)) == 0));
+}
+
+// A third of the instructions, each of which a lone warp has to wait for.
+__device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, int places) {
+  const int lane = threadIdx.x % 32, first = 8 * lane, real = rule.experts - first;
+  Batch score = Batch::read<1>(logits, token * rule.experts, first, rule.experts);
+  const Batch bias = Batch::read<1>(rule.logit_bias, 0, first, rule.experts);
+  const Batch selection_bias = Batch::read<1>(rule.selection_bias, 0, first, rule.experts);
+  float largest = -INFINITY, total = 0.f;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) largest = fmaxf(largest, score.value[i] += bias.value[i]);
+  if (rule.scoring == Scoring::kSoftmax) {
+    largest = value_of(__reduce_max_sync(~0u, key_of(largest)));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) total += score.value[i] = i < real ? __expf(score.value[i] - largest) : 0.f;
+    total = __fdividef(1.f, warp_sum(total));
+#pragma unroll
+    for (float& value : score.value) value *= total;
+  } else {
+#pragma unroll
+    for (float& value : score.value) value = __fdividef(1.f, 1.f + __expf(-value));
+  }
+  uint32_t keys[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    keys[i] = i < real ? key_of(score.value[i] + selection_bias.value[i]) : 0;
+    if (i < real) static_cast<float*>(memory)[first + i] = score.value[i];
+  }
+
+  if (rule.top_groups < rule.groups) {
+    const int lanes = rule.group_size / 8;
+    BestTwo two;
+#pragma unroll
+    for (uint32_t key : keys) two.add(key);
+    two.merge(lanes);
+    const uint32_t own = two.worth(rule);
+    int better = 0;
+#pragma unroll 8
+    for (int other = 0; other < rule.experts / 8; other += lanes) {
+      better += __shfl_sync(~0u, own, other) + (other + lanes <= lane) > own;
+    }
+#pragma unroll
+    for (uint32_t& key : keys) key = better < rule.top_groups ? key : 0;
+  }
+
+  int chosen = 0;
+#pragma unroll 1
+  for (int place = 0; place < places; ++place) {
+    const uint32_t best = max(max(max(keys[0], keys[1]), max(keys[2], keys[3])), max(max(keys[4], keys[5]), max(keys[6], keys[7])));
+    const uint32_t overall = __reduce_max_sync(~0u, best);
+    int index = 7;
+#pragma unroll
+    for (int i = 6; i >= 0; --i) index = keys[i] == best ? i : index;
+    const int winner = __reduce_min_sync(~0u, best == overall ? first + index : 256);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) keys[i] = winner - first == i ? 0 : keys[i];
+    if (lane == place) chosen = winner;
+  }
+  return chosen;
+}
+
+}  // namespace selection
+
+// `memory` is rule.selection_bytes() of shared memory. With `places` below top_k, only that many
+// experts are found, and the weights mean nothing.
+__device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, int places) {
+  using namespace selection;
+  const int lane = threadIdx.x % 32;
+  const float* scores = static_cast<float*>(memory);
+  Choice choice{fits_registers(rule) ? rank_in_registers(rule, logits, token, memory, places)
+                                     : rank_in_memory(rule, logits, token, memory, places)};
   if (places < rule.top_k) return choice;
 
   __syncwarp();

@@ -5,9 +5,10 @@
 
 namespace gmg {
 
-ExpertSchedule tile_geometry(const ExpertGemm& gemm, int tile_rows) {
+ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel, int group_rows) {
   using namespace expert_stage;
   const Weights& w = gemm.weights;
+  const int tile_rows = kernel.weight_rows;
   const bool transposed = w.format == WeightFormat::kTransposed;
   const int parts = gemm.activation.halves() ? 2 : 1, across = slices_across(tile_rows);
   const auto log2 = [](int value) { return std::countr_zero(static_cast<unsigned>(value)); };
@@ -43,6 +44,12 @@ ExpertSchedule tile_geometry(const ExpertGemm& gemm, int tile_rows) {
     s.scale_pitch = s.stage_k / values + 4;
     s.half_scale_offset = int64_t{tile.weight_row(0, tile_rows / 2)} * s.scales_of_row;
     s.scale_steps = steps(s.stage_k / values, s.scales_of_row);
+  }
+  s.group_rows = group_rows;
+  if (kernel.persistent) {
+    s.scale_pitch = persistent::scale_pitch(w.format, tile_rows);
+    s.x_start = persistent::x_start(w.format, tile_rows);
+    s.stage_bytes = persistent::bytes(w.format, tile_rows, group_rows);
   }
   return s;
 }

@@ -53,10 +53,12 @@ struct ExpertSchedule {
   Steps scale_steps;
 
   int x_start;  // in a stage
-  int lab;
+
+  // Of the persistent kernel, whose ring is the same for all groups.
+  int stages, stage_bytes, items_per_block;
 };
 
-// Fills in what follows from the tile's height.
-ExpertSchedule tile_geometry(const ExpertGemm& gemm, int tile_rows);
+// Fills in what follows from the kernel's tile, for groups of up to `group_rows` rows.
+ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel, int group_rows);
 
 }  // namespace gmg

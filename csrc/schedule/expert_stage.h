@@ -4,6 +4,8 @@
 // 32 down by the rest across, so a tile of fewer rows takes more of K at a time.
 #pragma once
 
+#include <algorithm>
+
 #include "core/math.h"
 #include "core/weights.h"
 
@@ -49,4 +51,32 @@ constexpr bool fits(WeightFormat format, int tile_rows, int tokens, int blocks) 
          budget(blocks);
 }
 
+// The persistent kernel's memory is a header, the ring, and a place of their own for the sums.
+namespace persistent {
+
+inline constexpr int kWeightBytes = kWarps * kSliceRows * kSliceBytes;
+inline constexpr int kHeaderBytes = 4096, kMostStages = 12;
+inline constexpr int kMostItems = 128;  // of one block
+inline constexpr int kWholeSm = 227 << 10;
+
+// An odd multiple of 16 bytes, which avoids bank conflicts, with room for an unaligned row's word.
+constexpr int scale_pitch(WeightFormat format, int tile_rows) {
+  const int values = values_per_scale(format);
+  return values ? round_up(slices_across(tile_rows) * slice_k(format) / values + 4, 16) | 16 : 0;
+}
+
+constexpr int x_start(WeightFormat format, int tile_rows) {
+  return kWeightBytes + (format == WeightFormat::kFp8 ? 128 : tile_rows * scale_pitch(format, tile_rows));
+}
+
+constexpr int bytes(WeightFormat format, int tile_rows, int tokens) {
+  return round_up(x_start(format, tile_rows) + slices_across(tile_rows) * tokens * slice_k(format) * 2, 1024);
+}
+
+constexpr int stages_in(int memory, WeightFormat format, int tile_rows, int tokens) {
+  const int sums = std::max(slices_across(tile_rows) * tokens * (tile_rows + 4) * 4, kSlackBytes);
+  return std::min((memory - kHeaderBytes - sums) / bytes(format, tile_rows, tokens), kMostStages);
+}
+
+}  // namespace persistent
 }  // namespace gmg::expert_stage
