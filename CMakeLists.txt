@@ -20,10 +20,11 @@ target_include_directories(_C SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR}
 target_compile_options(_C PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
 if(GMG_STRICT)
   target_compile_options(_C PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-Werror>
-    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error>)
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-local-memory-usage,--warning-as-error>)
   set_target_properties(_C PROPERTIES CUDA_COMPILER_LAUNCHER
                         "${Python_EXECUTABLE};${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.py")
 endif()

@@ -30,17 +30,21 @@ def dtype_of(kernel):
     return getattr(torch, kernel.name.split("_")[2])
 
 
-# Forcing has no effect on the CPU, so one kernel of each format stands for the others there.
-CASES = [
-    *(pytest.param(k, "cuda", marks=pytest.mark.gpu, id=k.name) for k in _C.expert_kernels()),
-    *(
-        pytest.param(kernel, "cpu", id=f"cpu_{format}")
-        for format, kernel in {format_of(k): k for k in _C.expert_kernels()}.items()
-    ),
-]
-pytestmark = pytest.mark.parametrize(("kernel", "device"), CASES)
+def on(kernels):
+    """Forcing has no effect on the CPU, so there one kernel of each format stands for the others."""
+    one_each = {format_of(kernel): kernel for kernel in kernels}
+    cases = [pytest.param(k, "cuda", marks=pytest.mark.gpu, id=k.name) for k in kernels]
+    cases += [pytest.param(k, "cpu", id=f"cpu_{format}") for format, k in one_each.items()]
+    return pytest.mark.parametrize(("kernel", "device"), cases)
 
 
+# The persistent kernels serve layers alone, and only where the weights' rows are aligned.
+every_kernel = on(_C.expert_kernels())
+portable_kernels = on([kernel for kernel in _C.expert_kernels() if not kernel.persistent])
+persistent_kernels = on([kernel for kernel in _C.expert_kernels() if kernel.persistent])
+
+
+@portable_kernels
 def test_edges_of_groups_n_and_k_fill_their_outputs_and_no_others(kernel, device):
     format, dtype, rows, most = (
         format_of(kernel),
@@ -64,9 +68,12 @@ def test_edges_of_groups_n_and_k_fill_their_outputs_and_no_others(kernel, device
             check_group_gemm(weight, counts, device, dtype, padded)
 
 
+@every_kernel
 def test_edges_of_the_layer_at_one_token_and_at_several(kernel, device):
     format, dtype = format_of(kernel), dtype_of(kernel)
     h, i = {"nvfp4": (272, 144), "mxfp4": (288, 160)}.get(format, (264, 135))
+    if kernel.persistent:
+        h, i = 288, 160
     plain = Layer.random(format, h, i, 3, device, dtype)
     options = {"activation": gmg.SwiGLU(1.5, 1.702, 1), "interleaved": True, "bias": dtype}
     biased = Layer.random(format, i, h, 3, device, dtype, **options)
@@ -79,6 +86,28 @@ def test_edges_of_the_layer_at_one_token_and_at_several(kernel, device):
             biased.check_moe(biased.hidden(tokens), biased.router(), routing)
 
 
+@persistent_kernels
+def test_edges_of_rings_scales_and_groups_in_the_persistent_kernels(kernel, device):
+    """H laps the ring. FP4's rows of scales are multiples of 16 bytes, then of 4, then odd."""
+    format, dtype, most = format_of(kernel), dtype_of(kernel), kernel.tokens
+    kinds = ["fp8", "fp8_channel", "fp8_tensor"] if format == "fp8" else [format] * 3
+    for kind, (h, i) in zip(kinds, [(8704, 512), (384, 128), (2912, 96)], strict=True):
+        layer = Layer.random(kind, h, i, 3, device, dtype, bias=torch.float32)
+        hidden, weights, ids = layer.inputs(3 * most, 1)
+        ids[: most - 1], ids[most - 1 : 2 * most], ids[2 * most :] = 0, 1, 2
+        with forced_kernel(kernel.name):
+            layer.check_experts(hidden, weights, ids)
+            layer.check_experts(hidden[:1], weights[:1], ids[:1])
+
+
+@persistent_kernels
+def test_a_block_that_takes_many_items_gets_each_right(kernel, device):
+    layer = Layer.random(format_of(kernel), 1056, 160, 40, device, dtype_of(kernel))
+    with forced_kernel(kernel.name):
+        layer.check_experts(*layer.inputs(400 if device == "cuda" else 4, 6))
+
+
+@portable_kernels
 def test_a_block_that_takes_several_tiles_gets_each_right(kernel, device):
     """Short rows and many of them, so that the planner gives a block a run of tiles."""
     format, dtype = format_of(kernel), dtype_of(kernel)
@@ -103,6 +132,7 @@ def ones(format, n, k, dtype, device):
     return gmg.Nvfp4Weight.from_checkpoint(codes, scale, torch.ones(1)).to(device)
 
 
+@every_kernel
 def test_gate_and_up_of_20_with_a_limit_of_10_give_100(kernel, device):
     dtype = dtype_of(kernel)
     w13, w2 = (ones(format_of(kernel), n, 32, dtype, device) for n in (64, 32))

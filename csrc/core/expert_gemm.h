@@ -92,8 +92,8 @@ struct ExpertKernel {
   bool persistent;  // Hopper's kernel, which serves layers with aligned weights
   void (*launch)(const ExpertGemm&, const ExpertSchedule&, const Stream&);
 
-  // Only the kernels for the fewest rows carry the code of kRouteToken and kSumToken.
-  bool takes_one_token() const { return tokens == 8; }
+  // Of the portable kernels, only those for the fewest rows carry the code of kRouteToken and kSumToken.
+  bool takes_one_token() const { return persistent || tokens == 8; }
 };
 
 }  // namespace gmg

@@ -41,8 +41,7 @@ double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const 
   const double stages = std::ceil(k / stage_k), tiles = std::ceil(n / kernel.weight_rows);
   const double padding = stages * stage_k * tiles * kernel.weight_rows / (k * n);
   const double busy = std::max(load.busy_experts(), 1.), mean_rows = load.rows / busy;
-  const double likely_most = std::min<double>(load.most_rows, 2 * mean_rows + 4);
-  const double passes = std::max(1., 0.5 + 0.5 * likely_most / kernel.tokens);
+  const double passes = std::max(1., 0.5 + 0.5 * load.likely_most() / kernel.tokens);
   const double x_traffic = std::min<double>(mean_rows, kernel.tokens) * 16 / (kernel.weight_rows * bits_of(w.format));
   const double waves = busy * std::ceil(mean_rows / kernel.tokens) * tiles / gpu.sms;
   const double idle_sms = waves < 1 ? 1 / waves : 1 + 0.5 * (std::ceil(waves) / waves - 1);
@@ -58,6 +57,10 @@ double RowLoad::busy_experts() const {
                   std::min<double>(experts, double(rows) / std::max(most_rows, 1)));
 }
 
+int RowLoad::likely_most() const {
+  return std::min<double>(most_rows, std::ceil(2 * rows / std::max(busy_experts(), 1.) + 3));
+}
+
 int64_t RowLoad::most_groups(int group_rows) const {
   const int64_t busy = std::min<int64_t>(experts, rows);
   return busy + (rows - busy) / group_rows;
@@ -69,34 +72,44 @@ const ExpertKernel& select_expert_kernel(const ExpertGemm& gemm, const RowLoad& 
       [&](const ExpertKernel& kernel) { return estimated_cost(kernel, gemm, load, gpu); });
 }
 
-void launch_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
-                        int group_rows, int groups, const Stream& stream) {
-  using namespace expert_stage;
-  const Weights& w = gemm.weights;
+ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
+                                    int group_rows, int groups, const Gpu& gpu) {
   ExpertSchedule s = tile_geometry(gemm, kernel, group_rows);
-  const int sms = stream.gpu.sms, tiles = ceil_div(s.tile.part_rows, s.tile.span);
-  s.groups = groups;
+  s.groups = groups, s.first_wave = 2 * gpu.sms, s.shared_bytes = expert_stage::budget(2);
+  s.stages = std::min(s.stages, lab("ST", gemm, 6));
 
   // A run of tiles should be long enough to be worth starting, and short enough to even out the SMs.
-  const double tile_bytes = std::max(kernel.weight_rows * row_bytes(w), 1.);
+  const int tiles = ceil_div(s.tile.part_rows, s.tile.span);
+  const double tile_bytes = std::max(kernel.weight_rows * row_bytes(gemm.weights), 1.);
   const double all_tiles = std::max(load.busy_experts(), double(load.rows) / group_rows) * tiles;
-  int run = static_cast<int>(std::min(all_tiles / (2 * sms), 1024. * lab("KB", gemm, kernel.persistent ? 64 : 128) / tile_bytes) + 0.5);
+  const double run_bytes = 1024. * lab("KB", gemm, kernel.persistent ? 64 : 128);
+  int run = static_cast<int>(std::min(all_tiles / (2 * gpu.sms), run_bytes / tile_bytes) + 0.5);
+  const auto run_for = [&](int items) { return ceil_div(tiles, std::max(items / groups, 1)); };
   if (kernel.persistent) {
-    // One token's groups are all real, so each SM can have exactly one run.
-    const int runs = gemm.source == RowSource::kTable ? persistent::kMostItems * sms : sms;
-    run = std::max(gemm.source == RowSource::kTable ? run : 1, ceil_div(tiles, std::max(runs / groups, 1)));
-    // The down projection starts beside the first GEMM, which takes over half of the memory so that
-    // two of its own blocks never share an SM.
-    const int half = (gemm.activation.kind == Activation::Kind::kNone ? 112 : 114) << 10;
-    const bool shares_sm = kernel.takes_one_token() && persistent::stages_in(112 << 10, w.format, kernel.weight_rows, group_rows) >= lab("SHARE", gemm, 4);
-    s.shared_bytes = shares_sm ? half : persistent::kWholeSm;
-    s.stages = std::min(lab("ST", gemm, 8), persistent::stages_in(s.shared_bytes, w.format, kernel.weight_rows, group_rows));
-  } else {
-    s.shared_bytes = budget(2), s.first_wave = 2 * sms;
+    // One token's groups are known in number, so each SM can have exactly one run.
+    run = gemm.source == RowSource::kTable ? std::max(run, run_for(expert_stage::persistent::kMostItems * gpu.sms)) : run_for(gpu.sms);
   }
   s.row_blocks = Divisor(ceil_div(tiles, std::clamp(run, 1, tiles)));
   s.tiles_per_block = ceil_div(tiles, s.row_blocks.value);
-  kernel.launch(gemm, s, stream);
+  return s;
+}
+
+NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& s) {
+  const Weights& w = gemm.weights;
+  NextWeights next{};
+  if (w.format == WeightFormat::kTransposed || w.line_stride != row_bytes(w) || !s.aligned || w.k == 0) return next;
+  // About what memory delivers to an SM between two kernels.
+  const int64_t kBytes = 1024 * lab("PF", gemm, 64);
+  if (!kBytes) return next;
+  const int64_t run = s.tiles_per_block * s.tile.rows, rows = std::min<int64_t>(run, ceil_div(kBytes, w.line_stride));
+  const auto buffer = [&](const uint8_t* data, int64_t expert_stride, int64_t row) {
+    return NextWeights::Buffer{data, expert_stride, w.n * row, run * row, std::min(round_up(rows * row, 16), kBytes)};
+  };
+  next.values = buffer(w.data, w.expert_stride, w.line_stride);
+  const int64_t scales = int64_t{w.n} * s.scales_of_row;
+  if (scales > 0 && (scales | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0) next.scales = buffer(w.scale, scales, s.scales_of_row);
+  next.row_blocks = s.row_blocks;
+  return next;
 }
 
 ExpertGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,
@@ -148,7 +161,7 @@ void run_group_gemm(const ExpertGemm& gemm, const Stream& stream) {
   // The rows past the last expert's count as one more expert's.
   const int groups = padded ? experts * ceil_div(gemm.rows, group_rows)
                             : RowLoad{load.rows, experts + 1, gemm.rows}.most_groups(group_rows);
-  launch_expert_gemm(kernel, gemm, load, group_rows, groups, stream);
+  kernel.launch(gemm, schedule_expert_gemm(kernel, gemm, load, group_rows, groups, stream.gpu), stream);
 }
 
 }  // namespace gmg

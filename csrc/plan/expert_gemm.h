@@ -11,10 +11,11 @@ namespace gmg {
 struct RowLoad {
   int64_t rows;  // in all
   int experts;
-  int most_rows;  // that one expert is likely to have at the most
+  int most_rows;  // that one expert can have, unless a token names it twice
 
   // If rows fall on experts at random.
   double busy_experts() const;
+  int likely_most() const;
   // No routing makes more groups of up to `group_rows` rows.
   int64_t most_groups(int group_rows) const;
 };
@@ -23,8 +24,9 @@ const ExpertKernel& select_expert_kernel(const ExpertGemm& gemm, const RowLoad& 
                                          const Gpu& gpu);
 
 // `groups` is the most that there can be, each of up to `group_rows` rows.
-void launch_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
-                        int group_rows, int groups, const Stream& stream);
+ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
+                                    int group_rows, int groups, const Gpu& gpu);
+NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& schedule);
 
 ExpertGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,
                                const std::optional<Tensor>& expert_counts, const Tensor& out);

@@ -200,29 +200,33 @@ void run_layer(const LayerProblem& problem, const Stream& stream) {
   const RowLoad load{slots, up.weights.experts, tokens};
   const ExpertKernel &up_kernel = select_expert_kernel(up, load, stream.gpu),
                      &down_kernel = select_expert_kernel(down, load, stream.gpu);
-  const int group_rows = std::min({up_kernel.tokens, down_kernel.tokens, tokens});
+  const int group_rows = std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_most() + 1, 8)});
   const bool has_up = up.weights.n > 0;
   const bool one_token =
       tokens == 1 && has_up && up_kernel.takes_one_token() && down_kernel.takes_one_token();
   const int groups = one_token ? slots : std::max<int>(load.most_groups(group_rows), 1);
 
+  const bool routes = problem.router.experts > 0;
+  up.source = one_token ? RowSource::kRouteToken : RowSource::kTable;
+  down.source = one_token ? RowSource::kSumToken : RowSource::kTable;
   // The first kernel waits for the caller's as usual, so the later ones may read its inputs early.
+  up.start = routes || !one_token ? Start::kEarly : Start::kInOrder;
+  down.start = has_up ? Start::kEarlyKnowingRows : Start::kEarly;
+  const ExpertSchedule down_schedule = schedule_expert_gemm(down_kernel, down, load, group_rows, groups, stream.gpu);
+
   if (problem.rounded_x) {
     round_input(up, problem.rounded_x, tokens, stream);
     up.x = static_cast<uint8_t*>(problem.rounded_x);
   }
-  const bool routes = problem.router.experts > 0;
   if (routes) run_router(problem.router, stream);
   if (!one_token) launch_grouping(up.slots, up.table, group_rows, groups, routes, stream);
-
-  up.source = one_token ? RowSource::kRouteToken : RowSource::kTable;
-  up.start = routes || !one_token ? Start::kEarly : Start::kInOrder;
-  if (has_up) launch_expert_gemm(up_kernel, up, load, group_rows, groups, stream);
+  if (has_up) {
+    ExpertSchedule up_schedule = schedule_expert_gemm(up_kernel, up, load, group_rows, groups, stream.gpu);
+    up_schedule.next = first_reads(down, down_schedule);
+    up_kernel.launch(up, up_schedule, stream);
+  }
   if (problem.rounds_intermediate) round_input(down, up.out.data, slots, stream);
-
-  down.source = one_token ? RowSource::kSumToken : RowSource::kTable;
-  down.start = has_up ? Start::kEarlyKnowingRows : Start::kEarly;
-  launch_expert_gemm(down_kernel, down, load, group_rows, groups, stream);
+  down_kernel.launch(down, down_schedule, stream);
   if (!one_token) launch_combine(down, problem.out, stream);
 }
 

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(expert_stage::kThreads, 2)
 
   const bool x_pending =
       p.start == ExpertGemm::Start::kEarlyKnowingRows && blockIdx.x < schedule.first_wave;
-  const WorkFinder work_finder(p, schedule, blockIdx.x);
+  const WorkFinder work_finder(p, schedule, schedule.row_blocks, blockIdx.x);
   if (!x_pending) wait_for_previous_kernel();
   const Work work = work_finder.find<TokenTiles == 1>(finder, memory);
   allow_next_kernel();

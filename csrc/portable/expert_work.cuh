@@ -30,23 +30,25 @@ struct GroupRows {
   }
 };
 
-// By a whole block: routes the layer's one token, as far as the place `last`. The grid's last block,
-// which works on the last place, also fills the table, before it lets the down projection start.
-__device__ __forceinline__ void route_one_token(const ExpertGemm& p, int last, Choice* choices, void* memory) {
-  const int top_k = p.slots.rule.top_k, thread = threadIdx.x;
-  const bool fills_table = blockIdx.x == gridDim.x - 1;
-  if (thread < 32) {
-    const Choice choice = choices[thread] = route_token(p.slots, 0, memory, p.weight_on_input || fills_table ? top_k : last + 1);
-    if (fills_table && thread < top_k) {
-      p.table.expert[thread] = choice.expert, p.table.weight[thread] = choice.weight;
-      __threadfence();
-    }
-  } else if (fills_table) {
-    for (int i = thread - 32; i < ceil_div(p.weights.k, expert_stage::kSliceRows); i += blockDim.x - 32) {
-      p.table.arrivals[i] = 0;
-    }
-  }
+// With kRouteToken, every block routes the layer's one token, and one of them fills the table.
+__device__ __forceinline__ bool fills_table(const ExpertGemm& p) {
+  return p.source == RowSource::kRouteToken && blockIdx.x == 0;
+}
+
+// By a whole block.
+__device__ __forceinline__ void route_one_token(const ExpertGemm& p, Choice* choices, void* memory) {
+  if (threadIdx.x < 32) choices[threadIdx.x] = route_token(p.slots, 0, memory, p.weight_on_input || fills_table(p));
   __syncthreads();
+}
+
+// By one warp, before any thread of its block lets the down projection start.
+__device__ __forceinline__ void fill_table(const ExpertGemm& p, const Choice* choices) {
+  const int lane = threadIdx.x % 32;
+  if (lane < p.slots.rule.top_k) p.table.expert[lane] = choices[lane].expert, p.table.weight[lane] = choices[lane].weight;
+#pragma unroll 1
+  for (int i = lane; i < ceil_div(p.weights.k, expert_stage::kSliceRows); i += 32) p.table.arrivals[i] = 0;
+  __threadfence();
+  __syncwarp();
 }
 
 class WorkFinder {
@@ -59,14 +61,18 @@ class WorkFinder {
   };
 
   // `index` counts row blocks within groups.
-  __device__ __forceinline__ WorkFinder(const ExpertGemm& p, const ExpertSchedule& schedule, unsigned index)
-      : p(p), schedule(schedule), group(schedule.row_blocks.divide(index)), row_block(index - group * schedule.row_blocks.value) {}
+  __device__ __forceinline__ WorkFinder(const ExpertGemm& p, const ExpertSchedule& schedule, const Divisor& row_blocks, unsigned index)
+      : p(p), schedule(schedule), row_blocks(row_blocks), group(row_blocks.divide(index)), row_block(index - group * row_blocks.value) {}
 
   // By the whole block. `memory` is the ring's, which is not yet in use.
   template <bool TakesOneToken>
   __device__ __forceinline__ Work find(Shared& shared, void* memory) const {
     if constexpr (TakesOneToken) {
-      if (p.source == RowSource::kRouteToken) route_one_token(p, group, shared.choices, memory);
+      if (p.source == RowSource::kRouteToken) route_one_token(p, shared.choices, memory);
+      if (fills_table(p)) {
+        if (threadIdx.x < 32) fill_table(p, shared.choices);
+        __syncthreads();
+      }
       if (p.source >= RowSource::kRouteToken) return find_in_layer(shared.choices);
     }
     if (p.source == RowSource::kTable) return in_table();
@@ -91,7 +97,7 @@ class WorkFinder {
     const int size = schedule.group_rows;
     if (of.rows <= size) return {of.expert, row_block, of.first, of.rows};
     const unsigned groups = ceil_div(of.rows, size),
-                   turn = of.index * schedule.row_blocks.value + row_block;
+                   turn = of.index * row_blocks.value + row_block;
     const int done = turn % groups * size;
     return {of.expert, static_cast<int>(turn / groups), of.first + done, min(size, of.rows - done)};
   }
@@ -149,6 +155,7 @@ class WorkFinder {
 
   const ExpertGemm& p;
   const ExpertSchedule& schedule;
+  const Divisor& row_blocks;
   const int group, row_block;
 };
 

@@ -14,14 +14,14 @@ constexpr int kMostSelectionBytes = 80 << 10;
 
 // A warp for each token.
 __global__ void __launch_bounds__(32 * kSelectWarps) select_tokens(const SelectProblem p) {
-  extern __shared__ uint32_t memory[];
+  extern __shared__ __align__(16) uint32_t memory[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, top_k = p.rule.top_k;
   const int64_t token = blockIdx.x * kSelectWarps + warp;
   allow_next_kernel();
   wait_for_previous_kernel();
   if (token >= p.tokens) return;
   const Choice choice =
-      select_experts(p.rule, p.logits, token, memory + warp * p.rule.selection_bytes() / 4, top_k);
+      select_experts(p.rule, p.logits, token, memory + warp * p.rule.selection_bytes() / 4);
   if (lane >= top_k) return;
   p.ids[token * top_k + lane] = choice.expert;
   p.weights[token * top_k + lane] = choice.weight;
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(32 * kSelectWarps) select_tokens(const SelectP
 __global__ void __launch_bounds__(kMostGroupThreads)
     group_slots(const SlotSource source, const SlotTable table, Divisor group_rows, int groups) {
   __shared__ int rows_so_far, groups_so_far;
-  extern __shared__ uint32_t memory[];
+  extern __shared__ __align__(16) uint32_t memory[];
   const int experts = source.local_experts, top_k = source.rule.top_k;
   const int thread = threadIdx.x, threads = blockDim.x, slots = source.tokens * top_k;
   uint32_t* counts = memory;
@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(kMostGroupThreads)
     for (int slot = thread; slot < slots; slot += threads)
       record(slot, given_choice(source, slot));
   } else if (const int token = thread / 32; token < source.tokens) {
-    void* own = memory + experts + token * source.rule.selection_bytes() / 4;
-    const Choice choice = route_token(source, token, own, top_k);
+    void* own = memory + round_up(experts, 4) + token * source.rule.selection_bytes() / 4;
+    const Choice choice = route_token(source, token, own);
     first_slot = token * top_k + thread % 32;
     if (thread % 32 < top_k) record(first_slot, choice);
   }
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(kMostGroupThreads)
   for (int e = thread; e < experts; e += threads) {
     const int rows = counts[e], own_groups = group_rows.divide(rows + group_rows.value - 1);
     if (rows == 0) continue;
-    const int first = counts[e] = atomicAdd(&rows_so_far, rows);
-    Group* own = table.groups + atomicAdd(&groups_so_far, own_groups);
+    const int first = counts[e] = shared_add(&rows_so_far, rows);
+    Group* own = table.groups + shared_add(&groups_so_far, own_groups);
 #pragma unroll 1
     for (int index = 0; index < own_groups; ++index) own[index] = {e, first, rows, index};
   }
@@ -113,7 +113,7 @@ void launch_grouping(const SlotSource& given, const SlotTable& table, int group_
   launch<group_slots>(stream,
                       {.blocks = 1,
                        .threads = threads,
-                       .shared_bytes = 4 * slots.local_experts + selection,
+                       .shared_bytes = 4 * round_up(slots.local_experts, 4) + selection,
                        .early = early},
                       slots, table, Divisor(group_rows), groups);
 }

@@ -7,6 +7,7 @@
 #include "core/routing.h"
 #include "device/array.cuh"
 #include "device/bits.cuh"
+#include "device/sync.cuh"
 
 namespace gmg {
 
@@ -166,7 +167,7 @@ __device__ __forceinline__ void drop_groups(const RoutingRule& rule, uint32_t* k
 
 // Both ways to rank leave the scores at the start of `memory`, and give lane j the j-th best expert.
 // This one takes any rule.
-__device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, int places) {
+__device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Array& logits, int64_t token, void* memory) {
   const int lane = threadIdx.x % 32, padded = round_up(rule.experts, 32);
   float* scores = static_cast<float*>(memory);
   uint32_t* keys = static_cast<uint32_t*>(memory) + padded;
@@ -175,7 +176,7 @@ __device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Arr
 
   int chosen = 0;
 #pragma unroll 1
-  for (int place = 0; place < places; ++place) {
+  for (int place = 0; place < rule.top_k; ++place) {
     uint32_t best = 0, expert = 0;
 #pragma unroll 4
     for (int e = lane; e < padded; e += 32) {
@@ -196,8 +197,59 @@ __device__ __forceinline__ bool fits_registers(const RoutingRule& rule) {
          (rule.top_groups == rule.groups || (size >= 8 && (size & (size - 1)) == 0));
 }
 
-// A third of the instructions, each of which a lone warp has to wait for.
-__device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, int places) {
+struct RankingMemory {
+  float scores[256];
+  uint4 lane_best[8];
+  uint64_t candidates[256];
+  int order[kMostTopK], count;
+};
+static_assert(sizeof(RankingMemory) <= RoutingRule::kLeastSelectionBytes);
+
+// Gives lane j the expert with the j-th largest key, without taking `top_k` rounds. The top_k-th
+// largest of the lanes' maxima is a bound that every winner reaches and few other keys do, and those
+// few are ranked by counting.
+__device__ __forceinline__ int best_keys(const uint32_t (&keys)[8], int top_k, RankingMemory& memory) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t best = max(max(max(keys[0], keys[1]), max(keys[2], keys[3])), max(max(keys[4], keys[5]), max(keys[6], keys[7])));
+  reinterpret_cast<uint32_t*>(memory.lane_best)[lane] = best;
+  if (lane == 0) memory.count = 0;
+  __syncwarp();
+  uint4 better{};
+#pragma unroll
+  for (const uint4 others : memory.lane_best) {
+    better.x += others.x > best, better.y += others.y > best, better.z += others.z > best, better.w += others.w > best;
+  }
+  const bool leads = (better.x + better.y) + (better.z + better.w) < top_k;
+  const uint32_t bound = max(__reduce_min_sync(~0u, leads ? best : ~0u), 1u);
+
+  int own = 0;
+#pragma unroll
+  for (uint32_t key : keys) own += key >= bound;
+  uint64_t* next = memory.candidates + shared_add(&memory.count, own);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    // The low word breaks ties in favour of the lower id.
+    if (keys[i] >= bound) *next++ = uint64_t{keys[i]} << 32 | uint32_t(~(8 * lane + i));
+  }
+  __syncwarp();
+  const int count = memory.count;
+#pragma unroll 1
+  for (int index = lane; index < count; index += 32) {
+    const uint64_t candidate = memory.candidates[index];
+    int rank = 0;
+#pragma unroll 1
+    for (int first = 0; first < count; first += 16) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) rank += (first + i < count) & (memory.candidates[first + i] > candidate);
+    }
+    if (rank < top_k) memory.order[rank] = ~static_cast<uint32_t>(candidate);
+  }
+  __syncwarp();
+  return lane < top_k ? memory.order[lane] : 0;
+}
+
+// Several times faster: a lone warp waits for each instruction that depends on the one before.
+__device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const Array& logits, int64_t token, void* memory) {
   const int lane = threadIdx.x % 32, first = 8 * lane, real = rule.experts - first;
   Batch score = Batch::read<1>(logits, token * rule.experts, first, rule.experts);
   const Batch bias = Batch::read<1>(rule.logit_bias, 0, first, rule.experts);
@@ -239,37 +291,23 @@ __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const 
     for (uint32_t& key : keys) key = better < rule.top_groups ? key : 0;
   }
 
-  int chosen = 0;
-#pragma unroll 1
-  for (int place = 0; place < places; ++place) {
-    const uint32_t best = max(max(max(keys[0], keys[1]), max(keys[2], keys[3])), max(max(keys[4], keys[5]), max(keys[6], keys[7])));
-    const uint32_t overall = __reduce_max_sync(~0u, best);
-    int index = 7;
-#pragma unroll
-    for (int i = 6; i >= 0; --i) index = keys[i] == best ? i : index;
-    const int winner = __reduce_min_sync(~0u, best == overall ? first + index : 256);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) keys[i] = winner - first == i ? 0 : keys[i];
-    if (lane == place) chosen = winner;
-  }
-  return chosen;
+  return best_keys(keys, rule.top_k, *static_cast<RankingMemory*>(memory));
 }
 
 }  // namespace selection
 
-// `memory` is rule.selection_bytes() of shared memory. With `places` below top_k, only that many
-// experts are found, and the weights mean nothing.
-__device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, int places) {
+// `memory` is rule.selection_bytes() of shared memory. The weights are worked out if `weighted`.
+__device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, bool weighted = true) {
   using namespace selection;
   const int lane = threadIdx.x % 32;
   const float* scores = static_cast<float*>(memory);
-  Choice choice{fits_registers(rule) ? rank_in_registers(rule, logits, token, memory, places)
-                                     : rank_in_memory(rule, logits, token, memory, places)};
-  if (places < rule.top_k) return choice;
+  Choice choice{fits_registers(rule) ? rank_in_registers(rule, logits, token, memory)
+                                     : rank_in_memory(rule, logits, token, memory)};
+  if (!weighted) return choice;
 
   __syncwarp();
-  choice.weight = lane < places ? scores[choice.expert] : 0.f;
-  if (rule.renormalize) choice.weight /= warp_sum(choice.weight) + 1e-20f;
+  choice.weight = lane < rule.top_k ? scores[choice.expert] : 0.f;
+  if (rule.renormalize) choice.weight = __fdividef(choice.weight, warp_sum(choice.weight) + 1e-20f);
   choice.weight *= rule.scale * read_float_or(rule.expert_scale, choice.expert, 1.f);
   return choice;
 }
@@ -289,11 +327,11 @@ __device__ __forceinline__ Choice given_choice(const SlotSource& slots, int slot
 
 // One token's places, with local experts, from whichever source the layer has.
 __device__ __forceinline__ Choice route_token(const SlotSource& slots, int token, void* memory,
-                                              int places) {
+                                              bool weighted = true) {
   const int lane = threadIdx.x % 32, top_k = slots.rule.top_k;
   if (!slots.logits) return lane < top_k ? given_choice(slots, token * top_k + lane) : Choice{};
   const Array logits(const_cast<float*>(slots.logits), DType::kFloat32);
-  Choice choice = select_experts(slots.rule, logits, token, memory, places);
+  Choice choice = select_experts(slots.rule, logits, token, memory, weighted);
   choice.expert = local_expert(slots, choice.expert);
   return choice;
 }

@@ -50,6 +50,11 @@ ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel,
     s.scale_pitch = persistent::scale_pitch(w.format, tile_rows);
     s.x_start = persistent::x_start(w.format, tile_rows);
     s.stage_bytes = persistent::bytes(w.format, tile_rows, group_rows);
+    s.sums_bytes = persistent::sums_bytes(tile_rows, group_rows);
+    // Past the ring lie the sums, what loads of x may overrun by, and selection's memory.
+    const int selection = gemm.source == RowSource::kRouteToken ? gemm.slots.rule.selection_bytes() : 0;
+    const int room = persistent::kSharedBytes - persistent::kHeaderBytes - std::max({2 * s.sums_bytes, kSlackBytes, selection});
+    s.stages = std::min(room / s.stage_bytes, persistent::kMostStages);
   }
   return s;
 }

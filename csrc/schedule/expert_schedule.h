@@ -30,6 +30,16 @@ struct Steps {
   int64_t stage, tile;
 };
 
+// What a block of the next GEMM will read first. The layer's first GEMM brings that into L2 as it ends,
+// so that memory does not idle between the two.
+struct NextWeights {
+  struct Buffer {
+    const uint8_t* data = nullptr;
+    int64_t expert_stride, expert_bytes, run_bytes, most_bytes;
+  } values, scales;
+  Divisor row_blocks;
+};
+
 struct ExpertSchedule {
   // Groups and row blocks multiply to the grid's size.
   int group_rows, groups, tiles_per_block;
@@ -55,7 +65,8 @@ struct ExpertSchedule {
   int x_start;  // in a stage
 
   // Of the persistent kernel, whose ring is the same for all groups.
-  int stages, stage_bytes, items_per_block;
+  int stages, stage_bytes, sums_bytes, items_per_block;
+  NextWeights next;
 };
 
 // Fills in what follows from the kernel's tile, for groups of up to `group_rows` rows.

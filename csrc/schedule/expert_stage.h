@@ -55,9 +55,9 @@ constexpr bool fits(WeightFormat format, int tile_rows, int tokens, int blocks) 
 namespace persistent {
 
 inline constexpr int kWeightBytes = kWarps * kSliceRows * kSliceBytes;
-inline constexpr int kHeaderBytes = 4096, kMostStages = 12;
+inline constexpr int kHeaderBytes = 5120, kMostStages = 8;
 inline constexpr int kMostItems = 128;  // of one block
-inline constexpr int kWholeSm = 227 << 10;
+inline constexpr int kSharedBytes = 227 << 10, kMostXBytes = 16 << 10;
 
 // An odd multiple of 16 bytes, which avoids bank conflicts, with room for an unaligned row's word.
 constexpr int scale_pitch(WeightFormat format, int tile_rows) {
@@ -73,9 +73,11 @@ constexpr int bytes(WeightFormat format, int tile_rows, int tokens) {
   return round_up(x_start(format, tile_rows) + slices_across(tile_rows) * tokens * slice_k(format) * 2, 1024);
 }
 
-constexpr int stages_in(int memory, WeightFormat format, int tile_rows, int tokens) {
-  const int sums = std::max(slices_across(tile_rows) * tokens * (tile_rows + 4) * 4, kSlackBytes);
-  return std::min((memory - kHeaderBytes - sums) / bytes(format, tile_rows, tokens), kMostStages);
+// There are two such places.
+constexpr int sums_bytes(int tile_rows, int tokens) { return slices_across(tile_rows) * tokens * (tile_rows + 4) * 4; }
+
+constexpr int most_tokens(WeightFormat format, int tile_rows) {
+  return std::min(32, kMostXBytes / (slices_across(tile_rows) * slice_k(format) * 2));
 }
 
 }  // namespace persistent

@@ -5,13 +5,18 @@
 // an item of work is one group by a run of tiles. The warps have four roles:
 //
 //   8 multipliers   take a slice of each stage, and hand over their sums at the end of a tile
-//   4 finishers     add those up, apply the epilogue and store
+//   8 finishers     add those up, apply the epilogue and store; two teams take tiles in turn
+//   4 gatherers     fetch the group's rows of x
 //   2 loaders       fetch weights by TMA, and their scales
-//   2 gatherers     fetch the group's rows of x
 //
-// In the down projection only gatherers and finishers wait for the previous kernel, so the ring is
-// full of weights by the time that it ends.
+// A lone warp issues an instruction every six clocks or so, and a stage lasts about 1,250. That is
+// why the helpers are so many.
+//
+// In the down projection only gatherers and finishers wait for the previous kernel, so the ring
+// fills with weights meanwhile.
 #pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
 
 #include <bit>
 
@@ -31,20 +36,23 @@ struct LayerGemmParams {
   CUtensorMap weights;
 };
 
-template <class Format, class T, int TokenTiles>
+inline constexpr int kLayerThreads = 768;
+
+template <class Format, class T>
 struct LayerGemm {
   static constexpr WeightFormat kFormat = Format::kFormat;
   static constexpr int kSliceK = expert_stage::slice_k(kFormat), kPerScale = values_per_scale(kFormat);
   static constexpr int kWeightBytes = expert_stage::persistent::kWeightBytes;
   static constexpr int kMostStages = expert_stage::persistent::kMostStages;
-  static constexpr int kThreads = 512, kFinishers = 128, kGatherers = 64;
+  static constexpr int kTeam = 128, kTokenTiles = 4;
   static constexpr bool kHasScales = kFormat != WeightFormat::kDense;
 
   struct Header {
-    Barrier full[kMostStages], empty[kMostStages], sums_full, sums_empty;
+    Barrier full[kMostStages], empty[kMostStages], sums_full[2], sums_empty[2];
     Work items[expert_stage::persistent::kMostItems];
     Choice choices[kMostTopK];
-    GroupRows rows;
+    GroupRows rows[2];
+    Work next;  // this block's first item in the next GEMM
   };
   static_assert(sizeof(Header) <= expert_stage::persistent::kHeaderBytes);
 
@@ -68,7 +76,7 @@ struct LayerGemm {
   __device__ uint32_t address(const Position& at) const {
     return cute::cast_smem_ptr_to_uint(ring) + at.stage * s.stage_bytes;
   }
-  __device__ float* sums() const { return reinterpret_cast<float*>(ring + s.stages * s.stage_bytes); }
+  __device__ float* sums(int team) const { return reinterpret_cast<float*>(ring + s.stages * s.stage_bytes + team * s.sums_bytes); }
 
   // Calls visit(work, begin, end) with each item's rows of the weights, empty items included.
   template <class Visit>
@@ -118,6 +126,17 @@ struct LayerGemm {
         }
       });
     });
+    if (s.next.values.data && header.next.count > 0 && cute::elect_one_sync()) {
+      prefetch_run(s.next.scales);
+      prefetch_run(s.next.values);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch_run(const NextWeights::Buffer& buffer) const {
+    if (!buffer.data) return;
+    const int64_t start = header.next.row_block * buffer.run_bytes;
+    const int bytes = min(buffer.most_bytes, buffer.expert_bytes - start);
+    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(buffer.data + header.next.expert * buffer.expert_stride + start, bytes);
   }
 
   // FP4's scales lie as [tile row][scale_pitch]. `Bytes` at a time; 0 stands for rows that start at
@@ -179,25 +198,33 @@ struct LayerGemm {
     return p.source == RowSource::kTable ? __ldcg(p.table.sorted + work.first + index) : work.first;
   }
 
-  // x lies as [slice across][token][the slice's share of K]. Lane t knows token t's row. A warp's 32
-  // chunks belong to one token or, where a token has fewer, to several.
+  // x lies as [slice across][token][the slice's share of K]. A thread takes the same chunk of every
+  // few tokens. Two such steps are a multiple of the format's swizzle period.
   __device__ __forceinline__ void gather() const {
-    constexpr int kChunks = kSliceK / 8;
+    constexpr int kChunks = kSliceK / 8, kCopies = expert_stage::persistent::kMostXBytes / 16 / kTeam;
     const int log_chunks = std::countr_zero(unsigned{kChunks}) + tile.log_across;
+    const uint32_t thread = threadIdx.x % kTeam, chunk = thread & ((1 << log_chunks) - 1);
+    const auto token = [&](int copy) -> int { return (thread + copy * kTeam) >> log_chunks; };
+    const uint32_t start = s.x_start + chunk / kChunks * s.group_rows * (2 * kSliceK);
+    const uint32_t to[2] = {kept(start + Format::x_offset(token(0), chunk % kChunks)), kept(start + Format::x_offset(token(1), chunk % kChunks))};
+    const uint32_t step = (2 * kTeam >> log_chunks) * (2 * kSliceK);
     Position at;
     for_each_item([&](const Work& work, int begin, int end) {
       const int count = work.count;
       const uint32_t row = lane_id() < count ? p.slots_per_x_row.divide(slot_of(work, lane_id())) : 0;
+      const uint8_t* from[kCopies];
+      int copies = 0;
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        from[i] = p.x + 16 * chunk + uint64_t{__shfl_sync(~0u, row, token(i))} * uint32_t(2 * w.k);
+        copies += token(i) < count;
+      }
       wait_for_previous_kernel();
-      for_each_stage(work, begin, end, at, [&](int, int k) {
-        const uint32_t to = address(at) + s.x_start;
-#pragma unroll 2
-        for (int first = threadIdx.x % kGatherers / 32 * 32; first < count << log_chunks; first += kGatherers) {
-          const uint32_t index = first + lane_id(), token = index >> log_chunks, chunk = index & ((1 << log_chunks) - 1);
-          const uint32_t own_k = k + 8 * chunk, own_row = __shfl_sync(~0u, row, token);
-          if (token >= count) continue;
-          copy16(to + chunk / kChunks * s.group_rows * (2 * kSliceK) + Format::x_offset(token, chunk % kChunks),
-                 p.x + 2 * own_k + uint64_t{own_row} * uint32_t(2 * w.k), own_k < w.k);
+      for_each_stage(work, begin, end, at, [&](int, uint32_t k) {
+        const bool real = k + 8 * chunk < w.k;
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          if (i < copies) copy16(address(at) + to[i % 2] + i / 2 * step, from[i] + 2 * k, real);
         }
         arrive_after_copies(raw(header.full[at.stage]));
       });
@@ -230,15 +257,15 @@ struct LayerGemm {
     const int down = warp & (tile.rows / 32 - 1), across = warp >> (tile.log_rows - 5);
     Slice own = slice_of(down, across);
     Position at;
-    uint32_t sums_phase = 0;
+    uint32_t tiles = 0;
     for_each_item([&](const Work& work, int begin, int end) {
       const int count = __shfl_sync(~0u, work.count, 0);
       if (count == 0) return;
       if constexpr (kPerScale > 0) place_scales(own, work.expert, down, across);
 #pragma unroll 1
       for (int first = begin; first < end; first += tile.span) {
-        float sum[2][TokenTiles][4] = {};
-        with_token_tiles<TokenTiles>(count, [&]<int N>() {
+        float sum[2][kTokenTiles][4] = {};
+        with_token_tiles<kTokenTiles>(count, [&]<int N>() {
 #pragma unroll 1
           for (int left = w.k; left > 0; left -= s.stage_k, advance(at)) {
             header.full[at.stage].wait(at.phase);
@@ -248,124 +275,129 @@ struct LayerGemm {
             warp_arrive(header.empty[at.stage]);
           }
         });
-        header.sums_empty.wait(sums_phase ^= 1);
+        const int team = tiles % 2;
+        header.sums_empty[team].wait(~(tiles++ / 2) % 2);
         asm volatile("" ::: "memory");
-        deposit(sum, sums(), tile, count, down, across);
-        warp_arrive(header.sums_full);
+        deposit(sum, sums(team), tile, count, down, across);
+        warp_arrive(header.sums_full[team]);
       }
     });
   }
 
-  __device__ __forceinline__ void finish() const {
-    const int thread = threadIdx.x % kFinishers;
-    uint32_t phase = 0;
+  __device__ __forceinline__ void finish(int team) const {
+    const int thread = threadIdx.x % kTeam;
+    GroupRows& rows = header.rows[team];
+    uint32_t tiles = 0;
     for_each_item([&](const Work& work, int begin, int end) {
       if (const int count = work.count; count > 0) {
         const ExpertEpilogue epilogue(p, tile, work.expert, count, Format::template gain<T>());
         const int slot = thread < count ? slot_of(work, thread) : 0;
-        epilogue.prefetch(begin, end, thread);
-        sync_threads<kFinishers>();  // the last item's rows have been used
-        if (thread < count) header.rows.set(thread, p, slot, work);
-        sync_threads<kFinishers>();
+        epilogue.prefetch(begin, end, threadIdx.x % (2 * kTeam));
+        sync_threads<kTeam>(2 + team);  // the last item's rows have been used
+        if (thread < count) rows.set(thread, p, slot, work);
+        sync_threads<kTeam>(2 + team);
         wait_for_previous_kernel();
 #pragma unroll 1
-        for (int first = begin; first < end; first += tile.span, phase ^= 1) {
+        for (int first = begin; first < end; first += tile.span, ++tiles) {
+          if (tiles % 2 != team) continue;
           const auto column = epilogue.column(first, thread);
-          header.sums_full.wait(phase);
+          header.sums_full[team].wait(tiles / 2 % 2);
           asm volatile("" ::: "memory");
-          epilogue.write<kFinishers>(sums(), column, header.rows);
-          warp_arrive(header.sums_empty);
+          epilogue.write<kTeam>(sums(team), column, rows);
+          warp_arrive(header.sums_empty[team]);
         }
       }
-      if (TokenTiles == 1 && p.source == RowSource::kSumToken) {
+      if (p.source == RowSource::kSumToken) {
         wait_for_previous_kernel();
-        sum_if_last<kFinishers>(p, work.row_block, begin, end, thread);
+        sum_if_last<2 * kTeam>(p, work.row_block, begin, end, threadIdx.x % (2 * kTeam));
       }
     });
     wait_for_previous_kernel();  // so that this kernel's end implies that of the one before
   }
 
-  // Items go round the blocks. An item past the last real group has the row block -1.
-  __device__ __forceinline__ void list_items() const {
-    const unsigned all = s.groups * s.row_blocks.value;
-    if (TokenTiles == 1 && p.source == RowSource::kRouteToken) {
-      const int last = s.row_blocks.divide(min(blockIdx.x + (items - 1) * gridDim.x, all - 1));
-      route_one_token(p, last, header.choices, ring);
-      if (threadIdx.x < 32) cutlass::arch::fence_view_async_shared();  // TMA overwrites what it used
-    }
-    if (threadIdx.x >= items) return;
-    const unsigned index = blockIdx.x + threadIdx.x * gridDim.x;
-    Work work{.row_block = -1};
-    if (index < all) work = WorkFinder(p, s, index).find_in_layer(header.choices);
+  // Items go round the blocks. One past the last real group has the row block -1.
+  __device__ __forceinline__ Work item_at(const Divisor& row_blocks, unsigned index) const {
+    if (index >= s.groups * row_blocks.value) return {.row_block = -1};
+    Work work = WorkFinder(p, s, row_blocks, index).find_in_layer(header.choices);
     if (p.source == RowSource::kTable && work.count == 0) work.row_block = -1;
-    header.items[threadIdx.x] = work;
+    return work;
   }
 
   __device__ __forceinline__ void run() const {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (warp == 15 && cute::elect_one_sync()) {
+    if (warp == 23 && cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&params.weights);
-#pragma unroll 1
-      for (int i = 0; i < s.stages; ++i) {
-        header.full[i].init(1 + 32 * kHasScales + kGatherers);
-        header.empty[i].init(expert_stage::kWarps);
+#pragma unroll
+      for (int i = 0; i < kMostStages; ++i) {
+        header.full[i].init(1 + 32 * kHasScales + kTeam), header.empty[i].init(expert_stage::kWarps);
+        if (i < 2) header.sums_full[i].init(expert_stage::kWarps), header.sums_empty[i].init(kTeam / 32);
       }
-      header.sums_full.init(expert_stage::kWarps), header.sums_empty.init(kFinishers / 32);
       cutlass::arch::fence_barrier_init();
     }
     if (p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
-    list_items();
-    __syncthreads();
-    allow_next_kernel();
-
-    if (warp < 8) {
-      multiply(warp);
-    } else if (warp < 12) {
-      finish();
-    } else if (warp < 14) {
-      gather();
-    } else if (warp == 14) {
-      if constexpr (kHasScales) load_scales();
-    } else {
-      load_weights();
+    if (p.source == RowSource::kRouteToken) route_one_token(p, header.choices, selection_memory());
+    if (threadIdx.x < items) {
+      header.items[threadIdx.x] = item_at(s.row_blocks, blockIdx.x + threadIdx.x * gridDim.x);
+    } else if (threadIdx.x == kLayerThreads - 1 && s.next.values.data) {
+      header.next = item_at(s.next.row_blocks, blockIdx.x);
     }
+    __syncthreads();
+
+    // Six warpgroups start with 80 registers a thread, too few for a multiplier.
+    if (warp < 8) {
+      cutlass::arch::warpgroup_reg_alloc<112>();
+      return multiply(warp);
+    }
+    cutlass::arch::warpgroup_reg_dealloc<64>();
+    if (warp < 16) {
+      finish(warp / 4 % 2);
+    } else if (warp < 20) {
+      gather();
+    } else if (warp == 20) {
+      load_weights();
+    } else if (warp == 21) {
+      if constexpr (kHasScales) load_scales();
+    } else if (warp == 22) {
+      if (fills_table(p)) fill_table(p, header.choices);
+      allow_next_kernel();
+    }
+  }
+
+  // The end of the block's memory, past the ring, so that TMA never writes what selection has used.
+  __device__ void* selection_memory() const {
+    return memory + expert_stage::persistent::kSharedBytes - p.slots.rule.selection_bytes();
   }
 };
 
-// With few tokens, a block of the down projection can wait beside one of the first GEMM.
-template <class Format, class T, int TokenTiles>
-__global__ void __launch_bounds__(512, TokenTiles == 1 ? 2 : 1) layer_gemm(const __grid_constant__ LayerGemmParams params) {
+template <class Format, class T>
+__global__ void __launch_bounds__(kLayerThreads, 1) layer_gemm(const __grid_constant__ LayerGemmParams params) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  LayerGemm<Format, T, TokenTiles>{params, memory}.run();
+  LayerGemm<Format, T>{params, memory}.run();
 }
 
-template <class Format, class T, int TokenTiles>
+template <class Format, class T>
 void launch_layer_gemm(const ExpertGemm& p, const ExpertSchedule& s, const Stream& stream) {
   const Weights& w = p.weights;
   const ByteMatrices bytes{w.data, int64_t{w.k} * bits_of(w.format) / 8, w.n, w.experts, w.line_stride, w.expert_stride};
   const int items = s.groups * s.row_blocks.value, blocks = std::min(items, stream.gpu.sms);
   LayerGemmParams params{s, p, swizzled_box_map(bytes, s.tile.span)};
   params.schedule.items_per_block = ceil_div(items, blocks);
-  launch<layer_gemm<Format, T, TokenTiles>>(
-      stream, {.blocks = blocks, .threads = 512, .shared_bytes = s.shared_bytes, .early = p.start != ExpertGemm::Start::kInOrder}, params);
+  launch<layer_gemm<Format, T>>(
+      stream, {.blocks = blocks, .threads = kLayerThreads, .shared_bytes = expert_stage::persistent::kSharedBytes,
+               .early = p.start != ExpertGemm::Start::kInOrder}, params);
 }
 
-// A format's kernels: both activation types, for up to 8 and up to 32 tokens, in each tile height.
+// A format's kernels: both activation types. One compiled kernel serves every tile height.
 template <class Format>
 struct RegisterLayerFormat {
-  explicit RegisterLayerFormat(const char* name) {
-    add<__nv_bfloat16, 1>(name), add<__nv_bfloat16, 4>(name), add<__half, 1>(name), add<__half, 4>(name);
-  }
+  explicit RegisterLayerFormat(const char* name) { add<__nv_bfloat16>(name), add<__half>(name); }
 
-  template <class T, int TokenTiles>
+  template <class T>
   static void add(const char* format_name) {
-    using namespace expert_stage::persistent;
     for (int weight_rows = 32; weight_rows <= 128; weight_rows *= 2) {
-      int tokens = 8 * TokenTiles;
-      while (stages_in(kWholeSm, Format::kFormat, weight_rows, tokens) < 4) tokens -= 8;
-      if (TokenTiles > 1 && tokens == 8) continue;
+      const int tokens = expert_stage::persistent::most_tokens(Format::kFormat, weight_rows);
       Register<ExpertKernel>{{concat("layer_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows), Format::kFormat,
-                              kDTypeOf<T>, tokens, weight_rows, true, launch_layer_gemm<Format, T, TokenTiles>}};
+                              kDTypeOf<T>, tokens, weight_rows, true, launch_layer_gemm<Format, T>}};
     }
   }
 };

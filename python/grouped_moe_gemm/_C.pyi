@@ -14,6 +14,7 @@ def select_tile_kernel(
 
 class ExpertKernel:
     name: str
+    persistent: bool
     tokens: int
     weight_rows: int
 
