@@ -48,7 +48,9 @@ struct SlotTable {
   float* weight;  // [slots]
   int* sorted;    // [slots]: the slots in order of expert
   Group* groups;
-  int* arrivals;  // with one token: how many slots have finished each run of output columns
+  // They start at zero. With one token: how many slots have finished each run of output columns.
+  // Otherwise: the tickets that each of the two GEMMs has dealt.
+  int* counters;
 };
 
 // Where a block learns its expert and rows.
@@ -89,10 +91,11 @@ struct ExpertKernel {
   WeightFormat format;
   DType dtype;
   int tokens, weight_rows;  // the most rows of a group; a tile's weight rows
-  bool persistent;  // Hopper's kernel, which serves layers with aligned weights
+  bool persistent;          // Hopper's kernel, which serves layers with aligned weights
   void (*launch)(const ExpertGemm&, const ExpertSchedule&, const Stream&);
 
-  // Of the portable kernels, only those for the fewest rows carry the code of kRouteToken and kSumToken.
+  // Of the portable kernels, only those for the fewest rows carry the code of kRouteToken and
+  // kSumToken.
   bool takes_one_token() const { return persistent || tokens == 8; }
 };
 

@@ -41,10 +41,12 @@ struct Weights {
   // The address of the FP8 block scale of one value.
   GMG_HOST_DEVICE const float* block_scale(int expert, uint32_t row, uint32_t column) const {
     constexpr uint32_t kBlock = kFp8Block;
-    const uint32_t down = ceil_div(uint32_t(scale_rows), kBlock), across = ceil_div(uint32_t(k), kBlock);
+    const uint32_t down = ceil_div(uint32_t(scale_rows), kBlock),
+                   across = ceil_div(uint32_t(k), kBlock);
     const bool second = row >= uint32_t(scale_rows);
     const int64_t part = (scale_rows < n ? 2 * expert : expert) + second;
-    return reinterpret_cast<const float*>(scale) + (part * down + (row - second * scale_rows) / kBlock) * across + column / kBlock;
+    return reinterpret_cast<const float*>(scale) +
+           (part * down + (row - second * scale_rows) / kBlock) * across + column / kBlock;
   }
 };
 

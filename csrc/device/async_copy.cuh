@@ -17,11 +17,6 @@ __device__ __forceinline__ void copy16(uint32_t to, const void* from, bool real)
       "l"(from), "r"(uint32_t{real}));
 }
 
-// For one piece of a line of L2 whose other pieces are wanted soon.
-__device__ __forceinline__ void copy16_of_line(uint32_t to, const void* from, bool real) {
-  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;}" ::"r"(to), "l"(from), "r"(uint32_t{real}));
-}
-
 // The mask changes nothing, but hides how the address was made. Where it is a register plus a
 // uniform register, ptxas 13.0 encodes this form of the instruction wrongly and the kernel traps.
 __device__ __forceinline__ void copy16(uint32_t to, const void* from, bool real, uint64_t policy) {
@@ -83,7 +78,9 @@ __device__ __forceinline__ void wait_for_copies(int pending) {
 
 // One of the arrivals that an mbarrier expects, made once this thread's copies so far have landed.
 __device__ __forceinline__ void arrive_after_copies(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(uint32_t(__cvta_generic_to_shared(barrier))) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(barrier)))
+               : "memory");
 }
 
 template <class T>

@@ -11,8 +11,11 @@ __device__ __forceinline__ void sync_threads(int barrier = 1) {
 template <int Threads>
 __device__ __forceinline__ bool any_of_threads(bool vote) {
   int any;
-  asm volatile("{.reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.s32 %0, 1, 0, p;}"
-               : "=r"(any) : "r"(int{vote}), "n"(Threads) : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.s32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(int{vote}), "n"(Threads)
+      : "memory");
   return any;
 }
 
@@ -20,8 +23,12 @@ __device__ __forceinline__ bool any_of_threads(bool vote) {
 __device__ __forceinline__ int shared_add(int* counter, int value) {
   int before;
   // The address hides behind an instruction, so that it is not seen to be the same in every lane.
-  const uint32_t address = __shfl_sync(__activemask(), uint32_t(__cvta_generic_to_shared(counter)), threadIdx.x % 32);
-  asm volatile("atom.shared.add.s32 %0, [%1], %2;" : "=r"(before) : "r"(address), "r"(value) : "memory");
+  const uint32_t address =
+      __shfl_sync(__activemask(), uint32_t(__cvta_generic_to_shared(counter)), threadIdx.x % 32);
+  asm volatile("atom.shared.add.s32 %0, [%1], %2;"
+               : "=r"(before)
+               : "r"(address), "r"(value)
+               : "memory");
   return before;
 }
 

@@ -14,8 +14,8 @@ struct ByteMatrices {
   int64_t row_stride, matrix_stride;
 };
 
-// Loads boxes of 128 bytes by `box_rows` with the 128-byte swizzle, at (byte, row, matrix).
+// Loads boxes at (byte, row, matrix). Those that are 128 bytes wide get the 128-byte swizzle.
 // Whatever lies outside a matrix reads as zero.
-CUtensorMap swizzled_box_map(const ByteMatrices& source, int box_rows);
+CUtensorMap box_map(const ByteMatrices& source, int box_rows, int box_bytes = 128);
 
 }  // namespace gmg

@@ -15,7 +15,9 @@ struct Dense : MatrixLoads {
     return 1.f;
   }
 
-  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) { return chunk_offset<64>(token, chunk); }
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
+    return chunk_offset<64>(token, chunk);
+  }
   __device__ static uint32_t lane_x() { return x_offset(lane_id() % 8, lane_id() / 8); }
 
   template <int Pitch>
@@ -33,8 +35,9 @@ struct Dense : MatrixLoads {
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
-        const Words<4> a = Transposed ? load_matrices<true>((slice.weights ^ 32 * tile) + half * 16 * Pitch)
-                                      : load_words<Pitch>(slice, tile, half);
+        const Words<4> a =
+            Transposed ? load_matrices<true>((slice.weights ^ 32 * tile) + half * 16 * Pitch)
+                       : load_words<Pitch>(slice, tile, half);
 #pragma unroll
         for (int n = 0; n < N; ++n) {
           mma<T>(sum[tile][n], a[0], a[1], a[2], a[3], b[n][2 * half], b[n][2 * half + 1]);

@@ -7,14 +7,9 @@
 namespace gmg {
 namespace fp4 {
 
-// A token's 128 values are four runs of 64 bytes; a step reads one run, 16 bytes in each lane c.
-__device__ __forceinline__ uint32_t x_offset(uint32_t token, uint32_t step, uint32_t c) {
-  return token * 256 + (step ^ (token % 2)) * 64 + c * 16;
-}
-
 // A lane's eight activations for one step, paired as the decoded weights are.
-__device__ __forceinline__ e2m1::Pairs load_x(const Slice& slice, int n, int step) {
-  const auto x = load_shared<uint4>((slice.x ^ step % 2 * 64) + step / 2 * 128 + n * 8 * 256);
+__device__ __forceinline__ e2m1::Pairs load_x(uint32_t address, int token_tile) {
+  const auto x = load_shared<uint4>(address + token_tile * 8 * 256);
   return {{__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
            __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)}};
 }
@@ -41,13 +36,15 @@ struct Nvfp4 {
   }
 
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
-    return fp4::x_offset(token, chunk % 4, chunk / 4);
+    return token * 256 + (chunk ^ (chunk / 8 + token % 2 * 2)) * 16;
   }
-  __device__ static uint32_t lane_x() { return fp4::x_offset(lane_id() / 4, 0, lane_id() % 4); }
+  __device__ static uint32_t lane_x() { return x_offset(lane_id() / 4, lane_id() % 4 * 4); }
   __device__ static uint32_t lane_scales() { return 2 * (lane_id() % 4); }
 
   template <int Pitch>
-  __device__ static uint32_t lane_weights() { return chunk_offset<Pitch>(lane_id() / 4, lane_id() % 4); }
+  __device__ static uint32_t lane_weights() {
+    return chunk_offset<Pitch>(lane_id() / 4, lane_id() % 4);
+  }
 
   template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
@@ -72,7 +69,7 @@ struct Nvfp4 {
         a[r] = e2m1::decode(codes[r][step], step < 2 ? scales[r].x : scales[r].y);
 #pragma unroll
       for (int n = 0; n < N; ++n) {
-        const e2m1::Pairs x = fp4::load_x(slice, n, step);
+        const e2m1::Pairs x = fp4::load_x(slice.x ^ 16 * step, n);
         fp4::mma_pairs<T>(sum[0][n], a[0], a[1], x);
         fp4::mma_pairs<T>(sum[1][n], a[2], a[3], x);
       }
@@ -91,30 +88,32 @@ struct Mxfp4 : MatrixLoads {
   }
 
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
-    return fp4::x_offset(token, chunk / 4, chunk % 4);
+    return token * 256 + (chunk ^ (token % 2 * 4)) * 16;
   }
-  __device__ static uint32_t lane_x() { return Nvfp4::lane_x(); }
+  __device__ static uint32_t lane_x() { return x_offset(lane_id() / 4, lane_id() % 4); }
   __device__ static uint32_t lane_scales() { return 0; }
 
   template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
-#pragma unroll
+    constexpr int kUnroll =
+        Pitch == 64 && Most > 1 ? 1 : 2;  // the portable kernel is short of registers
+#pragma unroll kUnroll
     for (int half = 0; half < 2; ++half) {
       const Words<4> codes[] = {load_words<Pitch>(slice, 0, half),
                                 load_words<Pitch>(slice, 1, half)};
 #pragma unroll
-      for (int step = 2 * half; step < 2 * half + 2; ++step) {
+      for (int odd = 0; odd < 2; ++odd) {
         e2m1::Pairs a[4];
         float scales[4];
 #pragma unroll
         for (int r = 0; r < 4; ++r) {  // row g + 8r
-          a[r] = e2m1::decode_unscaled<T>(codes[r / 2][step % 2 * 2 + r % 2]);
-          const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step + step;
+          a[r] = e2m1::decode_unscaled<T>(codes[r / 2][2 * odd + r % 2]);
+          const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step + 2 * half + odd;
           scales[r] = __uint_as_float(uint32_t{load_shared<uint8_t>(at)} << 23);
         }
 #pragma unroll
         for (int n = 0; n < N; ++n) {
-          const e2m1::Pairs x = fp4::load_x(slice, n, step);
+          const e2m1::Pairs x = fp4::load_x((slice.x ^ odd * 64) + half * 128, n);
 #pragma unroll
           for (int tile = 0; tile < 2; ++tile) {
             float block[4] = {};

@@ -18,7 +18,9 @@ struct Fp8 : MatrixLoads {
     return token * 128 + (chunk ^ (token % 4 * 2)) * 16;
   }
 
-  __device__ static uint32_t lane_x() { return x_offset(lane_id() / 4, lane_id() % 4 / 2) + lane_id() % 2 * 8; }
+  __device__ static uint32_t lane_x() {
+    return x_offset(lane_id() / 4, lane_id() % 4 / 2) + lane_id() % 2 * 8;
+  }
 
   // Values 2 * Pair and 2 * Pair + 1 of a word.
   template <class T, int Pair>

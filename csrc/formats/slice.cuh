@@ -1,12 +1,13 @@
 // What a weight format gives the expert GEMM: how one warp multiplies its slice of a stage.
 //
 // A slice is 32 weight rows by 64 bytes (transposed: 32 of K by 32 rows) and is mma's A, in two row
-// tiles. Its lines lie `Pitch` bytes apart, 64 or 128. The tokens are B, in tiles of eight. A format
-// is a struct with:
+// tiles. Its lines lie `Pitch` bytes apart, 64 or 128. The tokens are B, in tiles of eight. A
+// format is a struct with:
 //
 //   kFormat                  its WeightFormat
 //   gain<T>()                what the sums must be multiplied by
-//   x_offset(token, chunk)   where a 16-byte chunk of a token's share of K lies in the slice's x
+//   x_offset(token, chunk)   where a 16-byte chunk of a token's share of K lies in the slice's x.
+//                            Chunks stay within their 128 bytes: scattered, they copy slowly
 //   lane_weights<Pitch>()    where this lane first reads in the slice's weights
 //   lane_x()                 and in its x
 //   lane_scales()            for FP4, and among a row's scales
@@ -63,7 +64,9 @@ __device__ __forceinline__ void with_token_tiles(int count, Function function) {
 }
 
 // Keeps a value in a register, which the compiler would otherwise work out again for each stage.
-__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(~0u, value, lane_id()); }
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  return __shfl_sync(~0u, value, lane_id());
+}
 
 template <class T>
 inline constexpr bool kIsHalf = std::is_same_v<T, __half>;

@@ -8,45 +8,43 @@
 namespace gmg {
 namespace {
 
-int lab(const char* name, const ExpertGemm& gemm, int otherwise) {
-  const char* v =
-      getenv(concat(name, gemm.activation.kind == Activation::Kind::kNone ? "2" : "1").c_str());
-  return v && atoi(v) >= 0 ? atoi(v) : otherwise;
-}
-
 double row_bytes(const Weights& w) { return w.k * (bits_of(w.format) / 8.); }
 
 // TMA needs aligned rows, and FP8's scales are fetched for 16 rows at a time.
-bool suits_persistent(const ExpertGemm& gemm, const RowLoad& load, const Gpu& gpu) {
+bool suits_persistent(const ExpertGemm& gemm, const Gpu& gpu) {
   const Weights& w = gemm.weights;
   const int part_rows = w.n >> gemm.activation.halves();
   const bool block_scaled = w.format == WeightFormat::kFp8 && w.scale;
-  return gemm.slots.tokens > 0 && w.experts > 0 && w.n > 0 && w.k > 0 && w.k % 8 == 0 &&
+  return gemm.slots.tokens > 0 && gemm.slots.rule.top_k <= gpu.sms && w.experts > 0 && w.n > 0 &&
+         w.k > 0 && w.k % 8 == 0 &&
          (reinterpret_cast<uintptr_t>(w.data) | w.expert_stride | w.line_stride) % 16 == 0 &&
          w.line_stride >= row_bytes(w) && (w.expert_stride > 0 || w.experts == 1) &&
-         (!block_scaled || (part_rows | w.scale_rows) % 16 == 0) &&
-         load.most_groups(8) <= int64_t{expert_stage::persistent::kMostItems} * gpu.sms;
+         (!block_scaled || (part_rows | w.scale_rows) % 16 == 0);
 }
 
 // In units of the time that the weights alone would take to read. Both kernels rank their tiles
 // alike, so that 16-bit weights in either order get the same tile and give the same bits.
-double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load, const Gpu& gpu) {
+double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
+                      const Gpu& gpu) {
   const Weights& w = gemm.weights;
   if (kernel.format != w.format || kernel.dtype != gemm.dtype) return kUnsupported;
-  if (kernel.persistent && !suits_persistent(gemm, load, gpu)) return kUnsupported;
-  const double kernel_factor = kernel.persistent == !lab("PORT", gemm, 0) ? 1 : 1000;
-  if (int r = lab("ROWS", gemm, 0)) return kernel_factor * (1 + std::abs(kernel.weight_rows - r) + 0.1 * std::abs(kernel.tokens - (load.most_rows <= 8 ? 8 : 32)));
-  const int stage_k = expert_stage::slices_across(kernel.weight_rows) * expert_stage::slice_k(w.format);
+  if (kernel.persistent && !suits_persistent(gemm, gpu)) return kUnsupported;
+  const double kernel_factor = kernel.persistent ? 1 : 4;
+  const int stage_k =
+      expert_stage::slices_across(kernel.weight_rows) * expert_stage::slice_k(w.format);
   const double k = std::max(w.k, 1), n = std::max(w.n, 1);
   const double stages = std::ceil(k / stage_k), tiles = std::ceil(n / kernel.weight_rows);
   const double padding = stages * stage_k * tiles * kernel.weight_rows / (k * n);
   const double busy = std::max(load.busy_experts(), 1.), mean_rows = load.rows / busy;
   const double passes = std::max(1., 0.5 + 0.5 * load.likely_most() / kernel.tokens);
-  const double x_traffic = std::min<double>(mean_rows, kernel.tokens) * 16 / (kernel.weight_rows * bits_of(w.format));
+  const double x_traffic =
+      std::min<double>(mean_rows, kernel.tokens) * 16 / (kernel.weight_rows * bits_of(w.format));
   const double waves = busy * std::ceil(mean_rows / kernel.tokens) * tiles / gpu.sms;
   const double idle_sms = waves < 1 ? 1 / waves : 1 + 0.5 * (std::ceil(waves) / waves - 1);
-  const double short_lines = kernel.weight_rows / 128. * 0.002 * bits_of(w.format), epilogue = 0.15 / stages;
-  return kernel_factor * (0.5 + 0.5 * padding) * passes * idle_sms * (1 + 0.1 * x_traffic + short_lines + epilogue + 0.01 * (kernel.tokens > 8));
+  const double short_lines = 0.05 * std::pow(kernel.weight_rows / 128., 2),
+               epilogue = 0.15 / stages;
+  return kernel_factor * (0.5 + 0.5 * padding) * passes * idle_sms *
+         (1 + 0.1 * x_traffic + short_lines + epilogue + 0.01 * (kernel.tokens > 8));
 }
 
 }  // namespace
@@ -72,23 +70,22 @@ const ExpertKernel& select_expert_kernel(const ExpertGemm& gemm, const RowLoad& 
       [&](const ExpertKernel& kernel) { return estimated_cost(kernel, gemm, load, gpu); });
 }
 
-ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
-                                    int group_rows, int groups, const Gpu& gpu) {
+ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm,
+                                    const RowLoad& load, int group_rows, int groups,
+                                    const Gpu& gpu) {
   ExpertSchedule s = tile_geometry(gemm, kernel, group_rows);
-  s.groups = groups, s.first_wave = 2 * gpu.sms, s.shared_bytes = expert_stage::budget(2);
-  s.stages = std::min(s.stages, lab("ST", gemm, 6));
+  s.groups = groups, s.first_wave = 2 * gpu.sms;
 
-  // A run of tiles should be long enough to be worth starting, and short enough to even out the SMs.
+  // A run of tiles should be long enough to be worth starting, and short enough to even out the
+  // SMs.
   const int tiles = ceil_div(s.tile.part_rows, s.tile.span);
   const double tile_bytes = std::max(kernel.weight_rows * row_bytes(gemm.weights), 1.);
   const double all_tiles = std::max(load.busy_experts(), double(load.rows) / group_rows) * tiles;
-  const double run_bytes = 1024. * lab("KB", gemm, kernel.persistent ? 64 : 128);
+  const double run_bytes = kernel.persistent ? 64 << 10 : 128 << 10;
   int run = static_cast<int>(std::min(all_tiles / (2 * gpu.sms), run_bytes / tile_bytes) + 0.5);
-  const auto run_for = [&](int items) { return ceil_div(tiles, std::max(items / groups, 1)); };
-  if (kernel.persistent) {
-    // One token's groups are known in number, so each SM can have exactly one run.
-    run = gemm.source == RowSource::kTable ? std::max(run, run_for(expert_stage::persistent::kMostItems * gpu.sms)) : run_for(gpu.sms);
-  }
+  // One token's groups are known in number, so each SM can have exactly one run.
+  if (kernel.persistent && gemm.source != RowSource::kTable)
+    run = ceil_div(tiles, std::max(gpu.sms / groups, 1));
   s.row_blocks = Divisor(ceil_div(tiles, std::clamp(run, 1, tiles)));
   s.tiles_per_block = ceil_div(tiles, s.row_blocks.value);
   return s;
@@ -97,17 +94,21 @@ ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm
 NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& s) {
   const Weights& w = gemm.weights;
   NextWeights next{};
-  if (w.format == WeightFormat::kTransposed || w.line_stride != row_bytes(w) || !s.aligned || w.k == 0) return next;
+  if (w.format == WeightFormat::kTransposed || w.line_stride != row_bytes(w) || !s.aligned ||
+      w.k == 0)
+    return next;
   // About what memory delivers to an SM between two kernels.
-  const int64_t kBytes = 1024 * lab("PF", gemm, 64);
-  if (!kBytes) return next;
-  const int64_t run = s.tiles_per_block * s.tile.rows, rows = std::min<int64_t>(run, ceil_div(kBytes, w.line_stride));
+  constexpr int64_t kBytes = 48 << 10;
+  const int64_t run = s.tiles_per_block * s.tile.rows,
+                rows = std::min<int64_t>(run, ceil_div(kBytes, w.line_stride));
   const auto buffer = [&](const uint8_t* data, int64_t expert_stride, int64_t row) {
-    return NextWeights::Buffer{data, expert_stride, w.n * row, run * row, std::min(round_up(rows * row, 16), kBytes)};
+    return NextWeights::Buffer{data, expert_stride, w.n * row, run * row,
+                               std::min(round_up(rows * row, 16), kBytes)};
   };
   next.values = buffer(w.data, w.expert_stride, w.line_stride);
   const int64_t scales = int64_t{w.n} * s.scales_of_row;
-  if (scales > 0 && (scales | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0) next.scales = buffer(w.scale, scales, s.scales_of_row);
+  if (scales > 0 && (scales | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0)
+    next.scales = buffer(w.scale, scales, s.scales_of_row);
   next.row_blocks = s.row_blocks;
   return next;
 }
@@ -161,7 +162,8 @@ void run_group_gemm(const ExpertGemm& gemm, const Stream& stream) {
   // The rows past the last expert's count as one more expert's.
   const int groups = padded ? experts * ceil_div(gemm.rows, group_rows)
                             : RowLoad{load.rows, experts + 1, gemm.rows}.most_groups(group_rows);
-  kernel.launch(gemm, schedule_expert_gemm(kernel, gemm, load, group_rows, groups, stream.gpu), stream);
+  kernel.launch(gemm, schedule_expert_gemm(kernel, gemm, load, group_rows, groups, stream.gpu),
+                stream);
 }
 
 }  // namespace gmg

@@ -24,8 +24,9 @@ const ExpertKernel& select_expert_kernel(const ExpertGemm& gemm, const RowLoad& 
                                          const Gpu& gpu);
 
 // `groups` is the most that there can be, each of up to `group_rows` rows.
-ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
-                                    int group_rows, int groups, const Gpu& gpu);
+ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm,
+                                    const RowLoad& load, int group_rows, int groups,
+                                    const Gpu& gpu);
 NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& schedule);
 
 ExpertGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,

@@ -62,7 +62,7 @@ void lay_out_workspace(LayerProblem& p, const Tensor& workspace, bool rounds_x) 
   }
   up.table = {arena.take<int>(slots), arena.take<float>(slots), arena.take<int>(slots),
               arena.take<Group>(slots),
-              arena.take<int>(ceil_div(hidden, expert_stage::kSliceRows))};
+              arena.take<int>(std::max<int64_t>(ceil_div(hidden, expert_stage::kSliceRows), 2))};
   down.table = up.table, down.slots = up.slots;
   up.out_stride = down.weights.k, down.out_stride = round_up(hidden, 4);
   up.out = {arena.take<uint16_t>(slots * up.out_stride), up.dtype};
@@ -200,7 +200,8 @@ void run_layer(const LayerProblem& problem, const Stream& stream) {
   const RowLoad load{slots, up.weights.experts, tokens};
   const ExpertKernel &up_kernel = select_expert_kernel(up, load, stream.gpu),
                      &down_kernel = select_expert_kernel(down, load, stream.gpu);
-  const int group_rows = std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_most() + 1, 8)});
+  const int group_rows =
+      std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_most() + 1, 8)});
   const bool has_up = up.weights.n > 0;
   const bool one_token =
       tokens == 1 && has_up && up_kernel.takes_one_token() && down_kernel.takes_one_token();
@@ -212,7 +213,8 @@ void run_layer(const LayerProblem& problem, const Stream& stream) {
   // The first kernel waits for the caller's as usual, so the later ones may read its inputs early.
   up.start = routes || !one_token ? Start::kEarly : Start::kInOrder;
   down.start = has_up ? Start::kEarlyKnowingRows : Start::kEarly;
-  const ExpertSchedule down_schedule = schedule_expert_gemm(down_kernel, down, load, group_rows, groups, stream.gpu);
+  const ExpertSchedule down_schedule =
+      schedule_expert_gemm(down_kernel, down, load, group_rows, groups, stream.gpu);
 
   if (problem.rounded_x) {
     round_input(up, problem.rounded_x, tokens, stream);
@@ -221,7 +223,8 @@ void run_layer(const LayerProblem& problem, const Stream& stream) {
   if (routes) run_router(problem.router, stream);
   if (!one_token) launch_grouping(up.slots, up.table, group_rows, groups, routes, stream);
   if (has_up) {
-    ExpertSchedule up_schedule = schedule_expert_gemm(up_kernel, up, load, group_rows, groups, stream.gpu);
+    ExpertSchedule up_schedule =
+        schedule_expert_gemm(up_kernel, up, load, group_rows, groups, stream.gpu);
     up_schedule.next = first_reads(down, down_schedule);
     up_kernel.launch(up, up_schedule, stream);
   }

@@ -22,13 +22,15 @@ __device__ __forceinline__ float activate(const Activation& activation, float ga
   return __fdividef(gate, 1.f + __expf(-argument)) * up;
 }
 
-// The warps' sums meet in shared memory as [slice across][token][row], and are added in a fixed order.
+// The warps' sums meet in shared memory as [slice across][token][row], and are added in a fixed
+// order.
 __device__ __forceinline__ int sums_pitch(const ExpertTile& tile) {
   return tile.rows + 4;  // the padding avoids bank conflicts
 }
 
 template <int Most>
-__device__ __forceinline__ void deposit(const float (&sum)[2][Most][4], float* memory, const ExpertTile& tile, int count, int down, int across) {
+__device__ __forceinline__ void deposit(const float (&sum)[2][Most][4], float* memory,
+                                        const ExpertTile& tile, int count, int down, int across) {
   const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4, pitch = sums_pitch(tile);
   float* own = memory + (across * count + 2 * c) * pitch + 32 * down + g;
 #pragma unroll
@@ -38,7 +40,8 @@ __device__ __forceinline__ void deposit(const float (&sum)[2][Most][4], float* m
     for (int odd = 0; odd < 2; ++odd) {
       if (8 * n + 2 * c + odd >= count) continue;
 #pragma unroll
-      for (int r = 0; r < 4; ++r) own[(8 * n + odd) * pitch + 8 * r] = sum[r / 2][n][r % 2 * 2 + odd];
+      for (int r = 0; r < 4; ++r)
+        own[(8 * n + odd) * pitch + 8 * r] = sum[r / 2][n][r % 2 * 2 + odd];
     }
   }
 }
@@ -83,7 +86,8 @@ class ExpertEpilogue {
     const Activation& activation = p.activation;
     const int index = thread & ((1 << log_columns()) - 1), row = index << activation.interleaved;
     Column column{tile.rows_left(first, row) > 0 ? thread >> log_columns() : count, row,
-                  row + (activation.interleaved ? 1 : tile.span), (first >> activation.interleaved) + index};
+                  row + (activation.interleaved ? 1 : tile.span),
+                  (first >> activation.interleaved) + index};
     if (column.first_token < count) {
       column.gate = affine(tile.weight_row(first, row));
       if (activation.gated()) column.up = affine(tile.weight_row(first, column.up_row));
@@ -92,7 +96,8 @@ class ExpertEpilogue {
   }
 
   template <int Threads>
-  __device__ __forceinline__ void write(const float* memory, const Column& column, const GroupRows& rows) const {
+  __device__ __forceinline__ void write(const float* memory, const Column& column,
+                                        const GroupRows& rows) const {
     const int step = count * pitch();
 #pragma unroll 1
     for (int token = column.first_token; token < count; token += Threads >> log_columns()) {
@@ -100,12 +105,14 @@ class ExpertEpilogue {
         const float* parts = memory + token * pitch() + row;
         float sum = parts[0] + parts[step];
         if (tile.across > 2) sum += parts[2 * step] + parts[3 * step];
-        if (tile.across > 4) sum += (parts[4 * step] + parts[5 * step]) + (parts[6 * step] + parts[7 * step]);
+        if (tile.across > 4)
+          sum += (parts[4 * step] + parts[5 * step]) + (parts[6 * step] + parts[7 * step]);
         return fmaf(sum * gain * f.scale, rows.factor[token], f.bias);
       };
       float value = total(column.row, column.gate);
       if (p.activation.kind != Activation::Kind::kNone) {
-        value = activate(p.activation, value, p.activation.gated() ? total(column.up_row, column.up) : 0.f);
+        value = activate(p.activation, value,
+                         p.activation.gated() ? total(column.up_row, column.up) : 0.f);
       }
       write_float(p.out, int64_t{rows.out_row[token]} * p.out_stride + column.out, value);
     }

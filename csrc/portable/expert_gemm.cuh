@@ -79,8 +79,8 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
       }
       commit_copies();
       if (across * slice_k(Format::kFormat) < k_left) {
-        with_token_tiles<TokenTiles>(count,
-                                     [&]<int N>() { Format::template multiply<T, N, 64>(sum, own.in(stage)); });
+        with_token_tiles<TokenTiles>(
+            count, [&]<int N>() { Format::template multiply<T, N, 64>(sum, own.in(stage)); });
       }
       previous = stage;
       stage = stage + stage_bytes == ring_end ? ring : stage + stage_bytes;
@@ -152,14 +152,19 @@ void register_expert_kernels(const char* format_name) {
   }
 }
 
-// A format's kernels: both activation types, for up to 8 and up to 32 tokens.
+// A format's kernels: both activation types, for one tile of tokens and for several.
 template <class Format>
 struct RegisterExpertFormat {
+  // Decoding FP4 leaves registers for fewer sums.
+  static constexpr int kMost = Format::kFormat == WeightFormat::kMxfp4   ? 2
+                               : Format::kFormat == WeightFormat::kNvfp4 ? 3
+                                                                         : 4;
+
   explicit RegisterExpertFormat(const char* name) {
     register_expert_kernels<Format, __nv_bfloat16, 1>(name);
-    register_expert_kernels<Format, __nv_bfloat16, 4>(name);
+    register_expert_kernels<Format, __nv_bfloat16, kMost>(name);
     register_expert_kernels<Format, __half, 1>(name);
-    register_expert_kernels<Format, __half, 4>(name);
+    register_expert_kernels<Format, __half, kMost>(name);
   }
 };
 

@@ -49,7 +49,8 @@ class WeightLoader {
   // A warp's slice of the stage at address 0.
   __device__ __forceinline__ Slice slice(int down, int across, uint32_t x) const {
     const int line = 32 * (kTransposed ? across : down), column = kTransposed ? down : across;
-    Slice slice{uint32_t(column * s.column_bytes + line * 64) + Format::template lane_weights<64>(), x + Format::lane_x()};
+    Slice slice{uint32_t(column * s.column_bytes + line * 64) + Format::template lane_weights<64>(),
+                x + Format::lane_x()};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 32 * down + 16 * i + lane_id() / 4;
@@ -122,7 +123,8 @@ class WeightLoader {
     if (!w.scale) return;
     const int row = threadIdx.x & (s.tile.rows - 1);
     const int own_k = k + (threadIdx.x >> s.tile.log_rows) * kSliceK;
-    copy4(stage + expert_stage::kWeightBytes + 4 * threadIdx.x, w.block_scale(expert, s.tile.weight_row(first, row), own_k),
+    copy4(stage + expert_stage::kWeightBytes + 4 * threadIdx.x,
+          w.block_scale(expert, s.tile.weight_row(first, row), own_k),
           s.tile.rows_left(first, row) > 0 && own_k < w.k);
   }
 

@@ -26,7 +26,9 @@ struct GroupRows {
   __device__ __forceinline__ void set(int index, const ExpertGemm& p, int slot, const Work& work) {
     x_row[index] = p.slots_per_x_row.divide(slot), out_row[index] = slot;
     const bool weighted = p.weight_on_input && p.activation.kind != Activation::Kind::kNone;
-    factor[index] = !weighted ? 1.f : p.source == RowSource::kTable ? __ldcg(p.table.weight + slot) : work.weight;
+    factor[index] = !weighted                       ? 1.f
+                    : p.source == RowSource::kTable ? __ldcg(p.table.weight + slot)
+                                                    : work.weight;
   }
 };
 
@@ -36,17 +38,21 @@ __device__ __forceinline__ bool fills_table(const ExpertGemm& p) {
 }
 
 // By a whole block.
-__device__ __forceinline__ void route_one_token(const ExpertGemm& p, Choice* choices, void* memory) {
-  if (threadIdx.x < 32) choices[threadIdx.x] = route_token(p.slots, 0, memory, p.weight_on_input || fills_table(p));
+__device__ __forceinline__ void route_one_token(const ExpertGemm& p, Choice* choices,
+                                                void* memory) {
+  if (threadIdx.x < 32)
+    choices[threadIdx.x] = route_token(p.slots, 0, memory, p.weight_on_input || fills_table(p));
   __syncthreads();
 }
 
 // By one warp, before any thread of its block lets the down projection start.
 __device__ __forceinline__ void fill_table(const ExpertGemm& p, const Choice* choices) {
   const int lane = threadIdx.x % 32;
-  if (lane < p.slots.rule.top_k) p.table.expert[lane] = choices[lane].expert, p.table.weight[lane] = choices[lane].weight;
+  if (lane < p.slots.rule.top_k)
+    p.table.expert[lane] = choices[lane].expert, p.table.weight[lane] = choices[lane].weight;
 #pragma unroll 1
-  for (int i = lane; i < ceil_div(p.weights.k, expert_stage::kSliceRows); i += 32) p.table.arrivals[i] = 0;
+  for (int i = lane; i < ceil_div(p.weights.k, expert_stage::kSliceRows); i += 32)
+    p.table.counters[i] = 0;
   __threadfence();
   __syncwarp();
 }
@@ -61,8 +67,13 @@ class WorkFinder {
   };
 
   // `index` counts row blocks within groups.
-  __device__ __forceinline__ WorkFinder(const ExpertGemm& p, const ExpertSchedule& schedule, const Divisor& row_blocks, unsigned index)
-      : p(p), schedule(schedule), row_blocks(row_blocks), group(row_blocks.divide(index)), row_block(index - group * row_blocks.value) {}
+  __device__ __forceinline__ WorkFinder(const ExpertGemm& p, const ExpertSchedule& schedule,
+                                        const Divisor& row_blocks, unsigned index)
+      : p(p),
+        schedule(schedule),
+        row_blocks(row_blocks),
+        group(row_blocks.divide(index)),
+        row_block(index - group * row_blocks.value) {}
 
   // By the whole block. `memory` is the ring's, which is not yet in use.
   template <bool TakesOneToken>
@@ -96,8 +107,7 @@ class WorkFinder {
   __device__ __forceinline__ Work within(const Group& of) const {
     const int size = schedule.group_rows;
     if (of.rows <= size) return {of.expert, row_block, of.first, of.rows};
-    const unsigned groups = ceil_div(of.rows, size),
-                   turn = of.index * row_blocks.value + row_block;
+    const unsigned groups = ceil_div(of.rows, size), turn = of.index * row_blocks.value + row_block;
     const int done = turn % groups * size;
     return {of.expert, static_cast<int>(turn / groups), of.first + done, min(size, of.rows - done)};
   }

@@ -26,8 +26,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProble
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       if (const int k = first + 8 * i * blockDim.x; k < p.k)
-        a[i] = load<uint4>(weight + k),
-        b[i] = load<uint4>(x + k);
+        a[i] = load<uint4>(weight + k), b[i] = load<uint4>(x + k);
     }
     allow_next_kernel();
 #pragma unroll
@@ -53,7 +52,9 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProble
 
 void launch_router_dot(const RouterProblem& p, const Stream& stream) {
   const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMostWarps);
-  with_16_bit_type(p.dtype, [&]<class T>() { launch<router_dot<T>>(stream, {dim3(p.tokens, p.experts), 32 * warps}, p); });
+  with_16_bit_type(p.dtype, [&]<class T>() {
+    launch<router_dot<T>>(stream, {dim3(p.tokens, p.experts), 32 * warps}, p);
+  });
 }
 
 const Register<RouterKernel> registered{{"router_dot", 1, 1, launch_router_dot}};

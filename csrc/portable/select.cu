@@ -43,6 +43,8 @@ __global__ void __launch_bounds__(kMostGroupThreads)
   allow_next_kernel();
   wait_for_previous_kernel();
 
+  if (thread < 2) table.counters[thread] = 0;
+
   // A thread keeps its first slot's expert, and reads those of its later slots again.
   int first_slot = thread, first_expert = -1;
   const auto record = [&](int slot, const Choice& choice) {
@@ -52,8 +54,7 @@ __global__ void __launch_bounds__(kMostGroupThreads)
   };
   if (!source.logits) {
 #pragma unroll 1
-    for (int slot = thread; slot < slots; slot += threads)
-      record(slot, given_choice(source, slot));
+    for (int slot = thread; slot < slots; slot += threads) record(slot, given_choice(source, slot));
   } else if (const int token = thread / 32; token < source.tokens) {
     void* own = memory + round_up(experts, 4) + token * source.rule.selection_bytes() / 4;
     const Choice choice = route_token(source, token, own);
@@ -74,7 +75,8 @@ __global__ void __launch_bounds__(kMostGroupThreads)
   __syncthreads();
 
 #pragma unroll 1
-  for (int unused = groups_so_far + thread; unused < groups; unused += threads) table.groups[unused] = {};
+  for (int unused = groups_so_far + thread; unused < groups; unused += threads)
+    table.groups[unused] = {};
   if (first_expert >= 0) table.sorted[atomicAdd(counts + first_expert, 1)] = first_slot;
 #pragma unroll 1
   for (int slot = thread + threads; slot < slots; slot += threads) {
@@ -109,7 +111,8 @@ void launch_grouping(const SlotSource& given, const SlotTable& table, int group_
   }
   const int selection = slots.logits ? slots.tokens * slots.rule.selection_bytes() : 0;
   const int wanted = slots.tokens * (slots.logits ? 32 : slots.rule.top_k);
-  const int threads = std::min(round_up(std::max(wanted, slots.local_experts), 32), kMostGroupThreads);
+  const int threads =
+      std::min(round_up(std::max(wanted, slots.local_experts), 32), kMostGroupThreads);
   launch<group_slots>(stream,
                       {.blocks = 1,
                        .threads = threads,

@@ -42,7 +42,8 @@ struct Batch {
     const auto read_all = [&]<class T>(T) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        batch.value[i] = static_cast<const T*>(array.data)[start + min(first + Step * i, count - 1)];
+        batch.value[i] =
+            static_cast<const T*>(array.data)[start + min(first + Step * i, count - 1)];
       }
     };
     if (array.dtype == DType::kFloat32) {
@@ -131,7 +132,9 @@ struct BestTwo {
   }
 
   __device__ uint32_t worth(const RoutingRule& rule) const {
-    return rule.selection_bias.data && rule.group_size > 1 ? key_of(value_of(best) + value_of(second)) : best;
+    return rule.selection_bias.data && rule.group_size > 1
+               ? key_of(value_of(best) + value_of(second))
+               : best;
   }
 };
 
@@ -165,9 +168,10 @@ __device__ __forceinline__ void drop_groups(const RoutingRule& rule, uint32_t* k
   __syncwarp();
 }
 
-// Both ways to rank leave the scores at the start of `memory`, and give lane j the j-th best expert.
-// This one takes any rule.
-__device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Array& logits, int64_t token, void* memory) {
+// Both ways to rank leave the scores at the start of `memory`, and give lane j the j-th best
+// expert. This one takes any rule.
+__device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Array& logits,
+                                              int64_t token, void* memory) {
   const int lane = threadIdx.x % 32, padded = round_up(rule.experts, 32);
   float* scores = static_cast<float*>(memory);
   uint32_t* keys = static_cast<uint32_t*>(memory) + padded;
@@ -206,18 +210,21 @@ struct RankingMemory {
 static_assert(sizeof(RankingMemory) <= RoutingRule::kLeastSelectionBytes);
 
 // Gives lane j the expert with the j-th largest key, without taking `top_k` rounds. The top_k-th
-// largest of the lanes' maxima is a bound that every winner reaches and few other keys do, and those
-// few are ranked by counting.
-__device__ __forceinline__ int best_keys(const uint32_t (&keys)[8], int top_k, RankingMemory& memory) {
+// largest of the lanes' maxima is a bound that every winner reaches and few other keys do, and
+// those few are ranked by counting.
+__device__ __forceinline__ int best_keys(const uint32_t (&keys)[8], int top_k,
+                                         RankingMemory& memory) {
   const int lane = threadIdx.x % 32;
-  const uint32_t best = max(max(max(keys[0], keys[1]), max(keys[2], keys[3])), max(max(keys[4], keys[5]), max(keys[6], keys[7])));
+  const uint32_t best = max(max(max(keys[0], keys[1]), max(keys[2], keys[3])),
+                            max(max(keys[4], keys[5]), max(keys[6], keys[7])));
   reinterpret_cast<uint32_t*>(memory.lane_best)[lane] = best;
   if (lane == 0) memory.count = 0;
   __syncwarp();
   uint4 better{};
 #pragma unroll
   for (const uint4 others : memory.lane_best) {
-    better.x += others.x > best, better.y += others.y > best, better.z += others.z > best, better.w += others.w > best;
+    better.x += others.x > best, better.y += others.y > best, better.z += others.z > best,
+        better.w += others.w > best;
   }
   const bool leads = (better.x + better.y) + (better.z + better.w) < top_k;
   const uint32_t bound = max(__reduce_min_sync(~0u, leads ? best : ~0u), 1u);
@@ -240,7 +247,8 @@ __device__ __forceinline__ int best_keys(const uint32_t (&keys)[8], int top_k, R
 #pragma unroll 1
     for (int first = 0; first < count; first += 16) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) rank += (first + i < count) & (memory.candidates[first + i] > candidate);
+      for (int i = 0; i < 16; ++i)
+        rank += (first + i < count) & (memory.candidates[first + i] > candidate);
     }
     if (rank < top_k) memory.order[rank] = ~static_cast<uint32_t>(candidate);
   }
@@ -249,7 +257,8 @@ __device__ __forceinline__ int best_keys(const uint32_t (&keys)[8], int top_k, R
 }
 
 // Several times faster: a lone warp waits for each instruction that depends on the one before.
-__device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const Array& logits, int64_t token, void* memory) {
+__device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const Array& logits,
+                                                 int64_t token, void* memory) {
   const int lane = threadIdx.x % 32, first = 8 * lane, real = rule.experts - first;
   Batch score = Batch::read<1>(logits, token * rule.experts, first, rule.experts);
   const Batch bias = Batch::read<1>(rule.logit_bias, 0, first, rule.experts);
@@ -260,7 +269,8 @@ __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const 
   if (rule.scoring == Scoring::kSoftmax) {
     largest = value_of(__reduce_max_sync(~0u, key_of(largest)));
 #pragma unroll
-    for (int i = 0; i < 8; ++i) total += score.value[i] = i < real ? __expf(score.value[i] - largest) : 0.f;
+    for (int i = 0; i < 8; ++i)
+      total += score.value[i] = i < real ? __expf(score.value[i] - largest) : 0.f;
     total = __fdividef(1.f, warp_sum(total));
 #pragma unroll
     for (float& value : score.value) value *= total;
@@ -297,7 +307,9 @@ __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const 
 }  // namespace selection
 
 // `memory` is rule.selection_bytes() of shared memory. The weights are worked out if `weighted`.
-__device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits, int64_t token, void* memory, bool weighted = true) {
+__device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits,
+                                                 int64_t token, void* memory,
+                                                 bool weighted = true) {
   using namespace selection;
   const int lane = threadIdx.x % 32;
   const float* scores = static_cast<float*>(memory);

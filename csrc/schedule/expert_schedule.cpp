@@ -4,6 +4,36 @@
 #include <bit>
 
 namespace gmg {
+namespace {
+
+void lay_out_ring(ExpertSchedule& s, const ExpertGemm& gemm) {
+  using namespace expert_stage;
+  const Weights& w = gemm.weights;
+  int scale_bytes = w.format == WeightFormat::kFp8 ? 128 : 0;
+  if (const int values = values_per_scale(w.format)) {
+    // Without TMA, a row has room for an unaligned start's word, and avoids bank conflicts.
+    s.scales_by_tma = (s.scales_of_row | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0;
+    s.scale_pitch = s.scales_by_tma ? std::max(s.stage_k / values, 16) : s.stage_k / values + 4;
+    scale_bytes = s.tile.rows * s.scale_pitch;
+  }
+  s.x_start = persistent::kWeightBytes + scale_bytes;
+  s.stage_bytes = round_up(s.x_start + s.group_rows * s.stage_k * 2, 1024);
+  s.sums_bytes = s.tile.across * s.group_rows * (s.tile.rows + 4) * 4;
+
+  // Past the ring lie two places for sums. Loads of x overrun into them, and selection borrows
+  // them.
+  const int selection =
+      gemm.source == RowSource::kRouteToken ? gemm.slots.rule.selection_bytes() : 0;
+  const int rest = persistent::kHeaderBytes + std::max({2 * s.sums_bytes, kSlackBytes, selection});
+  // What a block leaves goes to L1, where every cp.async in flight holds a line.
+  const int spacious = ((131 << 10) - rest) / s.stage_bytes,
+            most = ((227 << 10) - rest) / s.stage_bytes;
+  s.stages = std::min({std::max(spacious, 4), most, persistent::kMostStages});
+  // Over half of an SM's memory, so that no SM gets two blocks while another has none.
+  s.shared_bytes = std::max(rest + s.stages * s.stage_bytes, 116 << 10);
+}
+
+}  // namespace
 
 ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel, int group_rows) {
   using namespace expert_stage;
@@ -45,16 +75,9 @@ ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel,
     s.half_scale_offset = int64_t{tile.weight_row(0, tile_rows / 2)} * s.scales_of_row;
     s.scale_steps = steps(s.stage_k / values, s.scales_of_row);
   }
-  s.group_rows = group_rows;
+  s.group_rows = group_rows, s.shared_bytes = budget(2);
   if (kernel.persistent) {
-    s.scale_pitch = persistent::scale_pitch(w.format, tile_rows);
-    s.x_start = persistent::x_start(w.format, tile_rows);
-    s.stage_bytes = persistent::bytes(w.format, tile_rows, group_rows);
-    s.sums_bytes = persistent::sums_bytes(tile_rows, group_rows);
-    // Past the ring lie the sums, what loads of x may overrun by, and selection's memory.
-    const int selection = gemm.source == RowSource::kRouteToken ? gemm.slots.rule.selection_bytes() : 0;
-    const int room = persistent::kSharedBytes - persistent::kHeaderBytes - std::max({2 * s.sums_bytes, kSlackBytes, selection});
-    s.stages = std::min(room / s.stage_bytes, persistent::kMostStages);
+    lay_out_ring(s, gemm);
   }
   return s;
 }

@@ -30,8 +30,8 @@ struct Steps {
   int64_t stage, tile;
 };
 
-// What a block of the next GEMM will read first. The layer's first GEMM brings that into L2 as it ends,
-// so that memory does not idle between the two.
+// What a block of the next GEMM will read first. The layer's first GEMM brings that into L2 as it
+// ends, so that memory does not idle between the two.
 struct NextWeights {
   struct Buffer {
     const uint8_t* data = nullptr;
@@ -65,7 +65,8 @@ struct ExpertSchedule {
   int x_start;  // in a stage
 
   // Of the persistent kernel, whose ring is the same for all groups.
-  int stages, stage_bytes, sums_bytes, items_per_block;
+  int stages, stage_bytes, sums_bytes;
+  bool scales_by_tma;
   NextWeights next;
 };
 

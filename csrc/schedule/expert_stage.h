@@ -55,26 +55,8 @@ constexpr bool fits(WeightFormat format, int tile_rows, int tokens, int blocks) 
 namespace persistent {
 
 inline constexpr int kWeightBytes = kWarps * kSliceRows * kSliceBytes;
-inline constexpr int kHeaderBytes = 5120, kMostStages = 8;
-inline constexpr int kMostItems = 128;  // of one block
-inline constexpr int kSharedBytes = 227 << 10, kMostXBytes = 16 << 10;
-
-// An odd multiple of 16 bytes, which avoids bank conflicts, with room for an unaligned row's word.
-constexpr int scale_pitch(WeightFormat format, int tile_rows) {
-  const int values = values_per_scale(format);
-  return values ? round_up(slices_across(tile_rows) * slice_k(format) / values + 4, 16) | 16 : 0;
-}
-
-constexpr int x_start(WeightFormat format, int tile_rows) {
-  return kWeightBytes + (format == WeightFormat::kFp8 ? 128 : tile_rows * scale_pitch(format, tile_rows));
-}
-
-constexpr int bytes(WeightFormat format, int tile_rows, int tokens) {
-  return round_up(x_start(format, tile_rows) + slices_across(tile_rows) * tokens * slice_k(format) * 2, 1024);
-}
-
-// There are two such places.
-constexpr int sums_bytes(int tile_rows, int tokens) { return slices_across(tile_rows) * tokens * (tile_rows + 4) * 4; }
+inline constexpr int kHeaderBytes = 2048, kMostStages = 6;
+inline constexpr int kMostXBytes = 16 << 10;
 
 constexpr int most_tokens(WeightFormat format, int tile_rows) {
   return std::min(32, kMostXBytes / (slices_across(tile_rows) * slice_k(format) * 2));

@@ -1,13 +1,14 @@
 // The expert GEMM of a layer on Hopper; core/expert_gemm.h says what it computes.
 //
-// It has the portable kernel's tiles, formats and sums, but spends far fewer instructions on anything
-// other than multiplying, which decoding FP4 at the speed of memory demands. Blocks are persistent;
-// an item of work is one group by a run of tiles. The warps have four roles:
+// It has the portable kernel's tiles, formats and sums, but spends far fewer instructions on
+// anything other than multiplying, which decoding FP4 at the speed of memory demands. Blocks are
+// persistent; an item of work is one group by a run of tiles. The warps have five roles:
 //
 //   8 multipliers   take a slice of each stage, and hand over their sums at the end of a tile
 //   8 finishers     add those up, apply the epilogue and store; two teams take tiles in turn
 //   4 gatherers     fetch the group's rows of x
 //   2 loaders       fetch weights by TMA, and their scales
+//   1 dealer        takes items
 //
 // A lone warp issues an instruction every six clocks or so, and a stage lasts about 1,250. That is
 // why the helpers are so many.
@@ -33,7 +34,7 @@ namespace gmg::sm90 {
 struct LayerGemmParams {
   ExpertSchedule schedule;
   ExpertGemm gemm;
-  CUtensorMap weights;
+  CUtensorMap weights, scales;
 };
 
 inline constexpr int kLayerThreads = 768;
@@ -41,15 +42,21 @@ inline constexpr int kLayerThreads = 768;
 template <class Format, class T>
 struct LayerGemm {
   static constexpr WeightFormat kFormat = Format::kFormat;
-  static constexpr int kSliceK = expert_stage::slice_k(kFormat), kPerScale = values_per_scale(kFormat);
+  static constexpr int kSliceK = expert_stage::slice_k(kFormat),
+                       kPerScale = values_per_scale(kFormat);
   static constexpr int kWeightBytes = expert_stage::persistent::kWeightBytes;
   static constexpr int kMostStages = expert_stage::persistent::kMostStages;
   static constexpr int kTeam = 128, kTokenTiles = 4;
   static constexpr bool kHasScales = kFormat != WeightFormat::kDense;
 
+  // The rings keep the roles within this many items of each other, so a slot needs no release.
+  static constexpr int kItemSlots = 16;
+  static_assert(kItemSlots >= kMostStages + 8);
+
   struct Header {
     Barrier full[kMostStages], empty[kMostStages], sums_full[2], sums_empty[2];
-    Work items[expert_stage::persistent::kMostItems];
+    Barrier item_ready[kItemSlots], item_started;
+    Work items[kItemSlots];
     Choice choices[kMostTopK];
     GroupRows rows[2];
     Work next;  // this block's first item in the next GEMM
@@ -64,7 +71,6 @@ struct LayerGemm {
   const Weights& w = p.weights;
   Header& header = *reinterpret_cast<Header*>(memory);
   uint8_t* const ring = memory + expert_stage::persistent::kHeaderBytes;
-  const int items = s.items_per_block;
 
   // One role's position in the ring.
   struct Position {
@@ -76,15 +82,20 @@ struct LayerGemm {
   __device__ uint32_t address(const Position& at) const {
     return cute::cast_smem_ptr_to_uint(ring) + at.stage * s.stage_bytes;
   }
-  __device__ float* sums(int team) const { return reinterpret_cast<float*>(ring + s.stages * s.stage_bytes + team * s.sums_bytes); }
+  __device__ float* sums(int team) const {
+    return reinterpret_cast<float*>(ring + s.stages * s.stage_bytes + team * s.sums_bytes);
+  }
 
   // Calls visit(work, begin, end) with each item's rows of the weights, empty items included.
   template <class Visit>
   __device__ __forceinline__ void for_each_item(Visit visit) const {
 #pragma unroll 1
-    for (int i = 0; i < items; ++i) {
-      const Work& work = header.items[i];
-      const int run = s.tiles_per_block * tile.span, begin = __shfl_sync(~0u, work.row_block, 0) * run;
+    for (uint32_t i = 0;; ++i) {
+      header.item_ready[i % kItemSlots].wait(i / kItemSlots % 2);
+      asm volatile("" ::: "memory");
+      const Work& work = header.items[i % kItemSlots];
+      const int run = s.tiles_per_block * tile.span,
+                begin = __shfl_sync(~0u, work.row_block, 0) * run;
       if (begin < 0) return;
       visit(work, begin, min(begin + run, tile.part_rows));
     }
@@ -92,7 +103,8 @@ struct LayerGemm {
 
   // For the roles that fill stages: calls fill(first, k, at) with each stage of an item, once free.
   template <class Fill>
-  __device__ __forceinline__ void for_each_stage(const Work& work, int begin, int end, Position& at, Fill fill) const {
+  __device__ __forceinline__ void for_each_stage(const Work& work, int begin, int end, Position& at,
+                                                 Fill fill) const {
     if (work.count == 0) return;
 #pragma unroll 1
     for (int first = begin; first < end; first += tile.span) {
@@ -110,6 +122,7 @@ struct LayerGemm {
     Position at;
     for_each_item([&](const Work& work, int begin, int end) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
+      warp_arrive(header.item_started);
       for_each_stage(work, begin, end, at, [&](int first, uint32_t k) {
         if (!cute::elect_one_sync()) return;
         Barrier& full = header.full[at.stage];
@@ -117,16 +130,21 @@ struct LayerGemm {
         int byte = k / 8 * bits_of(kFormat);
         uint8_t* to = ring + at.stage * s.stage_bytes;
 #pragma unroll 1
-        for (int column = 0; column < tile.across; column += 2, byte += 128, to += tile.rows * 128) {
+        for (int column = 0; column < tile.across;
+             column += 2, byte += 128, to += tile.rows * 128) {
           constexpr auto kOnce = cute::TMA::CacheHintSm90::EVICT_FIRST;
           load_box(params.weights, full, to, byte, first, expert, kOnce);
           if (tile.span < tile.rows) {
-            load_box(params.weights, full, to + tile.span * 128, byte, first + tile.part_rows, expert, kOnce);
+            load_box(params.weights, full, to + tile.span * 128, byte, first + tile.part_rows,
+                     expert, kOnce);
           }
         }
       });
     });
-    if (s.next.values.data && header.next.count > 0 && cute::elect_one_sync()) {
+    if (!s.next.values.data || header.next.count == 0) return;
+    header.full[(at.stage ? at.stage : s.stages) - 1].wait(at.phase ^
+                                                           (at.stage == 0));  // the last stage
+    if (cute::elect_one_sync()) {
       prefetch_run(s.next.scales);
       prefetch_run(s.next.values);
     }
@@ -136,58 +154,82 @@ struct LayerGemm {
     if (!buffer.data) return;
     const int64_t start = header.next.row_block * buffer.run_bytes;
     const int bytes = min(buffer.most_bytes, buffer.expert_bytes - start);
-    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(buffer.data + header.next.expert * buffer.expert_stride + start, bytes);
+    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(
+        buffer.data + header.next.expert * buffer.expert_stride + start, bytes);
   }
 
-  // FP4's scales lie as [tile row][scale_pitch]. `Bytes` at a time; 0 stands for rows that start at
-  // any byte, which get the aligned words around their share.
-  template <int Bytes>
-  __device__ __forceinline__ void copy_scale_bytes(const uint8_t* scales, uint32_t to, int first, uint32_t k) const {
-    constexpr int kStep = Bytes ? Bytes : 4, kSliceBytes = kSliceK / kPerScale;
+  // FP4's scales lie as [tile row][scale_pitch]. A box is at least 16 bytes wide and starts at such
+  // a multiple, so two stages with 8 bytes a row each load the same box.
+  __device__ __forceinline__ void load_scale_boxes(int expert, const Position& at, int first,
+                                                   uint32_t k) const {
+    if (!cute::elect_one_sync()) return;
+    Barrier& full = header.full[at.stage];
+    uint8_t* to = ring + at.stage * s.stage_bytes + kWeightBytes;
+    full.arrive_and_expect_tx(tile.rows * s.scale_pitch);
+    load_box(params.scales, full, to, k / kPerScale & ~15, first, expert);
+    if (tile.span < tile.rows) {
+      load_box(params.scales, full, to + tile.span * s.scale_pitch, k / kPerScale & ~15,
+               first + tile.part_rows, expert);
+    }
+  }
+
+  // For rows that TMA cannot take. Those that start at any byte get the aligned words around their
+  // share.
+  template <bool Aligned>
+  __device__ __forceinline__ void copy_scale_bytes(const uint8_t* scales, uint32_t to, int first,
+                                                   uint32_t k) const {
+    constexpr int kStep = 4, kSliceBytes = kSliceK / kPerScale;
     constexpr int kCopies = expert_stage::kThreads * kSliceBytes / kStep / 32;
-    const int log_pieces = tile.log_across + std::countr_zero(unsigned{kSliceBytes}) - std::countr_zero(unsigned{kStep});
-    const uint32_t piece = lane_id() & ((1 << log_pieces) - 1), byte = k / kPerScale + kStep * piece;
+    const int log_pieces = tile.log_across + std::countr_zero(unsigned{kSliceBytes}) -
+                           std::countr_zero(unsigned{kStep});
+    const uint32_t piece = lane_id() & ((1 << log_pieces) - 1),
+                   byte = k / kPerScale + kStep * piece;
     const int left = s.scales_of_row - byte;
 #pragma unroll 4
     for (int i = 0; i < kCopies; ++i) {
       const int row = (32 * i + lane_id()) >> log_pieces;
       const uint32_t own_to = to + row * s.scale_pitch + kStep * piece;
-      const uint8_t* from = scales + byte + uint64_t(uint32_t(tile.weight_row(first, row))) * uint32_t(s.scales_of_row);
+      const uint8_t* from =
+          scales + byte +
+          uint64_t(uint32_t(tile.weight_row(first, row))) * uint32_t(s.scales_of_row);
       const bool exists = tile.rows_left(first, row) > 0;
-      if constexpr (Bytes == 16) {
-        copy16_of_line(own_to, from, exists && left > 0);
-      } else if constexpr (Bytes == 4) {
+      if constexpr (Aligned) {
         copy4(own_to, from, exists && left > 0);
       } else {
-        const int before = reinterpret_cast<uintptr_t>(from) % 4, available = exists ? left + before : 0;
+        const int before = reinterpret_cast<uintptr_t>(from) % 4,
+                  available = exists ? left + before : 0;
         copy4_partial(own_to, from - before, available);
-        if (piece + 1 == 1 << log_pieces) copy4_partial(own_to + 4, from - before + 4, available - 4);
+        if (piece + 1 == 1 << log_pieces)
+          copy4_partial(own_to + 4, from - before + 4, available - 4);
       }
     }
   }
 
   // FP8's lie as [slice across][16 rows].
-  __device__ __forceinline__ void copy_block_scales(int expert, uint32_t to, int first, int k) const {
+  __device__ __forceinline__ void copy_block_scales(int expert, uint32_t to, int first,
+                                                    int k) const {
     if (!w.scale || lane_id() >= 16) return;
-    const int row = lane_id() * 16 & (tile.rows - 1), own_k = k + (lane_id() * 16 >> tile.log_rows) * kSliceK;
-    copy4(to + 4 * lane_id(), w.block_scale(expert, tile.weight_row(first, row), own_k), tile.rows_left(first, row) > 0 && own_k < w.k);
+    const int row = lane_id() * 16 & (tile.rows - 1),
+              own_k = k + (lane_id() * 16 >> tile.log_rows) * kSliceK;
+    copy4(to + 4 * lane_id(), w.block_scale(expert, tile.weight_row(first, row), own_k),
+          tile.rows_left(first, row) > 0 && own_k < w.k);
   }
 
   __device__ __forceinline__ void load_scales() const {
     Position at;
     for_each_item([&](const Work& work, int begin, int end) {
-      const int expert = work.expert;
+      const int expert = __shfl_sync(~0u, work.expert, 0);
       const uint8_t* scales = w.scale + int64_t{expert} * w.n * s.scales_of_row;
       for_each_stage(work, begin, end, at, [&](int first, int k) {
         const uint32_t to = address(at) + kWeightBytes;
         if constexpr (kFormat == WeightFormat::kFp8) {
           copy_block_scales(expert, to, first, k);
-        } else if ((s.scales_of_row | s.stage_k / kPerScale | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0) {
-          copy_scale_bytes<16>(scales, to, first, k);
+        } else if (s.scales_by_tma) {
+          return load_scale_boxes(expert, at, first, k);
         } else if (s.scales_of_row % 4 == 0) {
-          copy_scale_bytes<4>(scales, to, first, k);
+          copy_scale_bytes<true>(scales, to, first, k);
         } else {
-          copy_scale_bytes<0>(scales, to, first, k);
+          copy_scale_bytes<false>(scales, to, first, k);
         }
         arrive_after_copies(raw(header.full[at.stage]));
       });
@@ -201,17 +243,20 @@ struct LayerGemm {
   // x lies as [slice across][token][the slice's share of K]. A thread takes the same chunk of every
   // few tokens. Two such steps are a multiple of the format's swizzle period.
   __device__ __forceinline__ void gather() const {
-    constexpr int kChunks = kSliceK / 8, kCopies = expert_stage::persistent::kMostXBytes / 16 / kTeam;
+    constexpr int kChunks = kSliceK / 8,
+                  kCopies = expert_stage::persistent::kMostXBytes / 16 / kTeam;
     const int log_chunks = std::countr_zero(unsigned{kChunks}) + tile.log_across;
     const uint32_t thread = threadIdx.x % kTeam, chunk = thread & ((1 << log_chunks) - 1);
     const auto token = [&](int copy) -> int { return (thread + copy * kTeam) >> log_chunks; };
     const uint32_t start = s.x_start + chunk / kChunks * s.group_rows * (2 * kSliceK);
-    const uint32_t to[2] = {kept(start + Format::x_offset(token(0), chunk % kChunks)), kept(start + Format::x_offset(token(1), chunk % kChunks))};
+    const uint32_t to[2] = {kept(start + Format::x_offset(token(0), chunk % kChunks)),
+                            kept(start + Format::x_offset(token(1), chunk % kChunks))};
     const uint32_t step = (2 * kTeam >> log_chunks) * (2 * kSliceK);
     Position at;
     for_each_item([&](const Work& work, int begin, int end) {
       const int count = work.count;
-      const uint32_t row = lane_id() < count ? p.slots_per_x_row.divide(slot_of(work, lane_id())) : 0;
+      const uint32_t row =
+          lane_id() < count ? p.slots_per_x_row.divide(slot_of(work, lane_id())) : 0;
       const uint8_t* from[kCopies];
       int copies = 0;
 #pragma unroll
@@ -242,14 +287,18 @@ struct LayerGemm {
     return slice;
   }
 
-  // Tiles are multiples of 16 rows apart, so a row's scales are as far off alignment in all of them.
-  __device__ __forceinline__ void place_scales(Slice& slice, int expert, int down, int across) const {
+  // Tiles are multiples of 16 rows apart, so a row's scales are as far off alignment in all of
+  // them.
+  __device__ __forceinline__ void place_scales(Slice& slice, int expert, int down,
+                                               int across) const {
     slice.scale_step = 8 * s.scale_pitch;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 32 * down + 16 * i + lane_id() / 4;
-      const uint32_t before = (uint32_t(expert) * w.n + tile.weight_row(0, row)) * s.scales_of_row % 4;
-      slice.scales[i] = kept(kWeightBytes + row * s.scale_pitch + across * (kSliceK / kPerScale) + before + Format::lane_scales());
+      const uint32_t before =
+          (uint32_t(expert) * w.n + tile.weight_row(0, row)) * s.scales_of_row % 4;
+      slice.scales[i] = kept(kWeightBytes + row * s.scale_pitch + across * (kSliceK / kPerScale) +
+                             before + Format::lane_scales());
     }
   }
 
@@ -270,7 +319,12 @@ struct LayerGemm {
           for (int left = w.k; left > 0; left -= s.stage_k, advance(at)) {
             header.full[at.stage].wait(at.phase);
             asm volatile("" ::: "memory");
-            if (across * kSliceK < left) Format::template multiply<T, N, 128>(sum, own.in(address(at)));
+            Slice slice = own.in(address(at));
+            if (kFormat == WeightFormat::kMxfp4 && s.scales_by_tma) {
+              const uint32_t in_box = uint32_t(w.k - left) / 32 % 16;
+              slice.scales[0] += in_box, slice.scales[1] += in_box;
+            }
+            if (across * kSliceK < left) Format::template multiply<T, N, 128>(sum, slice);
             asm volatile("" ::: "memory");
             warp_arrive(header.empty[at.stage]);
           }
@@ -315,7 +369,7 @@ struct LayerGemm {
     wait_for_previous_kernel();  // so that this kernel's end implies that of the one before
   }
 
-  // Items go round the blocks. One past the last real group has the row block -1.
+  // An item past the last real group has the row block -1.
   __device__ __forceinline__ Work item_at(const Divisor& row_blocks, unsigned index) const {
     if (index >= s.groups * row_blocks.value) return {.row_block = -1};
     Work work = WorkFinder(p, s, row_blocks, index).find_in_layer(header.choices);
@@ -323,24 +377,48 @@ struct LayerGemm {
     return work;
   }
 
+  // A block takes its later items by ticket, one ahead of its loader: SMs differ in the bandwidth
+  // that they get, and equal shares would end up to a fifth apart. With one token there is one item
+  // each.
+  __device__ __forceinline__ void deal_items() const {
+    int* tickets = p.table.counters + (p.activation.kind == Activation::Kind::kNone);
+#pragma unroll 1
+    for (uint32_t i = 1; header.items[(i - 1) % kItemSlots].row_block >= 0; ++i) {
+      Work work{.row_block = -1};
+      if (p.source == RowSource::kTable) {
+        header.item_started.wait((i - 1) % 2);
+        work = item_at(s.row_blocks, gridDim.x + atomicAdd(tickets, 1));
+      }
+      header.items[i % kItemSlots] = work;
+      header.item_ready[i % kItemSlots].arrive();
+    }
+  }
+
   __device__ __forceinline__ void run() const {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 23 && cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&params.weights);
+      if (s.scales_by_tma) cute::prefetch_tma_descriptor(&params.scales);
 #pragma unroll
       for (int i = 0; i < kMostStages; ++i) {
-        header.full[i].init(1 + 32 * kHasScales + kTeam), header.empty[i].init(expert_stage::kWarps);
-        if (i < 2) header.sums_full[i].init(expert_stage::kWarps), header.sums_empty[i].init(kTeam / 32);
+        header.full[i].init(1 + (s.scales_by_tma ? 1 : 32 * kHasScales) + kTeam),
+            header.empty[i].init(expert_stage::kWarps);
+        if (i < 2)
+          header.sums_full[i].init(expert_stage::kWarps), header.sums_empty[i].init(kTeam / 32);
       }
       cutlass::arch::fence_barrier_init();
     }
-    if (p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
-    if (p.source == RowSource::kRouteToken) route_one_token(p, header.choices, selection_memory());
-    if (threadIdx.x < items) {
-      header.items[threadIdx.x] = item_at(s.row_blocks, blockIdx.x + threadIdx.x * gridDim.x);
-    } else if (threadIdx.x == kLayerThreads - 1 && s.next.values.data) {
-      header.next = item_at(s.next.row_blocks, blockIdx.x);
+    if (warp == 22 && cute::elect_one_sync()) {
+#pragma unroll
+      for (Barrier& ready : header.item_ready) ready.init(1);
+      header.item_started.init(1);
+      header.item_ready[0].arrive();  // the block's barrier below covers the first item
     }
+    if (p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
+    if (p.source == RowSource::kRouteToken) route_one_token(p, header.choices, sums(0));
+    if (threadIdx.x == 0) header.items[0] = item_at(s.row_blocks, blockIdx.x);
+    if (threadIdx.x == 32 && s.next.values.data)
+      header.next = item_at(s.next.row_blocks, blockIdx.x);
     __syncthreads();
 
     // Six warpgroups start with 80 registers a thread, too few for a multiplier.
@@ -360,17 +438,14 @@ struct LayerGemm {
     } else if (warp == 22) {
       if (fills_table(p)) fill_table(p, header.choices);
       allow_next_kernel();
+      if (lane_id() == 0) deal_items();
     }
-  }
-
-  // The end of the block's memory, past the ring, so that TMA never writes what selection has used.
-  __device__ void* selection_memory() const {
-    return memory + expert_stage::persistent::kSharedBytes - p.slots.rule.selection_bytes();
   }
 };
 
 template <class Format, class T>
-__global__ void __launch_bounds__(kLayerThreads, 1) layer_gemm(const __grid_constant__ LayerGemmParams params) {
+__global__ void __launch_bounds__(kLayerThreads, 1)
+    layer_gemm(const __grid_constant__ LayerGemmParams params) {
   extern __shared__ __align__(1024) uint8_t memory[];
   LayerGemm<Format, T>{params, memory}.run();
 }
@@ -378,13 +453,21 @@ __global__ void __launch_bounds__(kLayerThreads, 1) layer_gemm(const __grid_cons
 template <class Format, class T>
 void launch_layer_gemm(const ExpertGemm& p, const ExpertSchedule& s, const Stream& stream) {
   const Weights& w = p.weights;
-  const ByteMatrices bytes{w.data, int64_t{w.k} * bits_of(w.format) / 8, w.n, w.experts, w.line_stride, w.expert_stride};
+  const ByteMatrices bytes{
+      w.data, int64_t{w.k} * bits_of(w.format) / 8, w.n, w.experts, w.line_stride, w.expert_stride};
   const int items = s.groups * s.row_blocks.value, blocks = std::min(items, stream.gpu.sms);
-  LayerGemmParams params{s, p, swizzled_box_map(bytes, s.tile.span)};
-  params.schedule.items_per_block = ceil_div(items, blocks);
-  launch<layer_gemm<Format, T>>(
-      stream, {.blocks = blocks, .threads = kLayerThreads, .shared_bytes = expert_stage::persistent::kSharedBytes,
-               .early = p.start != ExpertGemm::Start::kInOrder}, params);
+  LayerGemmParams params{s, p, box_map(bytes, s.tile.span)};
+  if (s.scales_by_tma) {
+    const int64_t row = s.scales_of_row;
+    params.scales =
+        box_map({w.scale, row, w.n, w.experts, row, w.n * row}, s.tile.span, s.scale_pitch);
+  }
+  launch<layer_gemm<Format, T>>(stream,
+                                {.blocks = blocks,
+                                 .threads = kLayerThreads,
+                                 .shared_bytes = s.shared_bytes,
+                                 .early = p.start != ExpertGemm::Start::kInOrder},
+                                params);
 }
 
 // A format's kernels: both activation types. One compiled kernel serves every tile height.
@@ -396,8 +479,9 @@ struct RegisterLayerFormat {
   static void add(const char* format_name) {
     for (int weight_rows = 32; weight_rows <= 128; weight_rows *= 2) {
       const int tokens = expert_stage::persistent::most_tokens(Format::kFormat, weight_rows);
-      Register<ExpertKernel>{{concat("layer_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows), Format::kFormat,
-                              kDTypeOf<T>, tokens, weight_rows, true, launch_layer_gemm<Format, T>}};
+      Register<ExpertKernel>{
+          {concat("layer_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),
+           Format::kFormat, kDTypeOf<T>, tokens, weight_rows, true, launch_layer_gemm<Format, T>}};
     }
   }
 };

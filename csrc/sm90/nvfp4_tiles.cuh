@@ -373,11 +373,9 @@ void launch_tile_gemm(const TileProblem& p, const Stream& stream) {
   // TMA cannot describe an empty tensor, and nothing is loaded from one.
   if (const int64_t bytes = p.k / 2; bytes > 0) {
     const int64_t rows = int64_t{p.tiles} * p.tile_rows;
-    params.weight = params.input =
-        swizzled_box_map({p.input, bytes, rows, 1, bytes, 0}, p.tile_rows);
+    params.weight = params.input = box_map({p.input, bytes, rows, 1, bytes, 0}, p.tile_rows);
     if (p.experts > 0) {
-      params.weight =
-          swizzled_box_map({p.weight, bytes, p.n, p.experts, bytes, p.weight_stride}, 64);
+      params.weight = box_map({p.weight, bytes, p.n, p.experts, bytes, p.weight_stride}, 64);
     }
   }
   launch<tile_gemm<Gemm>>(

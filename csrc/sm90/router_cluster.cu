@@ -39,8 +39,7 @@ struct Fragment {
     const uint16_t* from = static_cast<const uint16_t*>(matrix) + int64_t{row} * k_total + k;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (row < rows && k + 32 * i < k_total)
-        chunk[i] = load<Words<4>>(from + 32 * i);
+      if (row < rows && k + 32 * i < k_total) chunk[i] = load<Words<4>>(from + 32 * i);
     }
   }
 };
@@ -65,8 +64,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterPr
     for (int n = 0; n < kTiles; ++n)
       b[n].fetch(p.weight, first_expert + 8 * n + g, p.experts, k, p.k);
 #pragma unroll
-    for (int r = 0; r < 2; ++r)
-      a[r].fetch(p.x, first_token + 8 * r + g, p.tokens, k, p.k);
+    for (int r = 0; r < 2; ++r) a[r].fetch(p.x, first_token + 8 * r + g, p.tokens, k, p.k);
     if (!announced) {  // in the shadow of the first loads
       if (warp == 0 && cute::elect_one_sync()) {
         received.init(1);
@@ -121,13 +119,16 @@ void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
   const int steps = ceil_div(p.k, kStepK);
   // A cluster lies within one group of SMs. With more blocks than this, some would share an SM.
   const int room = 3 * stream.gpu.sms / 4 / (expert_tiles * token_tiles);
-  const int blocks = std::clamp(std::min(std::max(room, ceil_div(steps, kMostWarps)), steps / 2), 1, kMostBlocks);
+  const int blocks =
+      std::clamp(std::min(std::max(room, ceil_div(steps, kMostWarps)), steps / 2), 1, kMostBlocks);
   const int warps = std::clamp(ceil_div(steps, blocks), kTiles, kMostWarps);
-  const Grid grid{.blocks = dim3(expert_tiles, blocks, token_tiles), .threads = 32 * warps, .cluster = blocks};
+  const Grid grid{
+      .blocks = dim3(expert_tiles, blocks, token_tiles), .threads = 32 * warps, .cluster = blocks};
   with_16_bit_type(p.dtype, [&]<class T>() { launch<router_cluster<T>>(stream, grid, p); });
 }
 
-const Register<RouterKernel> registered{{"router_cluster", kTokens, 8 * kTiles, launch_router_cluster}};
+const Register<RouterKernel> registered{
+    {"router_cluster", kTokens, 8 * kTiles, launch_router_cluster}};
 
 }  // namespace
 }  // namespace gmg::sm90
