@@ -129,7 +129,7 @@ def time_hgemm(gmg: Any, args: argparse.Namespace, timing: Any) -> None:
 
 
 def time_host(gmg: Any, args: argparse.Namespace, timing: Any) -> None:
-    """The wall-clock time to queue a call, allocation included, in loops too short to fill the queue."""
+    """The wall-clock time to queue a call, with its allocations, while the queue has room."""
     layer, cells = Layer(gmg, "qwen3.5-35b", "nvfp4"), []
     torch.set_default_device(None)  # it would intercept every call
     for tokens in args.tokens:

@@ -31,7 +31,7 @@ def dtype_of(kernel):
 
 
 def on(kernels):
-    """Forcing has no effect on the CPU, so there one kernel of each format stands for the others."""
+    """Forcing has no effect on the CPU, where one kernel of each format stands for the others."""
     one_each = {format_of(kernel): kernel for kernel in kernels}
     cases = [pytest.param(k, "cuda", marks=pytest.mark.gpu, id=k.name) for k in kernels]
     cases += [pytest.param(k, "cpu", id=f"cpu_{format}") for format, k in one_each.items()]

@@ -22,41 +22,44 @@ bool suits_persistent(const ExpertGemm& gemm, const Gpu& gpu) {
          (!block_scaled || (part_rows | w.scale_rows) % 16 == 0);
 }
 
-// In units of the time that the weights alone would take to read. Both kernels rank their tiles
-// alike, so that 16-bit weights in either order get the same tile and give the same bits.
+// Fitted to an H100, in units of the time that the weights alone would take to read. For a layer
+// both kernels rank their tiles alike, so that 16-bit weights in either order get the same tile and
+// give the same bits.
 double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const RowLoad& load,
                       const Gpu& gpu) {
   const Weights& w = gemm.weights;
   if (kernel.format != w.format || kernel.dtype != gemm.dtype) return kUnsupported;
   if (kernel.persistent && !suits_persistent(gemm, gpu)) return kUnsupported;
-  const double kernel_factor = kernel.persistent ? 1 : 4;
-  const int stage_k =
-      expert_stage::slices_across(kernel.weight_rows) * expert_stage::slice_k(w.format);
-  const double k = std::max(w.k, 1), n = std::max(w.n, 1);
-  const double stages = std::ceil(k / stage_k), tiles = std::ceil(n / kernel.weight_rows);
-  const double padding = stages * stage_k * tiles * kernel.weight_rows / (k * n);
-  const double busy = std::max(load.busy_experts(), 1.), mean_rows = load.rows / busy;
-  const double passes = std::max(1., 0.5 + 0.5 * load.likely_most() / kernel.tokens);
-  const double x_traffic =
-      std::min<double>(mean_rows, kernel.tokens) * 16 / (kernel.weight_rows * bits_of(w.format));
-  const double waves = busy * std::ceil(mean_rows / kernel.tokens) * tiles / gpu.sms;
-  const double idle_sms = waves < 1 ? 1 / waves : 1 + 0.5 * (std::ceil(waves) / waves - 1);
-  const double short_lines = 0.05 * std::pow(kernel.weight_rows / 128., 2),
-               epilogue = 0.15 / stages;
-  return kernel_factor * (0.5 + 0.5 * padding) * passes * idle_sms *
-         (1 + 0.1 * x_traffic + short_lines + epilogue + 0.01 * (kernel.tokens > 8));
+  const bool in_layer = gemm.slots.tokens > 0;
+  const int rows = kernel.weight_rows, k = std::max(w.k, 1), n = std::max(w.n, 1);
+  const int stage_k = expert_stage::slices_across(rows) * expert_stage::slice_k(w.format);
+  const double stages = ceil_div(k, stage_k), tiles = ceil_div(n, rows);
+  const double padding = 0.5 + 0.5 * (stages * stage_k / k) * (tiles * rows / n);
+
+  // An expert with more rows than a group holds is decoded more than once.
+  const double passes = std::max(1., 0.5 + 0.5 * load.likely_most / kernel.tokens);
+  const double mean_rows = load.rows / load.busy_experts;
+  const double waves = load.busy_experts * std::ceil(mean_rows / kernel.tokens) * tiles / gpu.sms;
+  // With no decoding and one tile of tokens, 55% of the SMs can use all of the bandwidth.
+  const double enough = !in_layer && bits_of(w.format) == 16 && kernel.tokens == 8 ? 0.55 : 1;
+  const double idle_sms =
+      waves < 1 ? std::max(1., enough / waves) : 0.5 + 0.5 * std::ceil(waves) / waves;
+
+  const double x_bytes =
+      std::min<double>(mean_rows, kernel.tokens) * 16 / (rows * bits_of(w.format));
+  const double short_lines = 0.05 * (rows / 128.) * (rows / 128.), epilogue = 0.15 / stages;
+  const double extras =
+      (in_layer ? 0.1 : 0.6) * x_bytes + short_lines + epilogue + 0.01 * (kernel.tokens > 8);
+  return (kernel.persistent ? 1 : 4) * padding * passes * idle_sms * (1 + extras);
 }
 
 }  // namespace
 
-double RowLoad::busy_experts() const {
-  if (experts == 0) return 0;
-  return std::max(experts * -std::expm1(-double(rows) / experts),
-                  std::min<double>(experts, double(rows) / std::max(most_rows, 1)));
-}
-
-int RowLoad::likely_most() const {
-  return std::min<double>(most_rows, std::ceil(2 * rows / std::max(busy_experts(), 1.) + 3));
+RowLoad::RowLoad(int64_t rows, int experts, int most_rows) : rows(rows), experts(experts) {
+  const double at_random = experts * -std::expm1(-double(rows) / std::max(experts, 1));
+  const double at_least = std::min<double>(experts, double(rows) / std::max(most_rows, 1));
+  busy_experts = std::max({at_random, at_least, 1.});
+  likely_most = std::min<double>(most_rows, std::ceil(2 * rows / busy_experts + 3));
 }
 
 int64_t RowLoad::most_groups(int group_rows) const {
@@ -80,7 +83,7 @@ ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm
   // SMs.
   const int tiles = ceil_div(s.tile.part_rows, s.tile.span);
   const double tile_bytes = std::max(kernel.weight_rows * row_bytes(gemm.weights), 1.);
-  const double all_tiles = std::max(load.busy_experts(), double(load.rows) / group_rows) * tiles;
+  const double all_tiles = std::max(load.busy_experts, double(load.rows) / group_rows) * tiles;
   const double run_bytes = kernel.persistent ? 64 << 10 : 128 << 10;
   int run = static_cast<int>(std::min(all_tiles / (2 * gpu.sms), run_bytes / tile_bytes) + 0.5);
   // One token's groups are known in number, so each SM can have exactly one run.

@@ -9,13 +9,15 @@ namespace gmg {
 
 // What the host knows of the rows, whose true counts stay on the device.
 struct RowLoad {
-  int64_t rows;  // in all
-  int experts;
-  int most_rows;  // that one expert can have, unless a token names it twice
+  // `rows` in all, of which one expert can have `most_rows`, unless a token names it twice.
+  RowLoad(int64_t rows, int experts, int most_rows);
 
-  // If rows fall on experts at random.
-  double busy_experts() const;
-  int likely_most() const;
+  int64_t rows;
+  int experts;
+  // Estimates, for rows that fall on experts at random.
+  double busy_experts;
+  int likely_most;
+
   // No routing makes more groups of up to `group_rows` rows.
   int64_t most_groups(int group_rows) const;
 };

@@ -201,7 +201,7 @@ void run_layer(const LayerProblem& problem, const Stream& stream) {
   const ExpertKernel &up_kernel = select_expert_kernel(up, load, stream.gpu),
                      &down_kernel = select_expert_kernel(down, load, stream.gpu);
   const int group_rows =
-      std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_most() + 1, 8)});
+      std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_most + 1, 8)});
   const bool has_up = up.weights.n > 0;
   const bool one_token =
       tokens == 1 && has_up && up_kernel.takes_one_token() && down_kernel.takes_one_token();

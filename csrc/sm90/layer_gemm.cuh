@@ -305,12 +305,15 @@ struct LayerGemm {
   __device__ __forceinline__ void multiply(int warp) const {
     const int down = warp & (tile.rows / 32 - 1), across = warp >> (tile.log_rows - 5);
     Slice own = slice_of(down, across);
+    if constexpr (kPerScale > 0) place_scales(own, 0, down, across);
     Position at;
     uint32_t tiles = 0;
     for_each_item([&](const Work& work, int begin, int end) {
       const int count = __shfl_sync(~0u, work.count, 0);
       if (count == 0) return;
-      if constexpr (kPerScale > 0) place_scales(own, work.expert, down, across);
+      if constexpr (kPerScale > 0) {
+        if (s.scales_of_row % 4 != 0) place_scales(own, work.expert, down, across);
+      }
 #pragma unroll 1
       for (int first = begin; first < end; first += tile.span) {
         float sum[2][kTokenTiles][4] = {};

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,6 +73,15 @@ def packed(tensor: Tensor) -> Tensor:
     return plain.detach().clone(memory_format=torch.contiguous_format).view(tensor.dtype)
 
 
+def _straight_to_dispatcher(op: Any) -> Callable[..., None]:
+    """`op` without its Python frame and its search for `__torch_function__`.
+
+    What that saves pays for a wrapper's own work. Both names are private, so `op` is the fallback.
+    """
+    boxed, handle = getattr(torch._C, "_dispatch_call_boxed", None), getattr(op, "_handle", None)
+    return op if boxed is None or handle is None else partial(boxed, handle)
+
+
 def _pack_one(args: list[Any], index: int) -> None:
     args[index] = packed(args[index])
 
@@ -84,8 +94,7 @@ def any_layout(
     Where it refuses an argument's layout, `repack(args, index)` puts a copy in that place and the
     call is made again. Results are copied back to outputs that were replaced.
     """
-    # Without its Python frame, which would cost a wrapper most of its time allowance.
-    call = getattr(op, "_op", op)
+    call = _straight_to_dispatcher(op)
     names = [argument.name for argument in op._schema.arguments]
     outputs = [i for i, argument in enumerate(op._schema.arguments) if argument.alias_info]
     # The layer's workspace holds nothing that autograd could have saved.

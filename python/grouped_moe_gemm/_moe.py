@@ -59,10 +59,15 @@ def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts:
     """Sizes of the wrong rank count as 0 here, and reach the operator's checks."""
     require_tensor("hidden", hidden)
     operand_of("w13", w13), operand_of("w2", w2)
-    size, intermediate = (hidden.shape[-1] if hidden.dim() else 0), sum(w2.shape[2:3])
-    tokens = math.prod(hidden.shape[:-1])
-    size = ops.moe_workspace_bytes(tokens, top_k, size, intermediate, experts)
+    *leading, width = hidden.shape or (0,)
+    intermediate = sum(w2.shape[2:3])
+    size = ops.moe_workspace_bytes(math.prod(leading), top_k, width, intermediate, experts)
     return hidden.new_empty(size, dtype=torch.uint8)
+
+
+def _new_result(hidden: Tensor) -> Tensor:
+    require_tensor("hidden", hidden)
+    return torch.empty_like(hidden, memory_format=torch.contiguous_format)
 
 
 def fused_experts(
@@ -120,7 +125,7 @@ def fused_experts(
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
         workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), 0)
-    result = hidden.new_empty(hidden.shape) if out is None else out
+    result = _new_result(hidden) if out is None else out
     _fused_experts(
         hidden, first, first_scale, first_row_scale, second, second_scale, second_row_scale,
         topk_weights, topk_ids, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
@@ -181,7 +186,7 @@ def fused_moe(
     if workspace is None:
         require_tensor("router_weight", router_weight)
         workspace = _new_workspace(hidden, w13, w2, top_k, sum(router_weight.shape[:1]))
-    result = hidden.new_empty(hidden.shape) if out is None else out
+    result = _new_result(hidden) if out is None else out
     _fused_moe(
         hidden, router_weight, first, first_scale, first_row_scale, second, second_scale,
         second_row_scale, top_k, scoring, renormalize, scale, expert_scale, groups, top_groups,

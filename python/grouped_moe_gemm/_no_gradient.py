@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ._library import NAMESPACE
 
+_PLAIN = (type(None), int, float, bool)
+
 
 # An operator, so that torch.compile can trace the backward pass and only running it raises.
 @torch.library.custom_op(f"{NAMESPACE}::_refuse_backward", mutates_args=())
@@ -33,5 +35,8 @@ class _NoGradient(torch.autograd.Function):
 def without_gradient(result: Tensor, *inputs: object) -> Tensor:
     if not torch.is_grad_enabled():
         return result
-    wanted = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+    # The first test is there for speed: isinstance is slow to say no for Tensor.
+    wanted = [
+        x for x in inputs if type(x) not in _PLAIN and isinstance(x, Tensor) and x.requires_grad
+    ]
     return _NoGradient.apply(result, *wanted) if wanted else result
