@@ -88,10 +88,11 @@ def test_edges_of_the_layer_at_one_token_and_at_several(kernel, device):
 
 @persistent_kernels
 def test_edges_of_rings_scales_and_groups_in_the_persistent_kernels(kernel, device):
-    """H laps the ring. FP4's rows of scales are multiples of 16 bytes, then of 4, then odd."""
+    """FP4's scales come in boxes, in whole tiles, and by copies that are aligned and are not."""
     format, dtype, most = format_of(kernel), dtype_of(kernel), kernel.tokens
-    kinds = ["fp8", "fp8_channel", "fp8_tensor"] if format == "fp8" else [format] * 3
-    for kind, (h, i) in zip(kinds, [(8704, 512), (384, 128), (2912, 96)], strict=True):
+    kinds = ["fp8", "fp8_channel", "fp8_tensor"] * 2 if format == "fp8" else [format] * 6
+    sizes = [(8704, 512), (384, 128), (2912, 96), (96, 1056), (24704, 32), (24608, 32)]
+    for kind, (h, i) in zip(kinds, sizes, strict=True):
         layer = Layer.random(kind, h, i, 3, device, dtype, bias=torch.float32)
         hidden, weights, ids = layer.inputs(3 * most, 1)
         ids[: most - 1], ids[most - 1 : 2 * most], ids[2 * most :] = 0, 1, 2

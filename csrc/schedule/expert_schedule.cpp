@@ -11,10 +11,23 @@ void lay_out_ring(ExpertSchedule& s, const ExpertGemm& gemm) {
   const Weights& w = gemm.weights;
   int scale_bytes = w.format == WeightFormat::kFp8 ? 128 : 0;
   if (const int values = values_per_scale(w.format)) {
-    // Without TMA, a row has room for an unaligned start's word, and avoids bank conflicts.
-    s.scales_by_tma = (s.scales_of_row | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0;
-    s.scale_pitch = s.scales_by_tma ? std::max(s.stage_k / values, 16) : s.stage_k / values + 4;
-    scale_bytes = s.tile.rows * s.scale_pitch;
+    const auto aligned = [&](int64_t bytes) {
+      return (bytes | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0;
+    };
+    // A slice that K ends in reads up to a slice's scales past its row.
+    const int64_t part_bytes = round_up(int64_t{s.tile.span} * s.scales_of_row + 16, 128);
+    const int64_t tile_bytes = s.tile.rows / s.tile.span * part_bytes;
+    const int slots = ceil_div(persistent::kMostStages - 1, ceil_div(w.k, s.stage_k)) + 1;
+    if (aligned(s.scales_of_row)) {
+      s.scale_loads = ScaleLoads::kBoxes, s.scale_pitch = std::max(s.stage_k / values, 16);
+      scale_bytes = s.tile.rows * s.scale_pitch;
+    } else if (aligned(int64_t{s.tile.part_rows} * s.scales_of_row) &&
+               slots * tile_bytes <= 48 << 10) {
+      s.scale_loads = ScaleLoads::kWholeTiles, s.scale_pitch = s.scales_of_row;
+      s.tile_scale_slots = slots, s.tile_scale_bytes = tile_bytes, s.part_scale_bytes = part_bytes;
+    } else {
+      scale_bytes = s.tile.rows * s.scale_pitch;
+    }
   }
   s.x_start = persistent::kWeightBytes + scale_bytes;
   s.stage_bytes = round_up(s.x_start + s.group_rows * s.stage_k * 2, 1024);
@@ -24,11 +37,13 @@ void lay_out_ring(ExpertSchedule& s, const ExpertGemm& gemm) {
   // them.
   const int selection =
       gemm.source == RowSource::kRouteToken ? gemm.slots.rule.selection_bytes() : 0;
-  const int rest = persistent::kHeaderBytes + std::max({2 * s.sums_bytes, kSlackBytes, selection});
+  const int sums = round_up(std::max({2 * s.sums_bytes, kSlackBytes, selection}), 128);
+  const int rest = persistent::kHeaderBytes + sums + s.tile_scale_slots * s.tile_scale_bytes;
   // What a block leaves goes to L1, where every cp.async in flight holds a line.
   const int spacious = ((131 << 10) - rest) / s.stage_bytes,
             most = ((227 << 10) - rest) / s.stage_bytes;
   s.stages = std::min({std::max(spacious, 4), most, persistent::kMostStages});
+  s.tile_scales = s.stages * s.stage_bytes + sums;
   // Over half of an SM's memory, so that no SM gets two blocks while another has none.
   s.shared_bytes = std::max(rest + s.stages * s.stage_bytes, 116 << 10);
 }

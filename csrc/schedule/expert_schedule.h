@@ -40,6 +40,14 @@ struct NextWeights {
   Divisor row_blocks;
 };
 
+// How the persistent kernel fetches scales. The first is the slowest: each copy in flight holds a
+// line of L1, and scales lie in as many lines as a tile has rows.
+enum class ScaleLoads : int {
+  kCopies,      // by cp.async, with each stage
+  kBoxes,       // by TMA, with each stage; rows of scales must be multiples of 16 bytes
+  kWholeTiles,  // all of a tile's, which are contiguous, with its first stage; K must be short
+};
+
 struct ExpertSchedule {
   // Groups and row blocks multiply to the grid's size.
   int group_rows, groups, tiles_per_block;
@@ -66,7 +74,10 @@ struct ExpertSchedule {
 
   // Of the persistent kernel, whose ring is the same for all groups.
   int stages, stage_bytes, sums_bytes;
-  bool scales_by_tma;
+  ScaleLoads scale_loads;
+  // With kWholeTiles: a ring of its own, from `tile_scales` on, in which each part of a tile has a
+  // place of `part_scale_bytes`.
+  int tile_scales, tile_scale_slots, tile_scale_bytes, part_scale_bytes;
   NextWeights next;
 };
 

@@ -173,7 +173,25 @@ struct LayerGemm {
     }
   }
 
-  // For rows that TMA cannot take. Those that start at any byte get the aligned words around their
+  // By the time that a tile's first stage is free, the tile that had its slot has been multiplied.
+  __device__ __forceinline__ void load_tile_scales(const uint8_t* scales, const Position& at,
+                                                   int first, int k, int& slot) const {
+    uint8_t* to = ring + s.tile_scales + slot * s.tile_scale_bytes;
+    if (k == 0 && ++slot == s.tile_scale_slots) slot = 0;
+    if (!cute::elect_one_sync()) return;
+    Barrier& full = header.full[at.stage];
+    if (k > 0) return full.arrive();
+    const int bytes = min(tile.span, tile.part_rows - first) * s.scales_of_row,
+              parts = tile.span < tile.rows ? 2 : 1;
+    full.arrive_and_expect_tx(parts * bytes);
+#pragma unroll 1
+    for (int part = 0; part < parts; ++part) {
+      load_bytes(scales + int64_t{first + part * tile.part_rows} * s.scales_of_row, full,
+                 to + part * s.part_scale_bytes, bytes);
+    }
+  }
+
+  // For the rest. Those that start at any byte get the aligned words around their
   // share.
   template <bool Aligned>
   __device__ __forceinline__ void copy_scale_bytes(const uint8_t* scales, uint32_t to, int first,
@@ -217,6 +235,7 @@ struct LayerGemm {
 
   __device__ __forceinline__ void load_scales() const {
     Position at;
+    int slot = 0;
     for_each_item([&](const Work& work, int begin, int end) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
       const uint8_t* scales = w.scale + int64_t{expert} * w.n * s.scales_of_row;
@@ -224,7 +243,9 @@ struct LayerGemm {
         const uint32_t to = address(at) + kWeightBytes;
         if constexpr (kFormat == WeightFormat::kFp8) {
           copy_block_scales(expert, to, first, k);
-        } else if (s.scales_by_tma) {
+        } else if (s.scale_loads == ScaleLoads::kWholeTiles) {
+          return load_tile_scales(scales, at, first, k, slot);
+        } else if (s.scale_loads == ScaleLoads::kBoxes) {
           return load_scale_boxes(expert, at, first, k);
         } else if (s.scales_of_row % 4 == 0) {
           copy_scale_bytes<true>(scales, to, first, k);
@@ -295,11 +316,24 @@ struct LayerGemm {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 32 * down + 16 * i + lane_id() / 4;
-      const uint32_t before =
-          (uint32_t(expert) * w.n + tile.weight_row(0, row)) * s.scales_of_row % 4;
-      slice.scales[i] = kept(kWeightBytes + row * s.scale_pitch + across * (kSliceK / kPerScale) +
-                             before + Format::lane_scales());
+      uint32_t offset = row * s.scale_pitch;
+      if (s.scale_loads == ScaleLoads::kCopies) {
+        offset += (uint32_t(expert) * w.n + tile.weight_row(0, row)) * s.scales_of_row % 4;
+      } else if (s.scale_loads == ScaleLoads::kWholeTiles && row >= tile.span) {
+        offset += s.part_scale_bytes - tile.span * s.scale_pitch;
+      }
+      slice.scales[i] = kept(offset + across * (kSliceK / kPerScale) + Format::lane_scales());
     }
+  }
+
+  // Where the first row's scales for the stage at `k` lie.
+  __device__ __forceinline__ uint32_t scales_at(uint32_t stage, uint32_t k, int slot) const {
+    if (s.scale_loads == ScaleLoads::kWholeTiles) {
+      return cute::cast_smem_ptr_to_uint(ring) + s.tile_scales + slot * s.tile_scale_bytes +
+             k / kPerScale;
+    }
+    const bool shared_box = kFormat == WeightFormat::kMxfp4 && s.scale_loads == ScaleLoads::kBoxes;
+    return stage + kWeightBytes + (shared_box ? k / kPerScale % 16 : 0);
   }
 
   __device__ __forceinline__ void multiply(int warp) const {
@@ -308,11 +342,12 @@ struct LayerGemm {
     if constexpr (kPerScale > 0) place_scales(own, 0, down, across);
     Position at;
     uint32_t tiles = 0;
+    int slot = 0;
     for_each_item([&](const Work& work, int begin, int end) {
       const int count = __shfl_sync(~0u, work.count, 0);
       if (count == 0) return;
       if constexpr (kPerScale > 0) {
-        if (s.scales_of_row % 4 != 0) place_scales(own, work.expert, down, across);
+        if (s.scale_loads == ScaleLoads::kCopies) place_scales(own, work.expert, down, across);
       }
 #pragma unroll 1
       for (int first = begin; first < end; first += tile.span) {
@@ -323,15 +358,16 @@ struct LayerGemm {
             header.full[at.stage].wait(at.phase);
             asm volatile("" ::: "memory");
             Slice slice = own.in(address(at));
-            if (kFormat == WeightFormat::kMxfp4 && s.scales_by_tma) {
-              const uint32_t in_box = uint32_t(w.k - left) / 32 % 16;
-              slice.scales[0] += in_box, slice.scales[1] += in_box;
+            if constexpr (kPerScale > 0) {
+              const uint32_t scales = scales_at(address(at), w.k - left, slot);
+              slice.scales[0] = scales + own.scales[0], slice.scales[1] = scales + own.scales[1];
             }
             if (across * kSliceK < left) Format::template multiply<T, N, 128>(sum, slice);
             asm volatile("" ::: "memory");
             warp_arrive(header.empty[at.stage]);
           }
         });
+        if (++slot == s.tile_scale_slots) slot = 0;
         const int team = tiles % 2;
         header.sums_empty[team].wait(~(tiles++ / 2) % 2);
         asm volatile("" ::: "memory");
@@ -401,10 +437,11 @@ struct LayerGemm {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 23 && cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&params.weights);
-      if (s.scales_by_tma) cute::prefetch_tma_descriptor(&params.scales);
+      if (s.scale_loads == ScaleLoads::kBoxes) cute::prefetch_tma_descriptor(&params.scales);
 #pragma unroll
       for (int i = 0; i < kMostStages; ++i) {
-        header.full[i].init(1 + (s.scales_by_tma ? 1 : 32 * kHasScales) + kTeam),
+        header.full[i].init(1 + (s.scale_loads == ScaleLoads::kCopies ? 32 * kHasScales : 1) +
+                            kTeam),
             header.empty[i].init(expert_stage::kWarps);
         if (i < 2)
           header.sums_full[i].init(expert_stage::kWarps), header.sums_empty[i].init(kTeam / 32);
@@ -416,6 +453,15 @@ struct LayerGemm {
       for (Barrier& ready : header.item_ready) ready.init(1);
       header.item_started.init(1);
       header.item_ready[0].arrive();  // the block's barrier below covers the first item
+    }
+    if (kPerScale > 0 && s.scale_loads == ScaleLoads::kWholeTiles) {
+      // Scales that are read past a row's end multiply zeros, and must be finite.
+#pragma unroll 1
+      for (int at = 16 * threadIdx.x; at < s.tile_scale_slots * s.tile_scale_bytes;
+           at += 16 * kLayerThreads) {
+        store(ring + s.tile_scales + at, uint4{});
+      }
+      cutlass::arch::fence_view_async_shared();
     }
     if (p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
     if (p.source == RowSource::kRouteToken) route_one_token(p, header.choices, sums(0));
@@ -460,7 +506,7 @@ void launch_layer_gemm(const ExpertGemm& p, const ExpertSchedule& s, const Strea
       w.data, int64_t{w.k} * bits_of(w.format) / 8, w.n, w.experts, w.line_stride, w.expert_stride};
   const int items = s.groups * s.row_blocks.value, blocks = std::min(items, stream.gpu.sms);
   LayerGemmParams params{s, p, box_map(bytes, s.tile.span)};
-  if (s.scales_by_tma) {
+  if (s.scale_loads == ScaleLoads::kBoxes) {
     const int64_t row = s.scales_of_row;
     params.scales =
         box_map({w.scale, row, w.n, w.experts, row, w.n * row}, s.tile.span, s.scale_pitch);
