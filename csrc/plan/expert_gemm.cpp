@@ -47,7 +47,9 @@ double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const 
 
   const double x_bytes =
       std::min<double>(mean_rows, kernel.tokens) * 16 / (rows * bits_of(w.format));
-  const double short_lines = 0.05 * (rows / 128.) * (rows / 128.), epilogue = 0.15 / stages;
+  // Memory serves short lines less well, which matters less where decoding sets the pace.
+  const double short_lines = (bits_of(w.format) == 4 ? 0.02 : 0.05) * (rows / 128.) * (rows / 128.);
+  const double epilogue = 0.15 / stages;
   const double extras =
       (in_layer ? 0.1 : 0.6) * x_bytes + short_lines + epilogue + 0.01 * (kernel.tokens > 8);
   return (kernel.persistent ? 1 : 4) * padding * passes * idle_sms * (1 + extras);
