@@ -34,26 +34,33 @@ __device__ __forceinline__ void copy4(uint32_t to, const void* from, bool real) 
       "l"(from), "r"(uint32_t{real}));
 }
 
-// These two read as many of their bytes as `available` allows, and fill the rest with zeros.
+// These read as many of their bytes as `available` allows, and fill the rest with zeros.
 
-__device__ __forceinline__ void copy4_partial(uint32_t to, const void* from, int available) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
-               "r"(min(max(available, 0), 4)));
+// Slow, and complete on return. cp.async can take part of a word too, but compute-sanitizer then
+// reports the whole word as read, which at the end of a tensor is out of bounds.
+__device__ __forceinline__ void copy4_bytewise(uint32_t to, const uint8_t* from, int available) {
+  uint32_t word = 0;
+#pragma unroll 1
+  for (int i = min(available, 4) - 1; i >= 0; --i) word = word << 8 | __ldcg(from + i);
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+  __threadfence_block();  // an arrival after copies does not order plain stores
 }
 
-// Slow: for any address.
+// From a multiple of 4.
+__device__ __forceinline__ void copy4_partial(uint32_t to, const uint8_t* from, int available) {
+  if (available > 0 && available < 4) return copy4_bytewise(to, from, available);
+  copy4(to, from, available > 0);
+}
+
+// From any address.
 __device__ __forceinline__ void copy16_unaligned(uint32_t to, const uint8_t* from, int available) {
 #pragma unroll 1
   for (int first = 0; first < 16; first += 4) {
-    if (reinterpret_cast<uintptr_t>(from) % 4 == 0) {
-      copy4_partial(to + first, from + first, available - first);
-      continue;
+    if (reinterpret_cast<uintptr_t>(from) % 4 == 0 && available - first >= 4) {
+      copy4(to + first, from + first, true);
+    } else {
+      copy4_bytewise(to + first, from + first, available - first);
     }
-    uint32_t word = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      word |= first + i < available ? __ldcg(from + first + i) << 8 * i : 0;
-    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to + first), "r"(word) : "memory");
   }
 }
 
