@@ -23,3 +23,29 @@ class RouterKernel:
 
 def expert_kernels() -> list[ExpertKernel]: ...
 def router_kernels() -> list[RouterKernel]: ...
+
+class TokenKernel:
+    name: str
+
+class GemmKernel:
+    name: str
+    tokens: int
+    weight_rows: int
+    dtype: str
+    promotes: bool
+    source: str
+
+def token_kernels() -> list[TokenKernel]: ...
+def gemm_kernels() -> list[GemmKernel]: ...
+
+class Candidate:
+    kernel: str
+    microseconds: float
+    detail: str
+
+class Plan:
+    problem: str
+    gpu: str
+    candidates: list[Candidate]
+
+def last_plan() -> Plan: ...

@@ -1,16 +1,20 @@
 """Compiled Mixture-of-Experts kernels for PyTorch."""
 
 from . import compat, ops
+from ._explain import Explanation, explain
 from ._gemm import moe_group_gemm
+from ._grouped_mm import grouped_mm
 from ._moe import SwiGLU, fused_experts, fused_moe
-from ._quantize import quantize_nvfp4, swizzle_scales
+from ._quantize import quantize_fp8, quantize_nvfp4, swizzle_scales
 from ._routing import Routing, dsv3_router_gemm, route, select_experts
+from ._scaled_grouped_mm import scaled_grouped_mm
 from ._tiles import grouped_nvfp4_gemm_bf16
 from ._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Explanation",
     "Fp8Weight",
     "Mxfp4Weight",
     "Nvfp4Weight",
@@ -19,13 +23,17 @@ __all__ = [
     "compat",
     "concat_gate_up",
     "dsv3_router_gemm",
+    "explain",
     "fused_experts",
     "fused_moe",
+    "grouped_mm",
     "grouped_nvfp4_gemm_bf16",
     "moe_group_gemm",
     "ops",
+    "quantize_fp8",
     "quantize_nvfp4",
     "route",
+    "scaled_grouped_mm",
     "select_experts",
     "swizzle_scales",
 ]

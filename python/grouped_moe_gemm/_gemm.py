@@ -7,22 +7,63 @@ from . import ops
 from ._library import any_layout, require_tensor
 from ._no_gradient import without_gradient
 from ._operand import FP8_BLOCK
-from ._weights import Fp8Weight, Weight, operand_of
+from ._quantize import quantize_fp8
+from ._weights import Fp8Weight, RawWeight, Weight, operand_of
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
+_group_gemm_fp8 = any_layout(ops._moe_group_gemm_fp8_out)
 _round = any_layout(ops._round_through_fp8_out)
 
+# With fewer rows an expert, reading the weights sets the pace, whatever the tensor cores multiply.
+_MANY_ROWS = 128
 
-def _quantized(input: Tensor, weight: Weight) -> Tensor:
+
+def new_result(input: Tensor, data: Tensor) -> Tensor:
+    require_tensor("input", input)
+    return input.new_empty(input.shape[:-1] + data.shape[1:2])
+
+
+def multiplies_in_fp8(weight: RawWeight) -> bool:
+    """The FP8 kernels need each block of scales to start at a multiple of 128 rows."""
+    data, scale, _ = weight
+    return scale is None or scale.shape[1] == 1 or data.shape[1] % (2 * FP8_BLOCK) == 0
+
+
+def fp8_is_faster(input: Tensor, weight: Fp8Weight) -> bool:
+    shape = weight._shape
+    return (
+        isinstance(input, Tensor)
+        and input.numel() >= _MANY_ROWS * shape[0] * shape[2] > 0
+        and multiplies_in_fp8(weight._arguments)
+    )
+
+
+def activation_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
+    """`block` for quantising `input`. Checks what the operator cannot see once that is done."""
     if not isinstance(weight, Fp8Weight):
         raise ValueError(
             "quantize_activations: True needs FP8 weights; "
             "others always multiply 16-bit activations"
         )
     require_tensor("input", input)
-    rounded = torch.empty_like(input, memory_format=torch.contiguous_format)
-    _round(input, FP8_BLOCK if weight.granularity == "block" else max(weight.shape[2], 1), rounded)
-    return rounded
+    require_tensor("out", out)
+    if input.dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"input: dtype must be bfloat16 or float16; got {input.dtype}")
+    if input.dim() not in (2, 3):
+        raise ValueError(f"input: shape must be [M, K] or [E, rows, K]; got {list(input.shape)}")
+    if out.dtype != input.dtype:
+        raise ValueError(f"out: dtype must be the input's, {input.dtype}; got {out.dtype}")
+    return FP8_BLOCK if weight.granularity == "block" else None
+
+
+def _quantized_gemm(input: Tensor, weight: Weight, counts: Tensor | None, out: Tensor) -> None:
+    block, raw = activation_block(input, weight, out), operand_of("weight", weight)
+    if multiplies_in_fp8(raw):
+        _group_gemm_fp8(*quantize_fp8(input, block), *raw, counts, out)
+    else:
+        rounded = input.new_empty(input.shape)
+        _round(input, block, rounded)
+        _group_gemm(rounded, *raw, counts, out)
 
 
 def moe_group_gemm(
@@ -41,15 +82,16 @@ def moe_group_gemm(
         weight: [E, N, K]; a tensor of the input's type, or a quantised weight.
         expert_counts: [E], not cumulative, of any integer dtype. Counts are clamped to the rows
             that there are. With input [E, rows, K], None means that all rows count.
-        quantize_activations: for FP8 weights, True rounds the input to FP8 first.
+        quantize_activations: for FP8 weights, True quantises the input to FP8 first, and False
+            keeps its 16 bits. None quantises from 128 rows an expert on average.
         out: [M, N] or [E, rows, N] to write into.
     """
     data, scale, row_scale = operand_of("weight", weight)
-    x = _quantized(input, weight) if quantize_activations else input
-    if out is not None:
-        _group_gemm(x, data, scale, row_scale, expert_counts, out)
-        return out
-    require_tensor("input", input)
-    out = input.new_empty(input.shape[:-1] + data.shape[1:2])
-    _group_gemm(x, data, scale, row_scale, expert_counts, out)
-    return without_gradient(out, input, weight)
+    result = new_result(input, data) if out is None else out
+    if quantize_activations is None and isinstance(weight, Fp8Weight):
+        quantize_activations = fp8_is_faster(input, weight)
+    if quantize_activations:
+        _quantized_gemm(input, weight, expert_counts, result)
+    else:
+        _group_gemm(input, data, scale, row_scale, expert_counts, result)
+    return without_gradient(result, input, weight) if out is None else out

@@ -82,13 +82,17 @@ def _straight_to_dispatcher(op: Any) -> Callable[..., None]:
     return op if boxed is None or handle is None else partial(boxed, handle)
 
 
-def _pack_one(args: list[Any], index: int) -> None:
+def refused_layout(error: ValueError) -> str | None:
+    """The argument that `error` is about, if its layout is all that is wrong with the call."""
+    name, _, reason = str(error).partition(": ")
+    return name if reason.startswith(_C.LAYOUT_REFUSAL) else None
+
+
+def pack_one(args: list[Any], index: int) -> None:
     args[index] = packed(args[index])
 
 
-def any_layout(
-    op: Any, repack: Callable[[list[Any], int], None] = _pack_one
-) -> Callable[..., None]:
+def any_layout(op: Any, repack: Callable[[list[Any], int], None] = pack_one) -> Callable[..., None]:
     """`op` for any views, eager or compiled.
 
     Where it refuses an argument's layout, `repack(args, index)` puts a copy in that place and the
@@ -102,8 +106,8 @@ def any_layout(
     changed = slice(results[0], results[-1] + 1)
 
     def retry(error: ValueError, args: tuple[Any, ...]) -> None:
-        name, _, reason = str(error).partition(": ")
-        if not reason.startswith(_C.LAYOUT_REFUSAL):
+        name = refused_layout(error)
+        if name is None:
             raise error
         index, copies = names.index(name), list(args)
         given = args[index]

@@ -6,9 +6,40 @@ import torch
 from torch import Tensor
 
 from . import _nvfp4, ops
-from ._library import any_layout
+from ._library import any_layout, require_tensor
 
+_quantize_fp8 = any_layout(ops.quantize_fp8_out)
 _quantize_nvfp4 = any_layout(ops.quantize_nvfp4_out)
+
+
+def new_fp8(x: Tensor, block: int | None) -> tuple[Tensor, Tensor]:
+    """Empty results for `quantize_fp8`."""
+    require_tensor("x", x)
+    if x.dim() == 0:
+        raise ValueError("x: shape must be [..., K]; got []")
+    if block is not None and (not isinstance(block, int) or block < 1):
+        raise ValueError(f"block: must be a positive integer or None; got {block!r}")
+    runs = () if block is None else ((x.shape[-1] + block - 1) // block,)
+    data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    return data, x.new_empty((*x.shape[:-1], *runs), dtype=torch.float32)
+
+
+def quantize_fp8(
+    x: Tensor, block: int | None = None, *, out: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Quantises `x` [..., K] to E4M3: (data, FP32 scales). A value is data * scale.
+
+    There is a scale for each row, [...], or for each `block` values, [..., ceil(K/block)]. It is
+    the largest finite magnitude / 448, and at least FP32's least normal number. `x` may be BF16,
+    FP16 or FP32. Infinities saturate, and NaN stays NaN.
+    """
+    if out is None:
+        out = new_fp8(x, block)
+    elif type(out) not in (tuple, list) or len(out) != 2:
+        raise ValueError(f"out: must be the pair (data, scales); got {type(out).__name__}")
+    data, scales = out
+    _quantize_fp8(x, block, data, scales)
+    return data, scales
 
 
 def quantize_nvfp4(

@@ -54,12 +54,12 @@ def _product(a: Tensor, name: str, given: Tensor, k_axis: int) -> Tensor:
 
 
 def hgemm(a: Tensor, b: Tensor) -> Tensor:
-    """`a` [M, K] times `b` [K, N], for few rows."""
+    """`a` [M, K] times `b` [K, N]."""
     return _product(a, "b", b, k_axis=0)
 
 
 def linear(a: Tensor, weight: Tensor) -> Tensor:
-    """`a` [M, K] times `weight` [N, K] transposed, for few rows."""
+    """`a` [M, K] times `weight` [N, K] transposed."""
     return _product(a, "weight", weight, k_axis=1)
 
 

@@ -16,6 +16,10 @@ route_out = _raw_op("route_out", _cpu.route)
 moe_group_gemm_out = _raw_op("moe_group_gemm_out", _cpu.moe_group_gemm)
 fused_experts_out = _raw_op("fused_experts_out", _cpu.fused_experts)
 fused_moe_out = _raw_op("fused_moe_out", _cpu.fused_moe)
+grouped_mm_out = _raw_op("grouped_mm_out", _cpu.grouped_mm)
+scaled_grouped_mm_out = _raw_op("scaled_grouped_mm_out", _cpu.scaled_grouped_mm)
+quantize_fp8_out = _raw_op("quantize_fp8_out", _cpu.quantize_fp8)
+_moe_group_gemm_fp8_out = _raw_op("_moe_group_gemm_fp8_out", _cpu.moe_group_gemm_fp8)
 _round_through_fp8_out = _raw_op("_round_through_fp8_out", _cpu.round_through_fp8)
 
 
@@ -34,10 +38,13 @@ __all__ = [
     "dsv3_router_gemm_out",
     "fused_experts_out",
     "fused_moe_out",
+    "grouped_mm_out",
     "grouped_nvfp4_gemm_bf16_out",
     "moe_group_gemm_out",
     "moe_workspace_bytes",
+    "quantize_fp8_out",
     "quantize_nvfp4_out",
     "route_out",
+    "scaled_grouped_mm_out",
     "select_experts_out",
 ]

@@ -26,6 +26,14 @@ def moe_group_gemm(input: Tensor, *rest: Any) -> None:
         first += count
 
 
+def moe_group_gemm_fp8(input: Tensor, input_scale: Tensor, *rest: Any) -> None:
+    if input_scale.dim() == input.dim():
+        factors = input_scale.repeat_interleave(FP8_BLOCK, -1)[..., : input.shape[-1]]
+    else:
+        factors = input_scale[..., None]
+    moe_group_gemm(input.float() * factors, *rest)
+
+
 def _activate(
     y: Tensor, activation: int, limit: float, alpha: float, up_offset: float, interleaved: bool
 ) -> Tensor:

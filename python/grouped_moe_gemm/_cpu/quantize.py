@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _nvfp4
 
-_NAN_SCALE = 0x7F
+_NAN_E4M3 = 0x7F
 
 
 def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
@@ -22,6 +22,22 @@ def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
 
 def round_through_fp8(input: Tensor, block: int, out: Tensor) -> None:
     out.copy_(rounded_through_fp8(input, block))
+
+
+def quantize_fp8(x: Tensor, block: int | None, data: Tensor, scales: Tensor) -> None:
+    least = torch.finfo(torch.float32).tiny
+    if x.numel() == 0:
+        scales.fill_(least)
+        return
+    k = x.shape[-1]
+    run = k if block is None else min(block, k)
+    runs = F.pad(x.float(), (0, -k % run)).unflatten(-1, (-1, run))
+    largest = runs.abs().nan_to_num(0.0, 0.0).amax(-1, keepdim=True)
+    scale = (largest / _nvfp4.LARGEST_E4M3).clamp_min(least)
+    values = (runs / scale).flatten(-2)[..., :k].clamp(-_nvfp4.LARGEST_E4M3, _nvfp4.LARGEST_E4M3)
+    codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
+    data.view(torch.uint8).copy_(codes.masked_fill(values.isnan(), _NAN_E4M3))
+    scales.copy_(scale.view(scales.shape))
 
 
 def quantize_nvfp4(
@@ -41,5 +57,5 @@ def quantize_nvfp4(
     unit = (scale.float() * factor)[..., None]
     values = torch.where(unit.abs() > 0, blocks / unit, 0.0)
     packed.view(torch.uint8).copy_(_nvfp4.encode_codes(values.flatten(-2)))
-    scale_bytes = scale.view(torch.uint8).masked_fill(wanted.isnan(), _NAN_SCALE)
+    scale_bytes = scale.view(torch.uint8).masked_fill(wanted.isnan(), _NAN_E4M3)
     scales.view(torch.uint8).copy_(_nvfp4.swizzle(scale_bytes))

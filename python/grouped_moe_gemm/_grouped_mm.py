@@ -1,0 +1,160 @@
+"""Grouped GEMM of 16-bit operands, in four forms, with gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from . import ops
+from ._library import any_layout, require_tensor
+
+_multiply = any_layout(ops.grouped_mm_out)
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def new_result(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """An empty result for operands whose ranks tell the form."""
+    for name, operand, matrix in (("a", a, "M, K"), ("b", b, "K, N")):
+        require_tensor(name, operand)
+        if operand.dim() not in (2, 3):
+            raise ValueError(
+                f"{name}: shape must be [{matrix}] or [G, {matrix}]; got {list(operand.shape)}"
+            )
+    m, n = a.shape[-2], b.shape[-1]
+    if a.dim() == 3 and b.dim() == 3:
+        return a.new_empty((a.shape[0], m, n), dtype=dtype)
+    require_tensor("offs", offs)
+    assert offs is not None
+    return a.new_empty((offs.numel(), m, n) if a.dim() == b.dim() else (m, n), dtype=dtype)
+
+
+def require_out_dtype(out: Tensor, out_dtype: torch.dtype) -> None:
+    require_tensor("out", out)
+    if out.dtype != out_dtype:
+        raise ValueError(f"out: dtype must be out_dtype, {out_dtype}; got {out.dtype}")
+
+
+def result_dtype(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype not in (None, a.dtype, torch.float32):
+        raise ValueError(f"out_dtype: must be a's, {a.dtype}, or torch.float32; got {out_dtype}")
+    return out_dtype or a.dtype
+
+
+def autocast(a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The arguments in autocast's dtype, if it is on. An FP32 bias needs no cast."""
+    require_tensor("a", a)
+    device = a.device.type
+    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
+        return a, b, bias
+    dtype = torch.get_autocast_dtype(device)
+
+    def cast(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
+        return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in dtypes else tensor
+
+    return cast(a, _AUTOCAST), cast(b, _AUTOCAST), cast(bias, _AUTOCAST[1:])
+
+
+def _wants_gradient(a: Any, b: Any, bias: Any, out: Any = None) -> bool:
+    try:
+        return bool(
+            a.requires_grad
+            or b.requires_grad
+            or (bias is not None and bias.requires_grad)
+            or (out is not None and out.requires_grad)
+        )
+    except AttributeError:  # not a tensor, which the operator will report
+        return False
+
+
+def _plain_product(
+    a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = new_result(a, b, offs, dtype)
+    _multiply(a, b, offs, bias, out)
+    return out
+
+
+def _product(
+    a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if is_grad_enabled() and _wants_gradient(a, b, bias):
+        return _GroupedMm.apply(a, b, offs, bias, dtype)
+    return _plain_product(a, b, offs, bias, dtype)
+
+
+def _is_column_major(matrix: Tensor) -> bool:
+    return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
+
+
+def _in_order(left: Tensor, right: Tensor, offs: Tensor | None, column_major: bool) -> Tensor:
+    """left x right. The operator writes rows, so columns come from the transposed product."""
+    if column_major:
+        return _product(right.mT, left.mT, offs, None, left.dtype).mT
+    return _product(left, right, offs, None, left.dtype)
+
+
+class _GroupedMm(torch.autograd.Function):
+    """In every form the gradients are gradient x b^T and a^T x gradient, with the same offsets."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        out = _plain_product(a, b, offs, bias, dtype)
+        ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, offs)
+        ctx.a_by_columns, ctx.b_by_columns = _is_column_major(a), _is_column_major(b)
+        ctx.dtype = a.dtype
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, offs = ctx.saved_tensors
+        gradient = gradient.to(ctx.dtype)
+        for_a = for_b = for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_a = _in_order(gradient, b.mT, offs, ctx.a_by_columns)
+        if ctx.needs_input_grad[1]:
+            for_b = _in_order(a.mT, gradient, offs, ctx.b_by_columns)
+        if ctx.bias_dtype is not None:
+            ones = gradient.new_ones((*gradient.shape[:-2], 1, gradient.shape[-2]))
+            for_bias = _product(ones, gradient, offs, None, ctx.bias_dtype).squeeze(1)
+        return for_a, for_b, None, for_bias, None
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A matrix product for each group, as `torch._grouped_mm`. The operands' ranks tell the form.
+
+        a           b           offs splits     result
+        [M, K]      [G, K, N]   rows of a       [M, N]
+        [G, M, K]   [K, N]      columns of b    [M, N]
+        [M, K]      [K, N]      K               [G, M, N]
+        [G, M, K]   [G, K, N]   (None)          [G, M, N]
+
+    Args:
+        a, b: BF16 or FP16, each row- or column-major.
+        offs: [G], int32 or int64: each group's end. An end counts as the largest so far, clamped
+            to the split dimension. Rows or columns of the result past the last end are zero.
+        bias: [G, N], of a's dtype or FP32, for the first and last forms.
+        out_dtype: a's dtype, which is the default, or FP32.
+        out: to write into. As in torch, that rules out gradients, and autocast does not apply.
+    """
+    if out is None:
+        a, b, bias = autocast(a, b, bias)
+        return _product(a, b, offs, bias, result_dtype(a, out_dtype))
+    if is_grad_enabled() and _wants_gradient(a, b, bias, out):
+        raise RuntimeError(
+            "out: a call with out= has no gradient, but one of its arguments requires one"
+        )
+    if out_dtype is not None:
+        require_out_dtype(out, out_dtype)
+    _multiply(a, b, offs, bias, out)
+    return out
