@@ -121,6 +121,7 @@ def check_group_gemm(weight, counts, device, dtype=torch.bfloat16, padded=False,
         x = torch.randn(sum(counts) + spare, k).to(dtype)
         x[sum(counts) :] = torch.nan
     out, assert_guards_intact = poisoned((*x.shape[:-1], n), dtype, device)
-    gmg.moe_group_gemm(x.to(device), weight.given, torch.tensor(counts, device=device), out=out)
+    given = x.to(device), weight.given, torch.tensor(counts, device=device)
+    gmg.moe_group_gemm(*given, quantize_activations=False, out=out)
     assert_rows_close(out, exact_group_gemm(x, weight, counts))
     assert_guards_intact()

@@ -1,0 +1,115 @@
+"""`explain` and the cost model's plain choices."""
+
+import dataclasses
+
+import pytest
+import torch
+from checking import assert_same_bits, strided
+from grouped_cases import Case, both_functions, every_form
+from weight_cases import E4M3, every_format, random_weight
+
+import grouped_moe_gemm as gmg
+from grouped_moe_gemm import _C
+from grouped_moe_gemm._library import forced_kernel
+
+KERNELS = {kernel.name: kernel for kernel in _C.gemm_kernels()}
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def llama(rows, dtype=torch.bfloat16):
+    return meta(rows, 5120, dtype=dtype), meta(16, 8192, 5120, dtype=dtype).mT
+
+
+OFFS = meta(16, dtype=torch.int32)
+
+
+def test_meta_tensors_are_planned_for_an_h100_and_the_text_gives_the_reason():
+    plan = gmg.explain(gmg.grouped_mm, *llama(16640), OFFS)
+    best, times = plan.candidates[0], [candidate.microseconds for candidate in plan.candidates]
+    assert times == sorted(times) and times[0] > 0 and len(times) > 1
+    assert plan.kernel == best.kernel and KERNELS[plan.kernel].source == "tma"
+    assert all(text in str(plan) for text in ("H100", "5120", "least", best.kernel, best.detail))
+    assert plan == gmg.explain(gmg.grouped_mm, *llama(16640), offs=OFFS)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.gpu = "another"
+
+
+def test_few_rows_an_expert_take_a_few_row_kernel():
+    weight = random_weight("nvfp4", 16, 1024, 1024, "meta").given
+    assert gmg.explain(gmg.moe_group_gemm, meta(8, 1024), weight, OFFS).kernel.startswith(
+        "experts_"
+    )
+
+
+def test_no_work_has_no_kernel():
+    plan = gmg.explain(gmg.grouped_mm, *llama(0), OFFS)
+    assert plan.kernel is None and "no work" in str(plan)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_sums_are_promoted_unless_fast_accumulation_is_asked_for(fast):
+    scales = meta(16640, dtype=torch.float32), meta(16, 8192, dtype=torch.float32)
+    plan = gmg.explain(
+        gmg.scaled_grouped_mm, *llama(16640, E4M3), *scales, OFFS, use_fast_accum=fast
+    )
+    assert KERNELS[plan.kernel].promotes != fast
+
+
+@both_functions
+@every_form
+def test_the_named_kernel_gives_the_calls_bits_and_nothing_is_written(dtype, form, device):
+    case = Case.small(form, device, dtype, (300, 0, 141), bias=torch.float32)
+    want = case.run()
+    out = torch.zeros_like(want)
+    plan = case.explain(out=out)
+    assert plan == case.explain() and not plan.steps and not out.any() and out._version == 0
+    with forced_kernel(plan.kernel):
+        assert_same_bits(case.run(), want)
+
+
+def test_copies_and_casts_are_reported(device):
+    case = Case.small("m", device)
+    with torch.autocast(device, torch.float16):
+        cast = gmg.explain(gmg.grouped_mm, case.a.float().requires_grad_(), case.b, case.offs)
+    assert len(cast.steps) == 2 and "autocast converts a" in str(cast)
+    assert cast.kernel == Case.small("m", device, torch.float16).explain().kernel
+    assert "a is copied" in str(gmg.explain(gmg.grouped_mm, strided(case.a), case.b, case.offs))
+    copied, kept = (Case.small("m", device, E4M3, orders=o).explain() for o in ("rr", "rc"))
+    assert "b is copied" in str(copied) and copied.candidates == kept.candidates
+
+
+@every_format
+def test_many_rows_an_expert_take_a_many_row_kernel(format):
+    weight = random_weight(format, 4, 1024, 1024, "meta").given
+    for choice in (None, False):
+        given = meta(16384, 1024), weight, OFFS[:4]
+        plan = gmg.explain(gmg.moe_group_gemm, *given, quantize_activations=choice)
+        in_fp8 = format.startswith("fp8") and choice is None
+        assert KERNELS[plan.kernel].dtype == ("float8_e4m3fn" if in_fp8 else "bfloat16")
+        assert ("quantised to FP8" in str(plan)) == in_fp8
+
+
+def test_halves_that_the_fp8_kernels_cannot_take_are_reported():
+    half = random_weight("fp8", 2, 80, 128, "cpu").given
+    given = meta(600, 128), gmg.concat_gate_up(half, half).to("meta"), OFFS[:2]
+    assert not gmg.explain(gmg.moe_group_gemm, *given).steps
+    assert "rounded" in str(gmg.explain(gmg.moe_group_gemm, *given, quantize_activations=True))
+
+
+@every_format
+@pytest.mark.parametrize("shape", [(9, 256), (900, 256), (4, 200, 256)], ids=str)
+def test_meta_tensors_get_the_plan_of_real_ones(format, shape):
+    weight = random_weight(format, 4, 128, 256, "cpu").given
+    given = torch.empty(shape, dtype=torch.bfloat16), weight, torch.ones(4, dtype=torch.int32)
+    plan = gmg.explain(gmg.moe_group_gemm, *given)
+    assert plan == gmg.explain(gmg.moe_group_gemm, *(x.to("meta") for x in given))
+
+
+def test_bad_arguments_and_other_functions_are_refused():
+    with pytest.raises(ValueError, match=r"^offs: "):
+        gmg.explain(gmg.grouped_mm, *llama(8), OFFS[:3])
+    with pytest.raises(ValueError, match=r"^function: "):
+        gmg.explain(torch.mm, *llama(8))

@@ -1,0 +1,162 @@
+"""Every registered kernel for many rows, forced by name."""
+
+from itertools import cycle
+
+import pytest
+import torch
+from grouped_cases import FORMS, ORDERS, Case
+from weight_cases import DTYPES, E4M3, check_group_gemm, random_weight
+
+import grouped_moe_gemm as gmg
+from grouped_moe_gemm import _C
+from grouped_moe_gemm._library import forced_kernel
+
+WIDTH_STEP, STAGE_BYTES, MOST_STAGES, BAND, SCAN = 16, 128, 8, 12, 32
+
+
+def on(kernels):
+    """Forcing has no effect on the CPU, where one kernel of each kind stands for the others."""
+    one_each = {(k.source, k.dtype == "float8_e4m3fn", k.promotes): k for k in kernels}
+    cases = [pytest.param(k, "cuda", marks=pytest.mark.gpu, id=k.name) for k in kernels]
+    cases += [pytest.param(k, "cpu", id=f"cpu_{k.name}") for k in one_each.values()]
+    return pytest.mark.parametrize(("kernel", "device"), cases)
+
+
+plain_kernels = on([k for k in _C.gemm_kernels() if k.source in ("tma", "elements")])
+decoding_kernels = on([k for k in _C.gemm_kernels() if k.source not in ("tma", "elements")])
+
+
+def around(*sizes):
+    return [size + step for size in sizes for step in (-1, 0, 1)]
+
+
+def every_width(kernel):
+    return around(*range(WIDTH_STEP, kernel.tokens + 1, WIDTH_STEP))
+
+
+def stage_k(kernel):
+    return STAGE_BYTES // getattr(torch, kernel.dtype).itemsize
+
+
+def orders_of(kernel):
+    return ["rc"] if kernel.dtype == "float8_e4m3fn" else ORDERS
+
+
+def variants(kernel, form):
+    """An endless round of the options that the kernel serves in this form."""
+    dtype = getattr(torch, kernel.dtype)
+    narrow, other = DTYPES if dtype == E4M3 else (dtype, dtype)
+    kinds = [{}]
+    if dtype == E4M3:
+        kinds = [{"use_fast_accum": not kernel.promotes}]
+        kinds += [{"blocks": True}] if kernel.promotes and form == "m" else []
+    results = [
+        {"out_dtype": narrow},
+        {"out_dtype": torch.float32, "bias": narrow},
+        {"out_dtype": other, "bias": torch.float32},
+    ]
+    for kind, result in zip(cycle(kinds), cycle(results)):
+        yield {"dtype": dtype, "lines": "aligned" if kernel.source == "tma" else "odd"} | (
+            kind | result
+        )
+
+
+def check(kernel, case):
+    assert kernel.name in [candidate.kernel for candidate in case.explain().candidates], case
+    with forced_kernel(kernel.name):
+        case.check()
+
+
+@plain_kernels
+@pytest.mark.parametrize("form", FORMS)
+def test_edges_of_tiles_and_stages_in_every_order(kernel, form, device):
+    m, n, k, options = kernel.tokens, kernel.weight_rows, stage_k(kernel), variants(kernel, form)
+    sizes = {
+        "m": [*around(m), 0, 1, 2 * m + 1],
+        "n": [*around(n), 0, 1, *around(m), 2 * n + 1],
+        "k": [*around(k), 0, 1, 15, 17, (MOST_STAGES + 1) * k + 1],
+        "batch": [0] * 3,
+    }[form]
+    shapes = [
+        (m - 1, n + 1, k - 1), (m + 1, n - 1, k + 1), (m, n, k), (1, 1, 2),
+        (2 * m + 1, 2 * n + 8, (MOST_STAGES + 1) * k + 8),
+    ]  # fmt: skip
+    for orders in orders_of(kernel):
+        for shape, spoiled in zip(shapes, [None, 1, None, None, None], strict=True):
+            given = next(options) | {"orders": orders, "spoiled": spoiled}
+            check(kernel, Case.of_groups(form, sizes, *shape, device, **given))
+
+
+@plain_kernels
+def test_edges_of_every_tile_width(kernel, device):
+    n, k, widths = kernel.weight_rows + 8, stage_k(kernel) + 16, every_width(kernel)
+    options, all_orders = variants(kernel, "m"), orders_of(kernel)
+    for orders in all_orders * (4 // len(all_orders)):
+        check(kernel, Case.of_groups("m", widths, 0, n, k, device, orders=orders, **next(options)))
+    # In the other forms all groups have the same width.
+    options = variants(kernel, "batch")
+    for turn, m in enumerate(widths):
+        form, orders = FORMS[1 + (turn + turn // 3) % 3], all_orders[turn % len(all_orders)]
+        given = next(options) | {"orders": orders}
+        check(kernel, Case.of_groups(form, [k, 24], m, n, k, device, **given))
+
+
+def crowd(kernel, device):
+    """Groups with more than a band of tiles and a scan of groups, and an odd number of N tiles."""
+    sizes = [(BAND + 1) * kernel.tokens + 1, 0, *range(1, SCAN + 4), 0, kernel.tokens + 1]
+    return sizes, (7 if device == "cuda" else 1) * kernel.weight_rows - 8
+
+
+@plain_kernels
+@pytest.mark.parametrize("form", FORMS)
+def test_edges_of_bands_and_scans_with_more_tiles_than_sms(kernel, form, device):
+    (sizes, n), options = crowd(kernel, device), variants(kernel, form)
+    m = (4 if device == "cuda" else 1) * kernel.tokens + 1
+    for orders in (orders_of(kernel)[0], orders_of(kernel)[-1]):
+        given = next(options) | {"orders": orders, "spare": 2 * kernel.tokens + 5}
+        check(kernel, Case.of_groups(form, sizes, m, n, 3 * stage_k(kernel) + 16, device, **given))
+
+
+def formats_of(kernel):
+    if kernel.source != "fp8":
+        return [kernel.source]
+    return ["fp8"] if kernel.promotes else ["fp8_channel", "fp8_tensor"]
+
+
+def check_decoding(kernel, format, counts, n, k, device, padded):
+    dtype = getattr(torch, kernel.dtype)
+    weight = random_weight(format, len(counts), n, k, device, dtype)
+    x = torch.empty(sum(counts), k, dtype=dtype, device=device)
+    given = x, weight.given, torch.tensor(counts, device=device)
+    plan = gmg.explain(gmg.moe_group_gemm, *given, quantize_activations=False)
+    assert kernel.name in [candidate.kernel for candidate in plan.candidates], plan
+    with forced_kernel(kernel.name):
+        check_group_gemm(weight, counts, device, dtype, padded)
+
+
+@decoding_kernels
+def test_edges_of_tiles_widths_and_stages_with_quantised_weights(kernel, device):
+    m, n, step = kernel.tokens, kernel.weight_rows, 16 if kernel.source == "fp8" else 32
+    ragged = [*around(m), 0, 1, 2 * m + 1]
+    cases = [
+        (ragged, n - 1, 128 - step, False),
+        (ragged, n + 1, 128 + step, True),
+        (ragged, n, 256, True),
+        ([3, m], 24, step, False),
+        ([m + 1, 5], 2 * n + 8, (MOST_STAGES + 1) * 256 + step, False),
+        (every_width(kernel), n + 8, 256 + step, False),
+    ]
+    for format, (counts, *shape, padded) in zip(cycle(formats_of(kernel)), cases):
+        check_decoding(kernel, format, counts, *shape, device, padded)
+
+
+@decoding_kernels
+def test_edges_of_bands_and_scans_with_quantised_weights(kernel, device):
+    check_decoding(kernel, formats_of(kernel)[0], *crowd(kernel, device), 160, device, False)
+
+
+@pytest.mark.gpu
+def test_a_forced_kernel_that_cannot_run_the_problem_raises():
+    kernel = next(k for k in _C.gemm_kernels() if (k.source, k.dtype) == ("tma", "float16"))
+    with forced_kernel(kernel.name), pytest.raises(ValueError, match="cannot run"):
+        Case.small("k", "cuda").run()
