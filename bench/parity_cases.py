@@ -115,7 +115,7 @@ def _nvfp4_weight(gmg: Any, experts: int, n: int, k: int, device: str) -> Any:
     )
 
 
-def _group_gemm(gmg: Any, weight: Any, device: str) -> Pair:
+def _group_gemm(gmg: Any, format: str, weight: Any, device: str) -> Pair:
     experts, n, k = weight.shape
     x = _normal(8, k, device)
     counts = (torch.randperm(experts, device=device) < len(x)).int()
@@ -123,11 +123,49 @@ def _group_gemm(gmg: Any, weight: Any, device: str) -> Pair:
     arguments = x, *weight.raw_arguments, counts, first
     op, function = gmg.ops.moe_group_gemm_out, gmg.moe_group_gemm
     return Pair(
-        f"moe_group_gemm NVFP4 M=8 N={n} K={k}",
+        f"moe_group_gemm {format} M=8 N={n} K={k}",
         lambda: op(*arguments),
         lambda: function(x, weight, counts, out=second),
         (first,),
         (second,),
+    )
+
+
+def _grouped(gmg: Any, device: str) -> Iterator[Pair]:
+    """So small that the host sets the pace, which is where a wrapper's cost shows."""
+    groups, m, n, k = 4, 64, 256, 256
+    a, w = _normal(m, k, device), _normal(groups * n, k, device).view(groups, n, k)
+    b, offs = w.mT, torch.tensor([9, 9, 40, m], dtype=torch.int32, device=device)
+    raw_plain, plain = _outputs((m, n), torch.bfloat16, device)
+    plain_op, grouped_mm = gmg.ops.grouped_mm_out, gmg.grouped_mm
+    yield Pair(
+        f"grouped_mm M={m} N={n} K={k}",
+        lambda: plain_op(a, b, offs, None, raw_plain),
+        lambda: grouped_mm(a, b, offs, out=plain),
+        (raw_plain,),
+        (plain,),
+    )
+
+    (a8, scale_a), (w8, scale_b) = gmg.quantize_fp8(a), gmg.quantize_fp8(w)
+    b8, (raw_scaled, scaled) = w8.mT, _outputs((m, n), torch.bfloat16, device)
+    scaled_op, scaled_grouped_mm = gmg.ops.scaled_grouped_mm_out, gmg.scaled_grouped_mm
+    yield Pair(
+        f"scaled_grouped_mm M={m} N={n} K={k}",
+        lambda: scaled_op(a8, b8, scale_a, scale_b, offs, None, False, raw_scaled),
+        lambda: scaled_grouped_mm(a8, b8, scale_a, scale_b, offs, out=scaled),
+        (raw_scaled,),
+        (scaled,),
+    )
+
+    raw_data, raw_scales = gmg.quantize_fp8(a + 1, 128)
+    quantized = gmg.quantize_fp8(a - 1, 128)
+    quantize_op, quantize_fp8 = gmg.ops.quantize_fp8_out, gmg.quantize_fp8
+    yield Pair(
+        f"quantize_fp8 M={m} K={k} block=128",
+        lambda: quantize_op(a, 128, raw_data, raw_scales),
+        lambda: quantize_fp8(a, 128, out=quantized),
+        (raw_data, raw_scales),
+        quantized,
     )
 
 
@@ -177,6 +215,9 @@ def pairs(gmg: Any, device: str) -> Iterator[Pair]:
         _nvfp4_weight(gmg, experts, 2 * i, h, device),
         _nvfp4_weight(gmg, experts, h, i, device),
     )
-    yield _group_gemm(gmg, w13, device)
+    yield _group_gemm(gmg, "NVFP4", w13, device)
     for tokens in (1, 8):
         yield from _layer(gmg, w13, w2, tokens, device)
+    yield from _grouped(gmg, device)
+    small = gmg.Fp8Weight.quantize(_normal(16 * 256, 256, device).view(16, 256, 256))
+    yield _group_gemm(gmg, "FP8", small, device)
