@@ -22,7 +22,10 @@ def on(kernels):
     return pytest.mark.parametrize(("kernel", "device"), cases)
 
 
-plain_kernels = on([k for k in _C.gemm_kernels() if k.source in ("tma", "elements")])
+plain_kernels = on(
+    [k for k in _C.gemm_kernels() if k.source in ("tma", "elements") and not k.rows_first]
+)
+rows_first_kernels = on([k for k in _C.gemm_kernels() if k.rows_first])
 decoding_kernels = on([k for k in _C.gemm_kernels() if k.source not in ("tma", "elements")])
 
 
@@ -115,6 +118,22 @@ def test_edges_of_bands_and_scans_with_more_tiles_than_sms(kernel, form, device)
     for orders in (orders_of(kernel)[0], orders_of(kernel)[-1]):
         given = next(options) | {"orders": orders, "spare": 2 * kernel.tokens + 5}
         check(kernel, Case.of_groups(form, sizes, m, n, 3 * stage_k(kernel) + 16, device, **given))
+
+
+@rows_first_kernels
+def test_edges_of_the_kernel_for_block_scales(kernel, device):
+    m, n, k = kernel.tokens, kernel.weight_rows, stage_k(kernel)
+    cases = [
+        (every_width(kernel), n + 8, k + 1),
+        ([*around(m), 0, 1, 2 * m + 1], n - 8, k - 1),
+        ([3, m + 64], n // 2 + 8, 5 * k),
+        ([m], 8, 2),
+        ([m + 1, 5], 4 * n, (MOST_STAGES + 1) * k + 8),
+        (*crowd(kernel, device), 3 * k + 16),
+    ]
+    for (sizes, *shape), out_dtype in zip(cases, cycle(DTYPES)):
+        given = {"dtype": E4M3, "lines": "aligned", "orders": "rc", "out_dtype": out_dtype}
+        check(kernel, Case.of_groups("m", sizes, 0, *shape, device, blocks=True, **given))
 
 
 def formats_of(kernel):

@@ -129,12 +129,14 @@ def test_gate_and_up_keep_their_own_scales_with_many_rows(format, i, device):
 
 
 @both_layouts
-def test_the_default_quantises_from_128_rows_an_expert(padded, device):
+def test_the_default_quantises_from_128_rows_an_expert_unless_they_may_be_padding(padded, device):
     weight = random_weight("fp8", 2, 40, 64, device).given
     counts = torch.tensor([100, 9], device=device)
     for rows in (127, 128):
         x = torch.randn((2, rows, 64) if padded else (2 * rows, 64), device=device).bfloat16()
-        want = gmg.moe_group_gemm(x, weight, counts, quantize_activations=rows == 128)
+        want = gmg.moe_group_gemm(
+            x, weight, counts, quantize_activations=rows == 128 and not padded
+        )
         assert_same_bits(gmg.moe_group_gemm(x, weight, counts), want)
 
 

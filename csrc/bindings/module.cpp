@@ -6,7 +6,9 @@
 
 #include "bindings/op.h"
 #include "core/expert_gemm.h"
+#include "core/grouped_gemm.h"
 #include "core/registry.h"
+#include "core/token_layer.h"
 #include "plan/nvfp4_tiles.h"
 
 namespace py = pybind11;
@@ -29,7 +31,31 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("weight_rows", &ExpertKernel::weight_rows)
       .def_readonly("persistent", &ExpertKernel::persistent);
   py::class_<RouterKernel>(module, "RouterKernel").def_readonly("name", &RouterKernel::name);
+  py::class_<TokenKernel>(module, "TokenKernel").def_readonly("name", &TokenKernel::name);
+  py::class_<GemmKernel>(module, "GemmKernel")
+      .def_readonly("name", &GemmKernel::name)
+      .def_readonly("tokens", &GemmKernel::tokens)
+      .def_readonly("weight_rows", &GemmKernel::weight_rows)
+      .def_readonly("promotes", &GemmKernel::promotes)
+      .def_property_readonly(
+          "rows_first",
+          [](const GemmKernel& kernel) { return kernel.teams == GemmTeams::kRowsFirst; })
+      .def_property_readonly("dtype", [](const GemmKernel& kernel) { return concat(kernel.dtype); })
+      .def_property_readonly("source", [](const GemmKernel& kernel) {
+        return source_name(kernel.source, kernel.format);
+      });
+  py::class_<Candidate>(module, "Candidate")
+      .def_readonly("kernel", &Candidate::kernel)
+      .def_readonly("microseconds", &Candidate::microseconds)
+      .def_readonly("detail", &Candidate::detail);
+  py::class_<Plan>(module, "Plan")
+      .def_readonly("problem", &Plan::problem)
+      .def_readonly("gpu", &Plan::gpu)
+      .def_readonly("candidates", &Plan::candidates);
+  module.def("last_plan", [] { return last_plan; });
+  module.def("gemm_kernels", [] { return kernels<GemmKernel>(); });
   module.def("expert_kernels", [] { return kernels<ExpertKernel>(); });
+  module.def("token_kernels", [] { return kernels<TokenKernel>(); });
   module.def("router_kernels", [] { return kernels<RouterKernel>(); });
   module.def("tile_kernels", [] { return kernels<TileKernel>(); });
   module.def(

@@ -15,6 +15,7 @@
 
 #include "bindings/torch_abi.h"
 #include "core/gpu.h"
+#include "core/plan.h"
 #include "core/tensor.h"
 
 namespace gmg {
@@ -112,6 +113,22 @@ void define_op(const std::string& name, const std::string& arguments) {
     Device device;
     detail::validate_call(Validate, call, device);
   });
+}
+
+// Adds `_plan_name`, which on any device validates and leaves explain(problem, gpu) in `last_plan`.
+template <auto Validate, auto Run, auto Explain>
+void define_explained_op(const std::string& name, const std::string& arguments) {
+  define_op<Validate, Run>(name, arguments);
+  static const std::vector<std::string> names = detail::argument_names(arguments);
+  detail::define("_plan_" + name, arguments, "CompositeExplicitAutograd",
+                 [](uint64_t* stack, uint64_t, uint64_t) {
+                   Call call(stack, names);
+                   Device device;
+                   const auto problem = detail::validate_call(Validate, call, device);
+                   last_plan = Explain(problem, device.type == Device::kCuda
+                                                    ? OnDevice(device.index).stream().gpu
+                                                    : Gpu{"an H100", 90, 132});
+                 });
 }
 
 // Defines every operator; called once, when the module is imported.

@@ -2,7 +2,9 @@
 
 #include "bindings/op.h"
 #include "core/check.h"
-#include "plan/expert_gemm.h"
+#include "plan/group_gemm.h"
+#include "plan/grouped_gemm.h"
+#include "plan/grouped_mm.h"
 #include "plan/layer.h"
 #include "plan/nvfp4_tiles.h"
 #include "plan/quantize.h"
@@ -36,6 +38,8 @@ void define_ops() {
       "quantize_nvfp4_out",
       "Tensor x, Tensor(a!) packed, Tensor(b!) scales, Tensor(c!) global_scale, "
       "bool find_global_scale");
+  define_op<validate_quantize_fp8, quantize_fp8>(
+      "quantize_fp8_out", "Tensor x, int? block, Tensor(a!) data, Tensor(b!) scales");
   define_op<validate_round_through_fp8, round_through_fp8>(
       "_round_through_fp8_out", "Tensor input, int block, Tensor(a!) out");
   define_op<validate_router, run_router>(
@@ -46,7 +50,16 @@ void define_ops() {
   define_op<validate_route, run_route>(
       "route_out", concat("Tensor hidden, Tensor router_weight, ", kRouting,
                           "Tensor(a!) logits, Tensor(b!) topk_weights, Tensor(c!) topk_ids"));
-  define_op<validate_group_gemm, run_group_gemm>(
+  define_explained_op<validate_grouped_mm, run_grouped_gemm, explain_grouped_gemm>(
+      "grouped_mm_out", "Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor(a!) out");
+  define_explained_op<validate_scaled_grouped_mm, run_grouped_gemm, explain_grouped_gemm>(
+      "scaled_grouped_mm_out",
+      "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? offs, Tensor? bias, "
+      "bool use_fast_accum, Tensor(a!) out");
+  define_explained_op<validate_fp8_group_gemm, run_grouped_gemm, explain_grouped_gemm>(
+      "_moe_group_gemm_fp8_out", concat("Tensor input, Tensor input_scale, ", weight("weight"),
+                                        "Tensor? expert_counts, Tensor(a!) out"));
+  define_explained_op<validate_group_gemm, run_group_gemm, explain_group_gemm>(
       "moe_group_gemm_out",
       concat("Tensor input, ", weight("weight"), "Tensor? expert_counts, Tensor(a!) out"));
   define_op<validate_fused_experts, run_layer>(

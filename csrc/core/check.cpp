@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/routing.h"
+
 namespace gmg {
 
 void require_dtype(const Tensor& tensor, std::initializer_list<DType> allowed) {
@@ -32,6 +34,12 @@ int require_int(int64_t size, const char* argument, const char* what) {
   return static_cast<int>(size);
 }
 
+int require_experts(int64_t count, const char* argument, const char* what) {
+  require(count <= kMostExperts, argument, "at most ", kMostExperts, " ", what,
+          " are supported; got ", count);
+  return static_cast<int>(count);
+}
+
 int require_rows(const Tensor& tensor, const char* form) {
   require(tensor.dim() > 0, tensor.name, "shape must be ", form, "; got ", tensor.sizes);
   int64_t rows = 1;
@@ -56,6 +64,7 @@ void require_float(const Tensor& tensor) {
 }
 
 void require_apart(const Tensor& written, const Tensor& other) {
+  if (!written.data || !other.data) return;  // empty, or on the meta device
   const auto begin = reinterpret_cast<uintptr_t>(written.data),
              start = reinterpret_cast<uintptr_t>(other.data);
   require(std::max(begin, start) >= std::min(begin + written.extent(), start + other.extent()),

@@ -51,6 +51,7 @@ void require_shape(const Tensor& tensor, Shape sizes, const char* form);
 void require_shape(const Tensor& tensor, std::initializer_list<int64_t> sizes, const char* form);
 // Returns a size that kernels index with 32 bits.
 int require_int(int64_t size, const char* argument, const char* what);
+int require_experts(int64_t count, const char* argument, const char* what = "experts");
 // Returns the number of rows of a tensor [..., columns].
 int require_rows(const Tensor& tensor, const char* form);
 // The shape of `like`, but with `columns` in its last axis.

@@ -25,6 +25,16 @@ struct Fp8RoundProblem {
   int rows, k, block;
 };
 
+// Quantises rows to E4M3, with a scale for each run of `block` values. There are `blocks` in a row.
+struct Fp8QuantizeProblem {
+  const void* x;
+  DType dtype;
+  uint8_t* data;
+  float* scales;
+  int rows, k, block, blocks;
+};
+
+void quantize_fp8(const Fp8QuantizeProblem& problem, const Stream& stream);
 void round_through_fp8(const Fp8RoundProblem& problem, const Stream& stream);
 void quantize_nvfp4(const Nvfp4QuantizeProblem& problem, const Stream& stream);
 

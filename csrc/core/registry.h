@@ -29,6 +29,12 @@ struct Register {
 // For tests and benchmarks: where a family has a kernel of this name, this thread runs it.
 inline thread_local std::string forced_kernel;
 
+template <class Kernel>
+bool is_forced() {
+  return !forced_kernel.empty() &&
+         std::ranges::count(kernels<Kernel>(), forced_kernel, &Kernel::name) > 0;
+}
+
 inline constexpr double kUnsupported = std::numeric_limits<double>::infinity();
 
 // The kernel with the least `cost(kernel)`, which is kUnsupported for one that cannot run.

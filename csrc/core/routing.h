@@ -11,12 +11,19 @@ namespace gmg {
 
 inline constexpr int kMostExperts = 4096, kMostTopK = 32;
 
+// Memory in which to set every bit, in chunks of 16 bytes; see device/blank.cuh.
+struct Blank {
+  void* data;
+  uint32_t chunks;
+};
+
 // out [tokens, experts] = x [tokens, k] * weight [experts, k]^T
 struct RouterProblem {
   const void *x, *weight;
   DType dtype;
   Array out;
   int tokens, experts, k;
+  Blank blank{};  // for the layer's next kernel
 };
 
 // These kernels need K to be a multiple of 8.

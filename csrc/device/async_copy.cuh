@@ -95,6 +95,11 @@ __device__ __forceinline__ T load_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
+template <class T>
+__device__ __forceinline__ void store_shared(uint32_t address, const T& value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
 // Four 8 x 16-byte matrices; lanes 8i to 8i + 7 give the rows of matrix i. Lane 4g + c gets word c
 // of row g, or if `Transposed` the 16-bit elements (2c, g) and (2c + 1, g).
 template <bool Transposed = false>

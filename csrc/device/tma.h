@@ -12,6 +12,7 @@ struct ByteMatrices {
   const void* data;
   int64_t row_bytes, rows, count;
   int64_t row_stride, matrix_stride;
+  bool reads_ahead = false;  // a load brings 256 bytes of each row into L2, not 128
 };
 
 // Loads boxes at (byte, row, matrix). Those that are 128 bytes wide get the 128-byte swizzle.

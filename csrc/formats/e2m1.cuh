@@ -50,17 +50,33 @@ inline constexpr float kBfloatGain = 0x1p7f;
 
 // Two E4M3 scales times 2^119. Shifted, a byte is its scale * 2^-120. Adding to the exponent
 // instead of multiplying would be wrong for zero and subnormal scales.
-__device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t first, uint32_t second) {
-  const uint32_t exact = times_bfloat((first << 4) + (second << 20), bfloat_power_of_two(120));
+__device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t bytes) {
+  const uint32_t exact = times_bfloat(__byte_perm(bytes, 0, 0x4140) << 4, bfloat_power_of_two(120));
   return bit_cast<__nv_bfloat162>(times_bfloat(exact, bfloat_power_of_two(119)));
+}
+
+// code / kHalfGain in FP16, and code * 2^-126 in BF16.
+template <class T>
+__device__ __forceinline__ Pairs spread(uint32_t codes) {
+  if constexpr (std::is_same_v<T, __half>) {
+    constexpr uint32_t kBits = 0x8E008E00;
+    const uint32_t low = select_bits(0x80808080, codes << 4, codes << 1);
+    const uint32_t high = select_bits(0x80808080, codes, codes >> 3);
+    return {{low << 8 & kBits, high << 8 & kBits, low & kBits, high & kBits}};
+  } else {
+    constexpr uint32_t kBits = 0x81C081C0;
+    const uint32_t low = select_bits(0x88008800, codes << 8, codes << 2);
+    const uint32_t high = select_bits(0x88008800, codes, codes >> 6);
+    return {{low << 4 & kBits, low & kBits, high << 4 & kBits, high & kBits}};
+  }
 }
 
 // code * factor * 2^-126, exactly.
 __device__ __forceinline__ Pairs decode(uint32_t codes, __nv_bfloat16 factor) {
-  const uint32_t low = select_bits(0x88008800, codes << 8, codes << 2);
-  const uint32_t high = select_bits(0x88008800, codes, codes >> 6);
-  const auto times = [&](uint32_t bits) { return times_bfloat(bits & 0x81C081C0, factor); };
-  return {{times(low << 4), times(low), times(high << 4), times(high)}};
+  Pairs values = spread<__nv_bfloat16>(codes);
+#pragma unroll
+  for (uint32_t& pair : values.pair) pair = times_bfloat(pair, factor);
+  return values;
 }
 
 // The codes' own values.

@@ -7,11 +7,14 @@
 namespace gmg {
 namespace fp4 {
 
-// A lane's eight activations for one step, paired as the decoded weights are.
-__device__ __forceinline__ e2m1::Pairs load_x(uint32_t address, int token_tile) {
-  const auto x = load_shared<uint4>(address + token_tile * 8 * 256);
+// Eight activations, paired as the decoded weights are.
+__device__ __forceinline__ e2m1::Pairs paired(const uint4& x) {
   return {{__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
            __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)}};
+}
+
+__device__ __forceinline__ e2m1::Pairs load_x(uint32_t address, int token_tile) {
+  return paired(load_shared<uint4>(address + token_tile * 8 * 256));
 }
 
 template <class T>
@@ -54,11 +57,14 @@ struct Nvfp4 {
     for (int r = 0; r < 4; ++r) {  // row g + 8r
       codes[r] = load_shared<Words<4>>(slice.weights + r * 8 * Pitch);
       const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step;
-      const uint32_t first = load_shared<uint8_t>(at), second = load_shared<uint8_t>(at + 1);
+      // With a pitch of 128 rows are aligned, so their scales start at even addresses.
+      const uint32_t two = Pitch == 128
+                               ? load_shared<uint16_t>(at)
+                               : load_shared<uint8_t>(at) + (load_shared<uint8_t>(at + 1) << 8);
       if constexpr (kIsHalf<T>) {
-        scales[r] = e2m1::scales_to_half(first + (second << 8));
+        scales[r] = e2m1::scales_to_half(two);
       } else {
-        scales[r] = e2m1::scales_to_bfloat(first, second);
+        scales[r] = e2m1::scales_to_bfloat(two);
       }
     }
 #pragma unroll

@@ -8,6 +8,9 @@
 namespace gmg {
 namespace {
 
+// Wherever the persistent kernel can run, it should.
+constexpr double kPortablePenalty = 4;
+
 double row_bytes(const Weights& w) { return w.k * (bits_of(w.format) / 8.); }
 
 // TMA needs aligned rows, and FP8's scales are fetched for 16 rows at a time.
@@ -52,7 +55,7 @@ double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const 
   const double epilogue = 0.15 / stages;
   const double extras =
       (in_layer ? 0.1 : 0.6) * x_bytes + short_lines + epilogue + 0.01 * (kernel.tokens > 8);
-  return (kernel.persistent ? 1 : 4) * padding * passes * idle_sms * (1 + extras);
+  return (kernel.persistent ? 1 : kPortablePenalty) * padding * passes * idle_sms * (1 + extras);
 }
 
 }  // namespace
@@ -118,50 +121,23 @@ NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& s) {
   return next;
 }
 
-ExpertGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,
-                               const std::optional<Tensor>& counts, const Tensor& out) {
-  require_dtype(input, {DType::kBFloat16, DType::kFloat16});
-  require(input.dim() == 2 || input.dim() == 3, input.name,
-          "shape must be [M, K] or [E, rows, K]; got ", input.sizes);
-  require_rows(input, "[..., K]");
-  const Weights w = weight.check(input.dtype);
-  require(w.experts <= kMostExperts, weight.data.name, "at most ", kMostExperts,
-          " experts are supported; got ", w.experts);
-  require(input.size(-1) == w.k, input.name, "K must equal the weight's K = ", w.k, "; got ",
-          input.size(-1));
-  const bool padded = input.dim() == 3;
-  require(!padded || input.size(0) == w.experts, input.name,
-          "must have the weight's E = ", w.experts, " experts; got shape ", input.sizes);
-  require(padded || counts, "expert_counts", "must be a tensor for input [M, K]; got None");
-  if (counts) {
-    require_dtype(*counts, {DType::kInt32, DType::kInt64, DType::kInt16, DType::kInt8,
-                            DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64});
-    require_shape(*counts, {w.experts}, "[E]");
-  }
-  require_dtype(out, {input.dtype});
-  require_shape_like(out, input, w.n, "[..., N]");
-  require_no_overlap(out, input, counts);
-  weight.check_no_overlap(out);
-
-  require_contiguous(input);
-  weight.check_layout();
-  require_contiguous(counts, 1);
-  require_contiguous(out, 1);
-
-  ExpertGemm gemm{};
-  gemm.weights = w;
-  gemm.dtype = input.dtype, gemm.x = input.as<uint8_t>();
-  gemm.out = Array(out), gemm.out_stride = w.n;
-  gemm.source = padded ? RowSource::kPaddedCounts : RowSource::kCounts;
-  gemm.rows = input.size(-2), gemm.counts = Array(counts);
-  return gemm;
+RowLoad load_of(const ExpertGemm& gemm) {
+  const int experts = gemm.weights.experts;
+  return {gemm.source == RowSource::kPaddedCounts ? int64_t{experts} * gemm.rows : gemm.rows,
+          experts, gemm.rows};
 }
 
-void run_group_gemm(const ExpertGemm& gemm, const Stream& stream) {
+double few_row_microseconds(const ExpertKernel& kernel, const ExpertGemm& gemm, const Gpu& gpu) {
+  const RowLoad load = load_of(gemm);
+  const double bytes = load.busy_experts * gemm.weights.n * row_bytes(gemm.weights);
+  const double decoding = bits_of(gemm.weights.format) == 4 ? 1.4 : 1;
+  return 2 + estimated_cost(kernel, gemm, load, gpu) / kPortablePenalty * decoding * bytes / 3.1e6;
+}
+
+void run_few_rows(const ExpertGemm& gemm, const Stream& stream) {
   const int experts = gemm.weights.experts;
   const bool padded = gemm.source == RowSource::kPaddedCounts;
-  const RowLoad load{padded ? int64_t{experts} * gemm.rows : gemm.rows, experts, gemm.rows};
-  if (load.rows == 0 || gemm.weights.n == 0) return;
+  const RowLoad load = load_of(gemm);
   const ExpertKernel& kernel = select_expert_kernel(gemm, load, stream.gpu);
   const int group_rows = std::min(kernel.tokens, gemm.rows);
   // The rows past the last expert's count as one more expert's.

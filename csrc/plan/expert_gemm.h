@@ -1,4 +1,4 @@
-// Kernel choice and scheduling for the expert GEMM, and the operator that exposes it.
+// Kernel choice and scheduling for the expert GEMM.
 #pragma once
 
 #include "core/expert_gemm.h"
@@ -31,8 +31,9 @@ ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm
                                     const Gpu& gpu);
 NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& schedule);
 
-ExpertGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,
-                               const std::optional<Tensor>& expert_counts, const Tensor& out);
-void run_group_gemm(const ExpertGemm& gemm, const Stream& stream);
+// For an expert GEMM on its own, with at least one row and one column.
+RowLoad load_of(const ExpertGemm& gemm);
+double few_row_microseconds(const ExpertKernel& kernel, const ExpertGemm& gemm, const Gpu& gpu);
+void run_few_rows(const ExpertGemm& gemm, const Stream& stream);
 
 }  // namespace gmg

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/quantize.h"
 #include "plan/expert_gemm.h"
+#include "plan/token_layer.h"
 
 namespace gmg {
 namespace {
@@ -85,8 +86,6 @@ LayerProblem check_layer(const Tensor& hidden, const WeightArguments& w13,
   const Weights &first = up.weights = w13.check(hidden.dtype),
                 &second = down.weights = w2.check(hidden.dtype);
   const int parts = up.activation.gated() ? 2 : 1;
-  require(first.experts <= kMostExperts, w13.data.name, "at most ", kMostExperts,
-          " experts are supported; got ", first.experts);
   require(first.k == hidden.size(-1) && first.n % parts == 0, w13.data.name, "shape must be ",
           parts == 2 ? "[E, 2I, H]" : "[E, I, H]", " with H = ", hidden.size(-1), "; got [",
           first.experts, ", ", first.n, ", ", first.k, "]");
@@ -148,6 +147,16 @@ void round_input(const ExpertGemm& gemm, void* to, int rows, const Stream& strea
   round_through_fp8({gemm.x, to, gemm.dtype, rows, k, gemm.weights.scale ? kFp8Block : k}, stream);
 }
 
+void run_token_layer(const TokenKernel& kernel, const TokenLayer& layer, RouterProblem router,
+                     const Stream& stream) {
+  // The workspace has the activations right after the tickets.
+  const uint8_t* end = layer.down.x + 2 * layer.top_k.value * layer.up.out_stride;
+  router.blank = {layer.tickets,
+                  static_cast<uint32_t>((end - reinterpret_cast<uint8_t*>(layer.tickets)) / 16)};
+  router.experts > 0 ? run_router(router, stream) : launch_blanking(router.blank, stream);
+  kernel.launch(layer, stream);
+}
+
 }  // namespace
 
 LayerProblem validate_fused_experts(const Tensor& hidden, const WeightArguments& w13,
@@ -197,6 +206,9 @@ void run_layer(const LayerProblem& problem, const Stream& stream) {
   ExpertGemm up = problem.up, down = problem.down;
   const int tokens = up.slots.tokens, slots = tokens * up.slots.rule.top_k;
   if (tokens == 0 || down.weights.n == 0) return;
+  if (TokenLayer whole; const TokenKernel* kernel = plan_token_layer(problem, stream.gpu, whole)) {
+    return run_token_layer(*kernel, whole, problem.router, stream);
+  }
   const RowLoad load{slots, up.weights.experts, tokens};
   const ExpertKernel &up_kernel = select_expert_kernel(up, load, stream.gpu),
                      &down_kernel = select_expert_kernel(down, load, stream.gpu);

@@ -31,7 +31,8 @@ LayerProblem validate_fused_moe(const Tensor& hidden, const Tensor& router_weigh
                                 const RoutingArguments& routing, const LayerArguments& options);
 
 // One token takes three launches: the router; gate and up, which selects for itself; and down,
-// which also sums. More tokens add a kernel that selects and groups, and one that sums.
+// which also sums. With small quantised experts the last two are one. More tokens add a kernel that
+// selects and groups, and one that sums.
 void run_layer(const LayerProblem& problem, const Stream& stream);
 
 }  // namespace gmg

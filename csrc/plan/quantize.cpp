@@ -1,6 +1,9 @@
 #include "plan/quantize.h"
 
+#include <algorithm>
+
 #include "core/check.h"
+#include "core/math.h"
 #include "formats/nvfp4_layout.h"
 
 namespace gmg {
@@ -45,6 +48,27 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
           rows,
           k,
           find_global_scale};
+}
+
+Fp8QuantizeProblem validate_quantize_fp8(const Tensor& x, std::optional<int64_t> block,
+                                         const Tensor& data, const Tensor& scales) {
+  require_float(x);
+  require_dtype(data, {DType::kE4M3});
+  require_dtype(scales, {DType::kFloat32});
+  const int rows = require_rows(x, "[..., K]"), k = require_int(x.size(-1), x.name, "K");
+  require(block.value_or(1) >= 1, "block", "must be positive or None; got ", block.value_or(1));
+  const int run = std::min<int64_t>(block.value_or(k), k),
+            blocks = block ? ceil_div(k, std::max(run, 1)) : 1;
+  require_shape(data, x.sizes, "that of x");
+  if (block) {
+    require_shape_like(scales, x, blocks, "[..., ceil(K / block)]");
+  } else {
+    require_shape(scales, Shape(x.sizes.data(), x.dim() - 1), "that of x, less K");
+  }
+  require_no_overlap(data, x, scales);
+  require_no_overlap(scales, x);
+  for (const Tensor* tensor : {&x, &data, &scales}) require_contiguous(*tensor, 1);
+  return {x.data, x.dtype, data.as<uint8_t>(), scales.as<float>(), rows, k, run, blocks};
 }
 
 Fp8RoundProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out) {

@@ -50,8 +50,7 @@ double estimated_cost(const RouterKernel& kernel, const RouterProblem& p) {
 }  // namespace
 
 RoutingRule RoutingArguments::check(int64_t experts, const Tensor& source) const {
-  require(experts <= kMostExperts, source.name, "at most ", kMostExperts,
-          " experts are supported; got ", experts);
+  require_experts(experts, source.name);
   require(scoring >= 0 && scoring <= 2, "scoring",
           "must be 0 (softmax), 1 (sigmoid) or 2 (sqrt_softplus); got ", scoring);
   require(std::isfinite(scale), "scale", "must be finite; got ", scale);
@@ -160,7 +159,7 @@ void run_router(const RouterProblem& p, const Stream& stream) {
   gemm.source = RowSource::kPaddedCounts, gemm.rows = p.tokens;
   // A kernel that is forced on a layer is meant for its experts.
   const std::string forced = std::exchange(forced_kernel, "");
-  run_group_gemm(gemm, stream);
+  run_few_rows(gemm, stream);
   forced_kernel = forced;
 }
 

@@ -54,7 +54,7 @@ Weights WeightArguments::check(DType x_dtype) const {
 
   Weights w{};
   w.format = format_of(*this);
-  w.experts = require_int(data.size(0), data.name, "E");
+  w.experts = require_experts(data.size(0), data.name);
   w.n = w.scale_rows = require_int(data.size(1), data.name, "N");
   w.k = require_int(data.size(2) * (bits_of(w.format) == 4 ? 2 : 1), data.name, "K");
   const int line_axis = w.format == WeightFormat::kTransposed ? 2 : 1;

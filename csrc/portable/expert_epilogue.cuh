@@ -3,35 +3,17 @@
 
 #include "device/array.cuh"
 #include "device/launch.cuh"
+#include "portable/activation.cuh"
 #include "portable/expert_work.cuh"
 
 namespace gmg {
 
-// The clamps are comparisons, so that NaN passes through them.
-__device__ __forceinline__ float activate(const Activation& activation, float gate, float up) {
-  if (activation.kind == Activation::Kind::kRelu2) return gate < 0.f ? 0.f : gate * gate;
-  float argument;
-  if (activation.kind == Activation::Kind::kSwiGlu) {
-    const float limit = activation.limit;
-    gate = gate > limit ? limit : gate;
-    up = (up > limit ? limit : up < -limit ? -limit : up) + activation.up_offset;
-    argument = activation.alpha * gate;
-  } else {  // (1 + tanh(y)) / 2 = sigmoid(2y)
-    argument = 1.5957691216f * gate * (1.f + 0.044715f * gate * gate);
-  }
-  return __fdividef(gate, 1.f + __expf(-argument)) * up;
-}
-
-// The warps' sums meet in shared memory as [slice across][token][row], and are added in a fixed
-// order.
-__device__ __forceinline__ int sums_pitch(const ExpertTile& tile) {
-  return tile.rows + 4;  // the padding avoids bank conflicts
-}
-
+// Leaves a warp's sums in shared memory, where they are added in a fixed order.
 template <int Most>
 __device__ __forceinline__ void deposit(const float (&sum)[2][Most][4], float* memory,
                                         const ExpertTile& tile, int count, int down, int across) {
-  const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4, pitch = sums_pitch(tile);
+  const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4,
+            pitch = expert_stage::sums_pitch(tile.rows);
   float* own = memory + (across * count + 2 * c) * pitch + 32 * down + g;
 #pragma unroll
   for (int n = 0; n < Most; ++n) {
@@ -48,16 +30,20 @@ __device__ __forceinline__ void deposit(const float (&sum)[2][Most][4], float* m
 
 class ExpertEpilogue {
  public:
-  // Scales that serve a whole part of the weights are fetched now, far ahead of their use.
-  __device__ __forceinline__ ExpertEpilogue(const ExpertGemm& p, const ExpertTile& tile, int expert,
-                                            int count, float gain)
-      : p(p), tile(tile), expert(expert), count(count), gain(gain) {
-    const Weights& w = p.weights;
-    if (w.row_scale && w.row_scales <= 2) {
-      part_scale[0] = w.row_scale[expert * w.row_scales];
-      part_scale[1] = w.row_scale[expert * w.row_scales + w.row_scales - 1];
+  // Scales that serve a whole part of the weights, to be fetched far ahead of their use.
+  struct PartScales {
+    float first = 1.f, second = 1.f;
+
+    __device__ __forceinline__ PartScales(const Weights& w, int expert) {
+      if (!w.row_scale || w.row_scales > 2) return;
+      first = w.row_scale[expert * w.row_scales];
+      second = w.row_scale[expert * w.row_scales + w.row_scales - 1];
     }
-  }
+  };
+
+  __device__ __forceinline__ ExpertEpilogue(const ExpertGemm& p, const ExpertTile& tile, int expert,
+                                            int count, float gain, const PartScales& parts)
+      : p(p), tile(tile), expert(expert), count(count), gain(gain), parts(parts) {}
 
   // Brings biases and channel scales for the weight rows [first, end) of each part into L2.
   __device__ __forceinline__ void prefetch(int first, int end, int thread) const {
@@ -120,12 +106,12 @@ class ExpertEpilogue {
 
  private:
   __device__ int log_columns() const { return tile.log_rows - p.activation.gated(); }
-  __device__ int pitch() const { return sums_pitch(tile); }
+  __device__ int pitch() const { return expert_stage::sums_pitch(tile.rows); }
 
   __device__ __forceinline__ Affine affine(int weight_row) const {
     const Weights& w = p.weights;
     const int64_t index = int64_t{expert} * w.n + weight_row;
-    const float part = 2 * weight_row < w.n ? part_scale[0] : part_scale[1];
+    const float part = 2 * weight_row < w.n ? parts.first : parts.second;
     return {w.row_scales > 2 ? w.row_scale[index] : part, read_float_or(p.bias, index, 0.f)};
   }
 
@@ -133,7 +119,7 @@ class ExpertEpilogue {
   const ExpertTile& tile;
   const int expert, count;
   const float gain;
-  float part_scale[2] = {1.f, 1.f};
+  const PartScales parts;
 };
 
 }  // namespace gmg

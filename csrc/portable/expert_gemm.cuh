@@ -5,7 +5,7 @@
 // token costs an eighth of a tile and not a sixteenth. The eight warps split a stage by rows and by
 // K, and add their sums through shared memory at the end of each tile.
 //
-// Blocks are short-lived, and two or three share an SM. So the hardware balances the load, whatever
+// Blocks are short-lived, and two share an SM. So the hardware balances the load, whatever
 // the routing, and one block's start and end hide behind the others' loads.
 #pragma once
 
@@ -43,7 +43,8 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
 #pragma unroll 1
   for (int i = 0; i < ahead && weights.first < end; ++i) weights.load_next(ring + i * stage_bytes);
 
-  const ExpertEpilogue epilogue(p, tile, work.expert, count, Format::template gain<T>());
+  const ExpertEpilogue epilogue(p, tile, work.expert, count, Format::template gain<T>(),
+                                {p.weights, work.expert});
   epilogue.prefetch(begin, end, threadIdx.x);
   if (threadIdx.x < count) rows.set(threadIdx.x, p, slot, work);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -144,7 +145,7 @@ void register_expert_kernels(const char* format_name) {
   };
   for (int weight_rows = 32; weight_rows <= 128; weight_rows *= 2) {
     int tokens = 8 * TokenTiles;
-    while (!expert_stage::fits(Format::kFormat, weight_rows, tokens, 2)) tokens -= 8;
+    while (!expert_stage::fits(Format::kFormat, weight_rows, tokens)) tokens -= 8;
     if (TokenTiles > 1 && tokens == 8) continue;
     Register<ExpertKernel>{
         {concat("experts_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),

@@ -5,6 +5,7 @@
 #include "core/registry.h"
 #include "core/routing.h"
 #include "device/array.cuh"
+#include "device/blank.cuh"
 #include "device/elements.cuh"
 #include "device/launch.cuh"
 
@@ -19,6 +20,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProble
   const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.x} * p.k;
   const T* weight = static_cast<const T*>(p.weight) + int64_t{blockIdx.y} * p.k;
 
+  make_blank(p.blank, blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
   float sums[kChunks] = {};
 #pragma unroll 1
   for (int first = 8 * threadIdx.x; first < p.k; first += 8 * kChunks * blockDim.x) {

@@ -13,7 +13,8 @@ constexpr int kSelectWarps = 2, kMostGroupThreads = 512;
 constexpr int kMostSelectionBytes = 80 << 10;
 
 // A warp for each token.
-__global__ void __launch_bounds__(32 * kSelectWarps) select_tokens(const SelectProblem p) {
+__global__ void __launch_bounds__(32 * kSelectWarps)
+    select_tokens(const __grid_constant__ SelectProblem p) {
   extern __shared__ __align__(16) uint32_t memory[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, top_k = p.rule.top_k;
   const int64_t token = blockIdx.x * kSelectWarps + warp;
@@ -31,7 +32,8 @@ __global__ void __launch_bounds__(32 * kSelectWarps) select_tokens(const SelectP
 // varies from run to run, which no result shows: rows do not mix. With logits, warp t first selects
 // for token t.
 __global__ void __launch_bounds__(kMostGroupThreads)
-    group_slots(const SlotSource source, const SlotTable table, Divisor group_rows, int groups) {
+    group_slots(const __grid_constant__ SlotSource source, const SlotTable table,
+                Divisor group_rows, int groups) {
   __shared__ int rows_so_far, groups_so_far;
   extern __shared__ __align__(16) uint32_t memory[];
   const int experts = source.local_experts, top_k = source.rule.top_k;

@@ -169,9 +169,9 @@ __device__ __forceinline__ void drop_groups(const RoutingRule& rule, uint32_t* k
 }
 
 // Both ways to rank leave the scores at the start of `memory`, and give lane j the j-th best
-// expert. This one takes any rule.
-__device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Array& logits,
-                                              int64_t token, void* memory) {
+// expert. This one takes any rule. Inlined, its 30 KB would lie ahead of a kernel's hot loops.
+inline __device__ __noinline__ int rank_in_memory(const RoutingRule& rule, const Array logits,
+                                                  int64_t token, void* memory) {
   const int lane = threadIdx.x % 32, padded = round_up(rule.experts, 32);
   float* scores = static_cast<float*>(memory);
   uint32_t* keys = static_cast<uint32_t*>(memory) + padded;
@@ -306,22 +306,28 @@ __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const 
 
 }  // namespace selection
 
-// `memory` is rule.selection_bytes() of shared memory. The weights are worked out if `weighted`.
+// Gives lane j the j-th best expert. `memory` is rule.selection_bytes() of shared memory.
+__device__ __forceinline__ int rank_experts(const RoutingRule& rule, const Array& logits,
+                                            int64_t token, void* memory) {
+  using namespace selection;
+  if (fits_registers(rule)) return rank_in_registers(rule, logits, token, memory);
+  return rank_in_memory(rule, logits, token, memory);
+}
+
+// The weights of the experts that rank_experts gave, from the memory that it left.
+__device__ __forceinline__ float weight_of(const RoutingRule& rule, int expert,
+                                           const void* memory) {
+  __syncwarp();
+  float weight = threadIdx.x % 32 < rule.top_k ? static_cast<const float*>(memory)[expert] : 0.f;
+  if (rule.renormalize) weight = __fdividef(weight, warp_sum(weight) + 1e-20f);
+  return weight * (rule.scale * read_float_or(rule.expert_scale, expert, 1.f));
+}
+
 __device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits,
                                                  int64_t token, void* memory,
                                                  bool weighted = true) {
-  using namespace selection;
-  const int lane = threadIdx.x % 32;
-  const float* scores = static_cast<float*>(memory);
-  Choice choice{fits_registers(rule) ? rank_in_registers(rule, logits, token, memory)
-                                     : rank_in_memory(rule, logits, token, memory)};
-  if (!weighted) return choice;
-
-  __syncwarp();
-  choice.weight = lane < rule.top_k ? scores[choice.expert] : 0.f;
-  if (rule.renormalize) choice.weight = __fdividef(choice.weight, warp_sum(choice.weight) + 1e-20f);
-  choice.weight *= rule.scale * read_float_or(rule.expert_scale, choice.expert, 1.f);
-  return choice;
+  const int expert = rank_experts(rule, logits, token, memory);
+  return {expert, weighted ? weight_of(rule, expert, memory) : 0.f};
 }
 
 // The local expert of an id, or -1 for an empty slot.

@@ -29,9 +29,13 @@ void lay_out_ring(ExpertSchedule& s, const ExpertGemm& gemm) {
       scale_bytes = s.tile.rows * s.scale_pitch;
     }
   }
+  const bool whole = s.scale_loads == ScaleLoads::kWholeTiles;
+  s.scale_stage_mask = whole ? 0 : ~0u, s.scale_k_mask = whole                                 ? ~0u
+                                                         : s.scale_loads == ScaleLoads::kBoxes ? 15
+                                                                                               : 0;
   s.x_start = persistent::kWeightBytes + scale_bytes;
   s.stage_bytes = round_up(s.x_start + s.group_rows * s.stage_k * 2, 1024);
-  s.sums_bytes = s.tile.across * s.group_rows * (s.tile.rows + 4) * 4;
+  s.sums_bytes = sums_bytes(s.tile.rows, s.tile.across, s.group_rows);
 
   // Past the ring lie two places for sums. Loads of x overrun into them, and selection borrows
   // them.
@@ -90,7 +94,7 @@ ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel,
     s.half_scale_offset = int64_t{tile.weight_row(0, tile_rows / 2)} * s.scales_of_row;
     s.scale_steps = steps(s.stage_k / values, s.scales_of_row);
   }
-  s.group_rows = group_rows, s.shared_bytes = budget(2);
+  s.group_rows = group_rows, s.shared_bytes = kBudget;
   if (kernel.persistent) {
     lay_out_ring(s, gemm);
   }

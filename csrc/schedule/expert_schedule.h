@@ -78,6 +78,8 @@ struct ExpertSchedule {
   // With kWholeTiles: a ring of its own, from `tile_scales` on, in which each part of a tile has a
   // place of `part_scale_bytes`.
   int tile_scales, tile_scale_slots, tile_scale_bytes, part_scale_bytes;
+  uint32_t scale_stage_mask,
+      scale_k_mask;  // the parts of a stage's address and k that move its scales
   NextWeights next;
 };
 

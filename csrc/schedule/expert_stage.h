@@ -35,27 +35,33 @@ GMG_HOST_DEVICE constexpr int scale_bytes(WeightFormat format, int tile_rows) {
   return kThreads * (slice_k(format) / values_per_scale(format)) + 4 * tile_rows;
 }
 
+// The warps' sums meet as [slice across][token][row]. The padding avoids bank conflicts.
+GMG_HOST_DEVICE constexpr int sums_pitch(int tile_rows) { return tile_rows + 4; }
+GMG_HOST_DEVICE constexpr int sums_bytes(int tile_rows, int across, int tokens) {
+  return across * tokens * sums_pitch(tile_rows) * 4;
+}
+
 // A stage holds weights, scales and x, and at the end of a tile the warps' sums.
 GMG_HOST_DEVICE constexpr int bytes(WeightFormat format, int tile_rows, int across, int tokens) {
   const int operands =
       kWeightBytes + scale_bytes(format, tile_rows) + across * tokens * slice_k(format) * 2;
-  const int sums = across * tokens * (tile_rows + 4) * 4;
+  const int sums = sums_bytes(tile_rows, across, tokens);
   return round_up(operands > sums ? operands : sums, 128);
 }
 
-// What a block may have of an H100's shared memory if `blocks` share an SM.
-constexpr int budget(int blocks) { return (228 << 10) / blocks / 128 * 128 - kOverheadBytes; }
+// What a block may have of an H100's shared memory when two share an SM.
+inline constexpr int kBudget = (228 << 10) / 2 - kOverheadBytes;
 
-constexpr bool fits(WeightFormat format, int tile_rows, int tokens, int blocks) {
+constexpr bool fits(WeightFormat format, int tile_rows, int tokens) {
   return kLeastStages * bytes(format, tile_rows, slices_across(tile_rows), tokens) + kSlackBytes <=
-         budget(blocks);
+         kBudget;
 }
 
 // The persistent kernel's memory is a header, the ring, and a place of their own for the sums.
 namespace persistent {
 
 inline constexpr int kWeightBytes = kWarps * kSliceRows * kSliceBytes;
-inline constexpr int kHeaderBytes = 2048, kMostStages = 6;
+inline constexpr int kHeaderBytes = 8192, kMostStages = 6;
 inline constexpr int kMostXBytes = 16 << 10;
 
 constexpr int most_tokens(WeightFormat format, int tile_rows) {

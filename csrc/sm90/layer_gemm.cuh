@@ -8,7 +8,7 @@
 //   8 finishers     add those up, apply the epilogue and store; two teams take tiles in turn
 //   4 gatherers     fetch the group's rows of x
 //   2 loaders       fetch weights by TMA, and their scales
-//   1 dealer        takes items
+//   2 clerks        take items, and look up their rows
 //
 // A lone warp issues an instruction every six clocks or so, and a stage lasts about 1,250. That is
 // why the helpers are so many.
@@ -53,12 +53,18 @@ struct LayerGemm {
   static constexpr int kItemSlots = 16;
   static_assert(kItemSlots >= kMostStages + 8);
 
+  struct Rows {
+    GroupRows group;
+    ExpertEpilogue::PartScales scales;
+  };
+
   struct Header {
-    Barrier full[kMostStages], empty[kMostStages], sums_full[2], sums_empty[2];
-    Barrier item_ready[kItemSlots], item_started;
+    // The last of each of these four is a spare.
+    Barrier full[kMostStages + 1], empty[kMostStages + 1], sums_full[3], sums_empty[3];
+    Barrier item_ready[kItemSlots], rows_ready[kItemSlots], item_started;
     Work items[kItemSlots];
     Choice choices[kMostTopK];
-    GroupRows rows[2];
+    Rows rows[kItemSlots];
     Work next;  // this block's first item in the next GEMM
   };
   static_assert(sizeof(Header) <= expert_stage::persistent::kHeaderBytes);
@@ -86,18 +92,25 @@ struct LayerGemm {
     return reinterpret_cast<float*>(ring + s.stages * s.stage_bytes + team * s.sums_bytes);
   }
 
-  // Calls visit(work, begin, end) with each item's rows of the weights, empty items included.
+  // Item i, and its rows of the weights. Past the last item `begin` is negative.
+  __device__ __forceinline__ const Work& await_item(uint32_t i, int& begin, int& end) const {
+    header.item_ready[i % kItemSlots].wait(i / kItemSlots % 2);
+    asm volatile("" ::: "memory");
+    const Work& work = header.items[i % kItemSlots];
+    const int run = s.tiles_per_block * tile.span;
+    begin = __shfl_sync(~0u, work.row_block, 0) * run, end = min(begin + run, tile.part_rows);
+    return work;
+  }
+
+  // Calls visit(work, begin, end, i) with each item, empty ones included.
   template <class Visit>
   __device__ __forceinline__ void for_each_item(Visit visit) const {
 #pragma unroll 1
     for (uint32_t i = 0;; ++i) {
-      header.item_ready[i % kItemSlots].wait(i / kItemSlots % 2);
-      asm volatile("" ::: "memory");
-      const Work& work = header.items[i % kItemSlots];
-      const int run = s.tiles_per_block * tile.span,
-                begin = __shfl_sync(~0u, work.row_block, 0) * run;
+      int begin, end;
+      const Work& work = await_item(i, begin, end);
       if (begin < 0) return;
-      visit(work, begin, min(begin + run, tile.part_rows));
+      visit(work, begin, end, i);
     }
   }
 
@@ -120,7 +133,7 @@ struct LayerGemm {
   // and are multiplied but not stored.
   __device__ __forceinline__ void load_weights() const {
     Position at;
-    for_each_item([&](const Work& work, int begin, int end) {
+    for_each_item([&](const Work& work, int begin, int end, uint32_t) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
       warp_arrive(header.item_started);
       for_each_stage(work, begin, end, at, [&](int first, uint32_t k) {
@@ -236,7 +249,7 @@ struct LayerGemm {
   __device__ __forceinline__ void load_scales() const {
     Position at;
     int slot = 0;
-    for_each_item([&](const Work& work, int begin, int end) {
+    for_each_item([&](const Work& work, int begin, int end, uint32_t) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
       const uint8_t* scales = w.scale + int64_t{expert} * w.n * s.scales_of_row;
       for_each_stage(work, begin, end, at, [&](int first, int k) {
@@ -257,10 +270,6 @@ struct LayerGemm {
     });
   }
 
-  __device__ int slot_of(const Work& work, int index) const {
-    return p.source == RowSource::kTable ? __ldcg(p.table.sorted + work.first + index) : work.first;
-  }
-
   // x lies as [slice across][token][the slice's share of K]. A thread takes the same chunk of every
   // few tokens. Two such steps are a multiple of the format's swizzle period.
   __device__ __forceinline__ void gather() const {
@@ -274,18 +283,19 @@ struct LayerGemm {
                             kept(start + Format::x_offset(token(1), chunk % kChunks))};
     const uint32_t step = (2 * kTeam >> log_chunks) * (2 * kSliceK);
     Position at;
-    for_each_item([&](const Work& work, int begin, int end) {
+    wait_for_previous_kernel();
+    for_each_item([&](const Work& work, int begin, int end, uint32_t item) {
       const int count = work.count;
-      const uint32_t row =
-          lane_id() < count ? p.slots_per_x_row.divide(slot_of(work, lane_id())) : 0;
+      const GroupRows& rows = await_rows(item).group;
       const uint8_t* from[kCopies];
       int copies = 0;
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        from[i] = p.x + 16 * chunk + uint64_t{__shfl_sync(~0u, row, token(i))} * uint32_t(2 * w.k);
+        from[i] =
+            p.x + 16 * chunk +
+            uint64_t(uint32_t(token(i) < count ? rows.x_row[token(i)] : 0)) * uint32_t(2 * w.k);
         copies += token(i) < count;
       }
-      wait_for_previous_kernel();
       for_each_stage(work, begin, end, at, [&](int, uint32_t k) {
         const bool real = k + 8 * chunk < w.k;
 #pragma unroll
@@ -326,86 +336,140 @@ struct LayerGemm {
     }
   }
 
-  // Where the first row's scales for the stage at `k` lie.
-  __device__ __forceinline__ uint32_t scales_at(uint32_t stage, uint32_t k, int slot) const {
-    if (s.scale_loads == ScaleLoads::kWholeTiles) {
-      return cute::cast_smem_ptr_to_uint(ring) + s.tile_scales + slot * s.tile_scale_bytes +
-             k / kPerScale;
+  // The compiler would work these addresses out again for each stage, in a slow chain of uniform
+  // instructions, so they are kept in registers.
+  struct Cursor {
+    uint32_t stage, barriers, phase;
+    uint32_t tiles, sums_barriers, scale_slot;
+  };
+
+  __device__ static Barrier& barrier_at(uint32_t address) {
+    return *static_cast<Barrier*>(__cvta_shared_to_generic(address));
+  }
+
+  template <int N>
+  __device__ __forceinline__ void multiply_tile(float (&sum)[2][N][4], const Slice& own, Cursor& at,
+                                                const Cursor& start, int k, int own_k) const {
+    // FP4's scales lie in the stage, or in a ring of their own. Two stages may share a box.
+    const bool whole = s.scale_loads == ScaleLoads::kWholeTiles;
+    const uint32_t tile_scales =
+        whole ? start.stage + s.tile_scales + at.scale_slot * s.tile_scale_bytes : kWeightBytes;
+#pragma unroll 1
+    for (int done = 0; done < k; done += s.stage_k) {
+      Slice slice = own.in(at.stage);
+      if constexpr (kPerScale > 0) {
+        const uint32_t scales = tile_scales + (at.stage & s.scale_stage_mask) +
+                                (uint32_t(done) / kPerScale & s.scale_k_mask);
+        slice.scales[0] = scales + own.scales[0], slice.scales[1] = scales + own.scales[1];
+      }
+      barrier_at(at.barriers).wait(at.phase);
+      asm volatile("" ::: "memory");
+      if (done + own_k < k) Format::template multiply<T, N, 128>(sum, slice);
+      asm volatile("" ::: "memory");
+      warp_arrive(barrier_at(at.barriers + sizeof header.full));
+      at.stage += s.stage_bytes, at.barriers += sizeof(Barrier);
+      if (at.barriers == start.barriers + s.stages * sizeof(Barrier))
+        at.stage = start.stage, at.barriers = start.barriers, at.phase ^= 1;
     }
-    const bool shared_box = kFormat == WeightFormat::kMxfp4 && s.scale_loads == ScaleLoads::kBoxes;
-    return stage + kWeightBytes + (shared_box ? k / kPerScale % 16 : 0);
+    if (++at.scale_slot == s.tile_scale_slots) at.scale_slot = 0;
   }
 
   __device__ __forceinline__ void multiply(int warp) const {
     const int down = warp & (tile.rows / 32 - 1), across = warp >> (tile.log_rows - 5);
     Slice own = slice_of(down, across);
     if constexpr (kPerScale > 0) place_scales(own, 0, down, across);
-    Position at;
-    uint32_t tiles = 0;
-    int slot = 0;
-    for_each_item([&](const Work& work, int begin, int end) {
-      const int count = __shfl_sync(~0u, work.count, 0);
-      if (count == 0) return;
-      if constexpr (kPerScale > 0) {
-        if (s.scale_loads == ScaleLoads::kCopies) place_scales(own, work.expert, down, across);
+    const auto address_of = [](const void* place) {
+      return kept(cute::cast_smem_ptr_to_uint(place));
+    };
+    const Cursor start{
+        address_of(ring), address_of(header.full), 0, 0, address_of(header.sums_full), 0};
+    const int own_k = kept(across * kSliceK);
+
+    // Item -1 is a rehearsal on spare barriers and whatever the ring holds. It fetches the code,
+    // for each number of token tiles, while the previous kernel runs and memory is not yet
+    // saturated.
+    const bool rehearses = p.start == ExpertGemm::Start::kEarly && p.source == RowSource::kTable;
+    Cursor at{start.stage, start.barriers + kMostStages * 8, 1, 0, start.sums_barriers + 2 * 8, 0};
+#pragma unroll 1
+    for (int i = -rehearses;; ++i) {
+      int count = 0, begin = 0, end = 1, k = 1;
+      if (i == 0) at = start;
+      if (i >= 0) {
+        const Work& work = await_item(i, begin, end);
+        if (begin < 0) return;
+        count = __shfl_sync(~0u, work.count, 0), k = w.k;
+        if (count == 0) continue;
+        if constexpr (kPerScale > 0) {
+          if (s.scale_loads == ScaleLoads::kCopies) place_scales(own, work.expert, down, across);
+        }
       }
+      with_token_tiles<kTokenTiles>(
+          i >= 0 ? count : min(s.group_rows, 8 * (warp % kTokenTiles) + 1), [&]<int N>() {
 #pragma unroll 1
-      for (int first = begin; first < end; first += tile.span) {
-        float sum[2][kTokenTiles][4] = {};
-        with_token_tiles<kTokenTiles>(count, [&]<int N>() {
-#pragma unroll 1
-          for (int left = w.k; left > 0; left -= s.stage_k, advance(at)) {
-            header.full[at.stage].wait(at.phase);
-            asm volatile("" ::: "memory");
-            Slice slice = own.in(address(at));
-            if constexpr (kPerScale > 0) {
-              const uint32_t scales = scales_at(address(at), w.k - left, slot);
-              slice.scales[0] = scales + own.scales[0], slice.scales[1] = scales + own.scales[1];
+            for (int first = begin; first < end; first += tile.span, ++at.tiles) {
+              float sum[2][N][4] = {};
+              multiply_tile(sum, own, at, start, k, own_k);
+              const uint32_t team = at.tiles % 2, full = at.sums_barriers + team * sizeof(Barrier);
+              barrier_at(full + sizeof header.sums_full).wait(~(at.tiles / 2) % 2);
+              asm volatile("" ::: "memory");
+              const uint32_t sums = start.stage + s.stages * s.stage_bytes + team * s.sums_bytes;
+              deposit(sum, static_cast<float*>(__cvta_shared_to_generic(sums)), tile, count, down,
+                      across);
+              warp_arrive(barrier_at(full));
             }
-            if (across * kSliceK < left) Format::template multiply<T, N, 128>(sum, slice);
-            asm volatile("" ::: "memory");
-            warp_arrive(header.empty[at.stage]);
-          }
-        });
-        if (++slot == s.tile_scale_slots) slot = 0;
-        const int team = tiles % 2;
-        header.sums_empty[team].wait(~(tiles++ / 2) % 2);
-        asm volatile("" ::: "memory");
-        deposit(sum, sums(team), tile, count, down, across);
-        warp_arrive(header.sums_full[team]);
+          });
+    }
+  }
+
+  // Looks up what the gatherers and finishers need of each item, so that they never wait for
+  // memory.
+  __device__ __forceinline__ void look_up_rows() const {
+    for_each_item([&](const Work& work, int begin, int end, uint32_t i) {
+      Rows& rows = header.rows[i % kItemSlots];
+      if (work.count > 0) {
+        const ExpertEpilogue::PartScales scales(w, work.expert);
+        if (lane_id() < work.count) {
+          rows.group.set(lane_id(), p,
+                         p.source == RowSource::kTable
+                             ? __ldcg(p.table.sorted + work.first + lane_id())
+                             : work.first,
+                         work);
+        }
+        if (lane_id() == 0) rows.scales = scales;
       }
+      warp_arrive(header.rows_ready[i % kItemSlots]);
     });
+  }
+
+  __device__ __forceinline__ const Rows& await_rows(uint32_t i) const {
+    header.rows_ready[i % kItemSlots].wait(i / kItemSlots % 2);
+    asm volatile("" ::: "memory");
+    return header.rows[i % kItemSlots];
   }
 
   __device__ __forceinline__ void finish(int team) const {
     const int thread = threadIdx.x % kTeam;
-    GroupRows& rows = header.rows[team];
     uint32_t tiles = 0;
-    for_each_item([&](const Work& work, int begin, int end) {
+    wait_for_previous_kernel();
+    for_each_item([&](const Work& work, int begin, int end, uint32_t i) {
       if (const int count = work.count; count > 0) {
-        const ExpertEpilogue epilogue(p, tile, work.expert, count, Format::template gain<T>());
-        const int slot = thread < count ? slot_of(work, thread) : 0;
+        const Rows& rows = await_rows(i);
+        const ExpertEpilogue epilogue(p, tile, work.expert, count, Format::template gain<T>(),
+                                      rows.scales);
         epilogue.prefetch(begin, end, threadIdx.x % (2 * kTeam));
-        sync_threads<kTeam>(2 + team);  // the last item's rows have been used
-        if (thread < count) rows.set(thread, p, slot, work);
-        sync_threads<kTeam>(2 + team);
-        wait_for_previous_kernel();
 #pragma unroll 1
         for (int first = begin; first < end; first += tile.span, ++tiles) {
           if (tiles % 2 != team) continue;
           const auto column = epilogue.column(first, thread);
           header.sums_full[team].wait(tiles / 2 % 2);
           asm volatile("" ::: "memory");
-          epilogue.write<kTeam>(sums(team), column, rows);
+          epilogue.write<kTeam>(sums(team), column, rows.group);
           warp_arrive(header.sums_empty[team]);
         }
       }
-      if (p.source == RowSource::kSumToken) {
-        wait_for_previous_kernel();
+      if (p.source == RowSource::kSumToken)
         sum_if_last<2 * kTeam>(p, work.row_block, begin, end, threadIdx.x % (2 * kTeam));
-      }
     });
-    wait_for_previous_kernel();  // so that this kernel's end implies that of the one before
   }
 
   // An item past the last real group has the row block -1.
@@ -439,20 +503,20 @@ struct LayerGemm {
       cute::prefetch_tma_descriptor(&params.weights);
       if (s.scale_loads == ScaleLoads::kBoxes) cute::prefetch_tma_descriptor(&params.scales);
 #pragma unroll
-      for (int i = 0; i < kMostStages; ++i) {
+      for (int i = 0; i <= kMostStages; ++i) {
         header.full[i].init(1 + (s.scale_loads == ScaleLoads::kCopies ? 32 * kHasScales : 1) +
                             kTeam),
             header.empty[i].init(expert_stage::kWarps);
-        if (i < 2)
+        if (i < 3)
           header.sums_full[i].init(expert_stage::kWarps), header.sums_empty[i].init(kTeam / 32);
       }
       cutlass::arch::fence_barrier_init();
     }
     if (warp == 22 && cute::elect_one_sync()) {
 #pragma unroll
-      for (Barrier& ready : header.item_ready) ready.init(1);
+      for (int i = 0; i < kItemSlots; ++i)
+        header.item_ready[i].init(1), header.rows_ready[i].init(1);
       header.item_started.init(1);
-      header.item_ready[0].arrive();  // the block's barrier below covers the first item
     }
     if (kPerScale > 0 && s.scale_loads == ScaleLoads::kWholeTiles) {
       // Scales that are read past a row's end multiply zeros, and must be finite.
@@ -463,11 +527,10 @@ struct LayerGemm {
       }
       cutlass::arch::fence_view_async_shared();
     }
-    if (p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
-    if (p.source == RowSource::kRouteToken) route_one_token(p, header.choices, sums(0));
-    if (threadIdx.x == 0) header.items[0] = item_at(s.row_blocks, blockIdx.x);
-    if (threadIdx.x == 32 && s.next.values.data)
-      header.next = item_at(s.next.row_blocks, blockIdx.x);
+    if (p.source == RowSource::kRouteToken) {
+      wait_for_previous_kernel();
+      route_one_token(p, header.choices, sums(0));
+    }
     __syncthreads();
 
     // Six warpgroups start with 80 registers a thread, too few for a multiplier.
@@ -485,9 +548,17 @@ struct LayerGemm {
     } else if (warp == 21) {
       if constexpr (kHasScales) load_scales();
     } else if (warp == 22) {
+      if (p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
+      if (lane_id() < 1 + (s.next.values.data != nullptr)) {
+        (lane_id() ? header.next : header.items[0]) =
+            item_at(lane_id() ? s.next.row_blocks : s.row_blocks, blockIdx.x);
+      }
+      warp_arrive(header.item_ready[0]);
       if (fills_table(p)) fill_table(p, header.choices);
       allow_next_kernel();
       if (lane_id() == 0) deal_items();
+    } else {
+      look_up_rows();
     }
   }
 };

@@ -10,6 +10,7 @@
 #include "core/registry.h"
 #include "core/routing.h"
 #include "device/array.cuh"
+#include "device/blank.cuh"
 #include "device/elements.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
@@ -74,6 +75,9 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterPr
       __syncwarp();
       cute::cluster_arrive_relaxed();
       allow_next_kernel();
+      if (blockIdx.y == 0)
+        make_blank(p.blank, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
+      __syncwarp();
       cute::cluster_wait();
       announced = true;
     }

@@ -33,6 +33,7 @@ class GemmKernel:
     weight_rows: int
     dtype: str
     promotes: bool
+    rows_first: bool
     source: str
 
 def token_kernels() -> list[TokenKernel]: ...

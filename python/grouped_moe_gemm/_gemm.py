@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import ops
-from ._library import any_layout, require_tensor
+from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
 from ._no_gradient import without_gradient
 from ._operand import FP8_BLOCK
 from ._quantize import quantize_fp8
@@ -12,6 +13,7 @@ from ._weights import Fp8Weight, RawWeight, Weight, operand_of
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
 _group_gemm_fp8 = any_layout(ops._moe_group_gemm_fp8_out)
+_check_group_gemm = getattr(torch.ops, NAMESPACE)._plan_moe_group_gemm_out.default
 _round = any_layout(ops._round_through_fp8_out)
 
 # With fewer rows an expert, reading the weights sets the pace, whatever the tensor cores multiply.
@@ -30,10 +32,12 @@ def multiplies_in_fp8(weight: RawWeight) -> bool:
 
 
 def fp8_is_faster(input: Tensor, weight: Fp8Weight) -> bool:
+    """An input [E, rows, K] may be nearly all padding, so it never counts as many rows."""
     shape = weight._shape
     return (
         isinstance(input, Tensor)
         and input.numel() >= _MANY_ROWS * shape[0] * shape[2] > 0
+        and input.dim() == 2
         and multiplies_in_fp8(weight._arguments)
     )
 
@@ -58,6 +62,12 @@ def activation_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
 
 def _quantized_gemm(input: Tensor, weight: Weight, counts: Tensor | None, out: Tensor) -> None:
     block, raw = activation_block(input, weight, out), operand_of("weight", weight)
+    if not is_dynamo_compiling():  # the operator's own checks would come after a launch
+        try:
+            _check_group_gemm(input, *raw, counts, out)
+        except ValueError as error:
+            if refused_layout(error) is None:
+                raise
     if multiplies_in_fp8(raw):
         _group_gemm_fp8(*quantize_fp8(input, block), *raw, counts, out)
     else:
@@ -83,7 +93,7 @@ def moe_group_gemm(
         expert_counts: [E], not cumulative, of any integer dtype. Counts are clamped to the rows
             that there are. With input [E, rows, K], None means that all rows count.
         quantize_activations: for FP8 weights, True quantises the input to FP8 first, and False
-            keeps its 16 bits. None quantises from 128 rows an expert on average.
+            keeps its 16 bits. None quantises an input [M, K] from 128 rows an expert on average.
         out: [M, N] or [E, rows, N] to write into.
     """
     data, scale, row_scale = operand_of("weight", weight)

@@ -1,0 +1,110 @@
+// GEMM over groups of any size, on the warpgroup-wide tensor cores:
+//
+//   out[row, n] = x_scale[row] * w_scale[g, n] * sum over k of x[row, k] * w[g, n, k] + bias[g, n]
+//
+// All of grouped_mm's forms, and moe_group_gemm, are this with different strides.
+#pragma once
+
+#include <string>
+
+#include "core/array.h"
+#include "core/gpu.h"
+#include "core/weights.h"
+
+namespace gmg {
+
+// Matrices [rows, k], or one that all groups share. Strides are in bytes, and an axis of one
+// element has the stride 0.
+struct Operand {
+  const uint8_t* data;
+  int64_t group_stride, row_stride, k_stride;
+  bool k_major;  // k is the contiguous axis, and not the rows
+
+  int64_t line_stride() const { return k_major ? row_stride : k_stride; }
+};
+
+// FP32 scales, absent where `data` is null. Strides are in elements.
+struct Scales {
+  const float* data;
+  int64_t group_stride, row_stride, k_stride;
+};
+
+// What the groups divide among them.
+enum class Split : int {
+  kNone,    // each has its own x
+  kPadded,  // likewise, but only its first rows count, and the others give zeros
+  kRows,    // the rows of x; those past the last group give zeros
+  kK,       // k; each has a result of its own
+};
+
+struct GroupedGemm {
+  int groups, rows, n, k;
+  Split split;
+  Array sizes;      // [groups], unless kNone
+  bool cumulative;  // they are ends, and not counts
+
+  DType dtype;  // of x, and of w unless `packed` has it
+  Operand x, w;
+  Weights packed;  // moe_group_gemm's quantised weights under 16-bit x; else its format is kDense
+
+  // x's scales, and the result, have a row for each row of each group in turn.
+  Scales x_scale, w_scale;
+  Divisor w_scale_run;        // the rows of w that share one
+  Scales x_blocks, w_blocks;  // for each 128 of k; in w, for 128 rows
+  bool promotes;              // sums move to FP32 after each stage
+  Array bias;
+
+  Array out;
+  int64_t out_row_stride, out_n_stride;  // elements
+
+  GMG_HOST_DEVICE int64_t out_rows() const {
+    return int64_t{rows} * (split == Split::kRows ? 1 : groups);
+  }
+};
+
+// How a stage gets its operands.
+enum class GemmSource : int {
+  kTma,
+  kElements,  // one by one, for any alignment
+  kDecoded,   // x by TMA; w from `packed`, in registers
+};
+
+constexpr const char* source_name(GemmSource source, WeightFormat format) {
+  if (source != GemmSource::kDecoded) return source == GemmSource::kTma ? "tma" : "elements";
+  return format == WeightFormat::kFp8 ? "fp8" : format == WeightFormat::kNvfp4 ? "nvfp4" : "mxfp4";
+}
+
+// How the two multiplying warpgroups divide the work.
+enum class GemmTeams : int {
+  kSharing,      // each takes half of a tile's columns
+  kAlternating,  // they take whole tiles in turn
+  kRowsFirst,    // sharing, with x as wgmma's A; only for block scales, with a plain 16-bit result
+};
+
+struct GemmSchedule;
+
+struct GemmKernel {
+  std::string name;
+  DType dtype;
+  GemmSource source;
+  WeightFormat format;  // of `packed`
+  bool promotes;
+  GemmTeams teams;
+  int weight_rows, tokens, step;  // a tile has up to `tokens` rows of x, in multiples of `step`
+  int most_stages, fixed_bytes;   // of shared memory, beside the ring
+  void (*launch)(const GroupedGemm&, const GemmSchedule&, const Stream&);
+};
+
+inline constexpr int kGemmStageK = 128;  // bytes
+inline constexpr int kGemmMostStages = 8;
+
+struct GemmSchedule {
+  int tokens;              // the most that a tile has
+  int cluster;             // blocks that share a tile of x, and take adjacent tiles of w
+  int clusters, n_blocks;  // in the grid; along n
+  int stages, stage_bytes;
+  bool stores_boxes;  // the result suits TMA
+  int band, lab;
+};
+
+}  // namespace gmg

@@ -1,0 +1,195 @@
+#include "plan/grouped_gemm.h"
+
+#include <cmath>
+#include <cstdlib>
+
+#include "core/registry.h"
+#include "plan/expert_gemm.h"
+
+namespace gmg {
+namespace {
+
+int lab(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}
+
+constexpr int kSharedBytes = 227 << 10;
+
+// An H100 under load.
+constexpr double kClocksPerMicrosecond = 1700, kMemoryBytesPerMicrosecond = 3.05e6;
+constexpr double kL2BytesPerClock = 42;  // to one SM
+constexpr double kStartMicroseconds = 5;
+
+bool has_work(const GroupedGemm& p) { return p.out_rows() > 0 && p.n > 0; }
+
+// A line of stride 0 must be the only one.
+bool suits_tma(const Operand& of, int rows, int k) {
+  return (reinterpret_cast<uintptr_t>(of.data) | of.group_stride | of.line_stride()) % 16 == 0 &&
+         (of.line_stride() > 0 || (of.k_major ? rows : k) <= 1);
+}
+
+bool stores_boxes(const GroupedGemm& p) {
+  return size_of(p.out.dtype) == 2 && p.out_n_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(p.out.data) | 2 * p.out_row_stride) % 16 == 0;
+}
+
+bool can_run(const GemmKernel& kernel, const GroupedGemm& p) {
+  const Weights& w = p.packed;
+  if (kernel.dtype != p.dtype || kernel.format != w.format || kernel.promotes != p.promotes)
+    return false;
+  if (kernel.teams == GemmTeams::kRowsFirst &&
+      (!p.x_blocks.data || !stores_boxes(p) || p.bias.data || p.w_scale.data))
+    return false;
+  if (kernel.source == GemmSource::kElements) return true;
+  if (!suits_tma(p.x, p.rows, p.k)) return false;
+  if (kernel.source == GemmSource::kTma) return suits_tma(p.w, p.n, p.k);
+  return (reinterpret_cast<uintptr_t>(w.data) | w.expert_stride | w.line_stride |
+          int64_t{w.k} * bits_of(w.format) / 8) %
+             16 ==
+         0;
+}
+
+// What the host can guess of the groups, whose true sizes stay on the device.
+struct Load {
+  double groups, rows, k;  // those that have work, and the means for one of them
+  int likely_most_rows;
+  bool ragged;
+
+  explicit Load(const GroupedGemm& p)
+      : groups(std::max(p.groups, 1)),
+        rows(p.rows),
+        k(p.split == Split::kK ? p.k / groups : p.k),
+        likely_most_rows(p.rows),
+        ragged(p.split == Split::kRows && p.groups > 1) {
+    if (!ragged) return;
+    const RowLoad load{p.rows, p.groups, p.rows};
+    groups = load.busy_experts, rows = p.rows / groups, likely_most_rows = load.likely_most;
+  }
+};
+
+GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const Load& load,
+                         const Gpu& gpu) {
+  GemmSchedule s{};
+  // Narrow tiles leave room for more stages. Where x's rows are contiguous, boxes are 64 of them
+  // wide and start up to seven early.
+  const int wanted = p.x.k_major ? std::min(p.rows, std::max(2 * load.likely_most_rows, 64))
+                                 : 2 * load.likely_most_rows + 7;
+  s.tokens =
+      std::min<int64_t>(kernel.tokens, round_up(int64_t{wanted}, p.x.k_major ? kernel.step : 64));
+  s.tokens = std::min(s.tokens, lab("TOK1", 256));
+  const int n_tiles = ceil_div(p.n, kernel.weight_rows);
+  s.cluster =
+      kernel.source != GemmSource::kElements && s.tokens > 64 && (n_tiles % 2 == 0 || n_tiles > 8)
+          ? 2
+          : 1;
+  s.cluster = lab("WV1", s.cluster);
+  s.n_blocks = ceil_div(n_tiles, s.cluster);
+  const int64_t most_tiles =
+      (p.split == Split::kRows ? p.rows / s.tokens + std::min(p.groups, p.rows) + 1
+                               : int64_t{p.groups} * (p.rows / s.tokens + 2)) *
+      s.n_blocks;
+  s.clusters = std::min<int64_t>(gpu.sms / s.cluster, most_tiles);
+  s.stage_bytes = (kernel.weight_rows + s.tokens) * kGemmStageK;
+  s.stages = std::min(
+      {(kSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kernel.most_stages, lab("ST1", 8)});
+  s.stores_boxes = stores_boxes(p);
+  s.band = lab("EG1", 12), s.lab = lab("LAB1", 0);
+  return s;
+}
+
+struct Estimate {
+  double width, waves, multiplying, memory;  // a tile's mean tokens; microseconds
+
+  double microseconds() const {
+    return kStartMicroseconds + std::max(multiplying, memory) + 0.1 * std::min(multiplying, memory);
+  }
+};
+
+Estimate estimate(const GemmKernel& kernel, const GroupedGemm& p, const Load& load,
+                  const GemmSchedule& s, const Gpu& gpu) {
+  const int size = size_of(p.dtype);
+  const double across =
+      load.ragged ? std::max(1., load.rows / s.tokens + 0.5) : std::ceil(load.rows / s.tokens);
+  const double width = load.ragged
+                           ? std::max<double>(kernel.step, (load.rows + kernel.step / 2) / across)
+                           : round_up(int(load.rows), kernel.step) / across;
+  const double tiles = load.groups * across * s.n_blocks * s.cluster, waves = tiles / gpu.sms;
+  const double stages = p.split == Split::kK ? load.k * size / kGemmStageK + 0.6
+                                             : ceil_div(int64_t{p.k} * size, kGemmStageK);
+
+  const bool column_scales = p.x_blocks.data && kernel.teams != GemmTeams::kRowsFirst;
+  const double promoting = column_scales ? 1.45 : kernel.promotes ? 1.05 : 1;
+  const double tensor =
+      kernel.weight_rows / 32. * std::max(width, 64.) * (size == 1 ? 1.07 : 1) * promoting;
+  const double from_l2 = (kernel.weight_rows + width / s.cluster) * kGemmStageK / kL2BytesPerClock;
+  const double filling = kernel.source == GemmSource::kElements  ? 30 * (kernel.weight_rows + width)
+                         : kernel.source == GemmSource::kDecoded ? 700
+                                                                 : 0;
+  const double storing = 300 + kernel.weight_rows * width / 24;
+  const double loop = stages * std::max({tensor + 0.25 * from_l2, from_l2, filling});
+  const double tile =
+      kernel.teams == GemmTeams::kAlternating ? std::max(loop + 100, storing) : loop + storing;
+  const double rounds = load.ragged && waves > 1 ? waves + 0.5 : std::ceil(waves);
+
+  const double w_bytes =
+      load.groups * p.n * load.k *
+      (kernel.source == GemmSource::kDecoded ? bits_of(kernel.format) / 8. : size);
+  const double bytes = w_bytes + load.groups * load.rows * load.k * size +
+                       double(p.out_rows()) * p.n * size_of(p.out.dtype);
+  return {width, waves, (rounds * tile + storing) / kClocksPerMicrosecond,
+          bytes / kMemoryBytesPerMicrosecond};
+}
+
+double microseconds(const GemmKernel& kernel, const GroupedGemm& p, const Load& load,
+                    const Gpu& gpu) {
+  return can_run(kernel, p)
+             ? estimate(kernel, p, load, schedule_of(kernel, p, load, gpu), gpu).microseconds()
+             : kUnsupported;
+}
+
+std::string describe(const GroupedGemm& p) {
+  const char* const splits[] = {"", ", each padded", " that split the rows", " that split K"};
+  return concat(p.rows, " rows by N = ", p.n, " by K = ", p.k, " in ", p.dtype, ", for ", p.groups,
+                " groups", splits[static_cast<int>(p.split)]);
+}
+
+}  // namespace
+
+double estimated_microseconds(const GroupedGemm& p, const Gpu& gpu) {
+  const Load load(p);
+  double least = kUnsupported;
+  for (const GemmKernel& kernel : kernels<GemmKernel>())
+    least = std::min(least, microseconds(kernel, p, load, gpu));
+  return least;
+}
+
+void run_grouped_gemm(const GroupedGemm& p, const Stream& stream) {
+  if (!has_work(p)) return;
+  const Load load(p);
+  const GemmKernel& kernel = cheapest<GemmKernel>(
+      [&](const GemmKernel& k) { return microseconds(k, p, load, stream.gpu); });
+  kernel.launch(p, schedule_of(kernel, p, load, stream.gpu), stream);
+}
+
+Plan explain_grouped_gemm(const GroupedGemm& p, const Gpu& gpu) {
+  Plan plan{describe(p), gpu.name, {}};
+  if (!has_work(p)) return plan;
+  const Load load(p);
+  for (const GemmKernel& kernel : kernels<GemmKernel>()) {
+    if (!can_run(kernel, p)) continue;
+    const GemmSchedule s = schedule_of(kernel, p, load, gpu);
+    const Estimate e = estimate(kernel, p, load, s, gpu);
+    const char* bound = e.memory > e.multiplying                 ? "memory"
+                        : kernel.source == GemmSource::kElements ? "unaligned loads"
+                                                                 : "the SMs";
+    plan.candidates.push_back({kernel.name, e.microseconds(),
+                               concat("tiles of ", kernel.weight_rows, " columns by about ",
+                                      std::lround(e.width), " rows, ", s.stages, " stages, ",
+                                      std::round(10 * e.waves) / 10, " waves; bound by ", bound)});
+  }
+  std::ranges::stable_sort(plan.candidates, {}, &Candidate::microseconds);
+  return plan;
+}
+
+}  // namespace gmg

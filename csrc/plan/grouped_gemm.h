@@ -1,0 +1,15 @@
+// Kernel choice and scheduling for the grouped GEMM.
+#pragma once
+
+#include "core/grouped_gemm.h"
+#include "core/plan.h"
+
+namespace gmg {
+
+// The time on the kernel that would run, or kUnsupported.
+double estimated_microseconds(const GroupedGemm& problem, const Gpu& gpu);
+
+void run_grouped_gemm(const GroupedGemm& problem, const Stream& stream);
+Plan explain_grouped_gemm(const GroupedGemm& problem, const Gpu& gpu);
+
+}  // namespace gmg

@@ -1,0 +1,183 @@
+// What the roles in a block of the grouped GEMM share: its shape, its memory and its tiles.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/grouped_gemm.h"
+#include "device/array.cuh"
+#include "device/sync.cuh"
+#include "formats/slice.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace gmg::sm90::grouped {
+
+struct Params {
+  GemmSchedule schedule;
+  GroupedGemm gemm;
+  CUtensorMap w, out;
+  // With k contiguous, one for each width of tile. A box that is too tall costs L2 bandwidth, also
+  // where it is clipped.
+  CUtensorMap x[16];
+};
+
+struct alignas(16) Tile {
+  int group;   // negative for rows that are only to be zeroed
+  int n, row;  // where it starts in w and in x
+  int out_row;
+  int head, rows;  // its rows [head, rows) count; past the last tile there are none
+  int k_begin, k_end;
+};
+
+// A piece of the result on its way out: 32 rows by 64 columns.
+inline constexpr int kPieceTokens = 32, kPieceBytes = kPieceTokens * 128;
+
+// Counts towards sync_threads, without waiting.
+template <int Threads>
+__device__ __forceinline__ void arrive_threads(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+
+template <int Pairs>
+__device__ __forceinline__ void round_pairs(const float* values, uint32_t (&pairs)[Pairs],
+                                            bool to_half) {
+  if (to_half) {
+#pragma unroll
+    for (int i = 0; i < Pairs; ++i)
+      pairs[i] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < Pairs; ++i)
+      pairs[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+  }
+}
+
+template <class E, int RowTiles, int Tokens, GemmTeams Teams, bool Promotes,
+          GemmSource Source = GemmSource::kTma, WeightFormat Format = WeightFormat::kDense>
+struct Shape {
+  using Element = E;
+  static constexpr int kRowTiles = RowTiles, kTokens = Tokens;  // of a multiplying warpgroup; by 64
+  static constexpr bool kAlternates = Teams == GemmTeams::kAlternating,
+                        kRowsFirst = Teams == GemmTeams::kRowsFirst, kPromotes = Promotes;
+  static constexpr GemmTeams kTeams = Teams;
+  static constexpr GemmSource kSource = Source;
+  static constexpr WeightFormat kFormat = Format;
+
+  static constexpr bool kFills = Source != GemmSource::kTma, kFp8 = sizeof(E) == 1;
+  static constexpr bool kScaled = kFp8 || Source == GemmSource::kDecoded,
+                        kHasBlockScales = kFp8 && Promotes;
+  static constexpr int kThreads = kFills ? 512 : 384,
+                       kStep = Source == GemmSource::kElements || kRowsFirst ? 64
+                               : kFills                                      ? 32
+                                                                             : 16;
+  static constexpr int kWeightRows = (kAlternates ? 64 : 128) * RowTiles,
+                       kWBytes = kWeightRows * 128;
+  static constexpr int kStageK = kGemmStageK / sizeof(E),
+                       kPieces = Tokens + kWeightRows == 384 ? 4 : 2;
+  static constexpr int kMostStages = kRowsFirst ? 4 : kGemmMostStages - kHasBlockScales;
+};
+
+template <class S>
+struct Block {
+  static constexpr int kTileSlots = 4;
+  // With a slot to spare, a stage may be released before its scales are used.
+  static constexpr int kScaleSlots = S::kHasBlockScales ? S::kMostStages + !S::kRowsFirst : 1;
+
+  struct alignas(1024) Memory {
+    uint8_t pieces[2][S::kPieces][kPieceBytes];
+    Barrier full[kGemmMostStages], empty[kGemmMostStages];
+    Barrier landed[kGemmMostStages];  // for stages that are trimmed before they count as full
+    Barrier tile_full[kTileSlots], tile_empty[kTileSlots], turn[2];
+    Tile tiles[kTileSlots];
+    struct alignas(16) {
+      float x[S::kRowsFirst ? 4 : S::kTokens], w[S::kRowsFirst ? 4 : 64 * S::kRowTiles];
+    } scales[2];
+    alignas(16) float block_scales[kScaleSlots][S::kHasBlockScales ? S::kTokens + 4 : 4];
+  };
+
+  const Params& params;
+  Memory& memory;
+  const GroupedGemm& p = params.gemm;
+  const GemmSchedule& s = params.schedule;
+  const uint32_t ring = cute::cast_smem_ptr_to_uint(&memory) + sizeof(Memory);
+
+  // One role's position in the ring.
+  struct Position {
+    uint32_t stage = 0, phase = 0;
+  };
+  __device__ void advance(Position& at) const {
+    if (++at.stage == s.stages) at.stage = 0, at.phase ^= 1;
+  }
+  __device__ void skip(Position& at, uint32_t stages) const {
+    const uint32_t laps = (at.stage + stages) / s.stages;
+    at.stage += stages - laps * s.stages, at.phase ^= laps % 2;
+  }
+  __device__ uint32_t address(const Position& at) const { return ring + at.stage * s.stage_bytes; }
+
+  // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
+  __device__ static int first_k(const Tile& tile) {
+    return tile.k_begin & ~int(16 / sizeof(typename S::Element) - 1);
+  }
+  __device__ static int stages_of(const Tile& tile) {
+    return tile.k_end > tile.k_begin
+               ? ceil_div(uint32_t(tile.k_end - first_k(tile)), uint32_t{S::kStageK})
+               : 0;
+  }
+  // Whether the stage at `k` holds some of another group's k.
+  __device__ bool needs_trimming(const Tile& tile, int k) const {
+    return k < tile.k_begin || (k + S::kStageK > tile.k_end && tile.k_end < p.k);
+  }
+
+  __device__ bool trims() const { return !S::kFills && p.split == Split::kK; }
+  __device__ bool has_block_scales() const { return S::kHasBlockScales && p.x_blocks.data; }
+
+  // All blocks of the cluster write to a stage, so all must hear that it is free.
+  __device__ __forceinline__ void release(uint32_t stage) const {
+    memory.empty[stage].arrive(lane_id(), lane_id() < s.cluster);
+  }
+
+  // By `Threads` threads: stores a staged piece of `Rows` rows by 64 columns, from the tile's `row`
+  // on. The first thread counts one group of TMA stores either way.
+  template <int Rows, int Threads>
+  __device__ __forceinline__ void store_rows(const Tile& tile, uint32_t piece, int row, int n,
+                                             int thread) const {
+    const bool whole = row >= tile.head && row + Rows <= tile.rows;
+    if (thread == 0) {
+      if (whole)
+        cute::SM90_TMA_STORE_3D::copy(&params.out, __cvta_shared_to_generic(piece), 2 * n,
+                                      tile.out_row + row, 0);
+      cute::tma_store_arrive();
+    }
+    if (whole) return;
+    // The piece's other rows are another tile's.
+    const int column = n + thread % 8 * 8;
+#pragma unroll 1
+    for (int r = thread / 8; r < min(tile.rows - row, Rows); r += Threads / 8) {
+      if (row + r < tile.head || column >= p.n) continue;
+      store(
+          static_cast<uint16_t*>(p.out.data) + (tile.out_row + row + r) * p.out_row_stride + column,
+          load_shared<uint4>(piece + swizzled(r, thread % 8 * 16)));
+    }
+  }
+
+  // By each warp that follows the tiles: calls visit(tile, i) with the block's i-th.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_tile(Visit visit) const {
+#pragma unroll 1
+    for (uint32_t i = 0;; ++i) {
+      const uint32_t slot = i % kTileSlots;
+      memory.tile_full[slot].wait(i / kTileSlots % 2);
+      asm volatile("" ::: "memory");
+      // The shuffles tell the compiler that all lanes agree, and complete the load before the
+      // release.
+      const int own = reinterpret_cast<const int*>(memory.tiles + slot)[lane_id() % 8];
+      const auto field = [&](int index) { return __shfl_sync(~0u, own, index); };
+      const Tile tile{field(0), field(1), field(2), field(3),
+                      field(4), field(5), field(6), field(7)};
+      if (tile.rows == 0) return;
+      warp_arrive(memory.tile_empty[slot]);
+      visit(tile, i);
+    }
+  }
+};
+
+}  // namespace gmg::sm90::grouped

@@ -1,0 +1,173 @@
+// The grouped GEMM on Hopper; core/grouped_gemm.h says what it computes.
+//
+// Weights are wgmma's A and the rows of x its B, whose width may be any multiple of 16. So a tile
+// is as wide as its group needs, and ragged groups waste next to nothing. Blocks are persistent,
+// and two on adjacent weights share each load of x. Their warps are, in order:
+//
+//   8 multipliers   in two warpgroups, which also run the epilogue
+//   1 loader        fills a ring of stages by TMA
+//   1 scheduler     reads the groups' sizes and lists the block's tiles
+//   2 helpers       trim stages where groups split k, or fetch block scales
+//   4 fillers       only for operands that TMA cannot load
+//
+// Every sum runs over k in the same order, whatever the tile, the layout or the source.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "core/registry.h"
+#include "device/elements.cuh"
+#include "device/launch.cuh"
+#include "device/tma.h"
+#include "sm90/grouped/filler.cuh"
+#include "sm90/grouped/loader.cuh"
+#include "sm90/grouped/multiplier.cuh"
+#include "sm90/grouped/product.cuh"
+#include "sm90/grouped/row_multiplier.cuh"
+#include "sm90/grouped/scheduler.cuh"
+
+namespace gmg::sm90::grouped {
+
+template <class S>
+__device__ __forceinline__ void set_up(const Block<S>& block, int warp) {
+  auto& memory = block.memory;
+  constexpr bool kLoads = S::kSource != GemmSource::kElements;
+  if (warp == 8 && cute::elect_one_sync()) {
+    if (!S::kFills) cute::prefetch_tma_descriptor(&block.params.w);
+#pragma unroll
+    for (int i = 0; i < kGemmMostStages; ++i) {
+      memory.full[i].init(kLoads + 4 * S::kFills + 2 * block.has_block_scales());
+      memory.empty[i].init((S::kAlternates ? 4 : 8) * block.s.cluster);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+  if (warp == 10 && cute::elect_one_sync()) {
+    const int followers =
+        8 + kLoads + 4 * S::kFills + 2 * (block.trims() || block.has_block_scales());
+#pragma unroll
+    for (int i = 0; i < kGemmMostStages; ++i) {
+      memory.landed[i].init(1);
+      if (i < Block<S>::kTileSlots)
+        memory.tile_full[i].init(1), memory.tile_empty[i].init(followers);
+      if (i < 2) memory.turn[i].init(4);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+  block.s.cluster > 1 ? cute::cluster_sync() : __syncthreads();
+}
+
+template <class S, bool WMajorK, bool XMajorK>
+__global__ void __launch_bounds__(S::kThreads, 1)
+    grouped_gemm(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  const Block<S> block{params, *reinterpret_cast<typename Block<S>::Memory*>(shared)};
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  set_up(block, warp);
+
+  if (warp < 8) {
+    cutlass::arch::warpgroup_reg_alloc<S::kFills ? 176 : 232>();
+    std::conditional_t<S::kRowsFirst, RowMultiplier<S>, Multiplier<S, WMajorK, XMajorK>>{block,
+                                                                                         warp / 4}
+        .run();
+  } else if (warp < 12) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == 8) {
+      if constexpr (S::kSource != GemmSource::kElements) Loader<S>{block}.load_stages();
+    } else if (warp == 9) {
+      Scheduler<S>{block}.run();
+    } else if (block.trims()) {
+      Loader<S>{block}.trim_stages();
+    } else if (block.has_block_scales()) {
+      if constexpr (S::kHasBlockScales) Loader<S>{block}.scale_stages();
+    }
+  } else if constexpr (S::kFills) {
+    cutlass::arch::warpgroup_reg_dealloc<120>();
+    Filler<S>{block}.run();
+  }
+  // A block must outlast the other's arrivals at its barriers.
+  __syncwarp();
+  if (block.s.cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+}
+
+template <class Element>
+ByteMatrices matrices_of(const Operand& of, int rows, int k, int groups) {
+  return {of.data,
+          int64_t{of.k_major ? k : rows} * int{sizeof(Element)},
+          of.k_major ? rows : k,
+          of.group_stride ? groups : 1,
+          of.line_stride(),
+          of.group_stride,
+          of.k_major != !!getenv("PF2")};
+}
+
+template <class S, bool WMajorK, bool XMajorK>
+void launch_ordered(const GroupedGemm& p, const GemmSchedule& s, const Stream& stream) {
+  using Element = typename S::Element;
+  Params params{s, p};
+  if (s.stores_boxes)
+    params.out = box_map({p.out.data, 2 * int64_t{p.n}, p.out_rows(), 1, 2 * p.out_row_stride, 0},
+                         S::kRowsFirst ? 16 : kPieceTokens);
+  if (S::kSource != GemmSource::kElements && p.k > 0) {
+    const ByteMatrices x = matrices_of<Element>(p.x, p.rows, p.k, p.groups);
+    if (!XMajorK) params.x[0] = box_map(x, 64 / s.cluster);
+    for (int width = S::kStep; XMajorK && width <= s.tokens; width += S::kStep)
+      params.x[width / 16 - 1] = box_map(x, width / s.cluster);
+    if (!S::kFills && p.groups > 0)
+      params.w =
+          box_map(matrices_of<Element>(p.w, p.n, p.k, p.groups), WMajorK ? S::kWeightRows : 64);
+  }
+  launch<grouped_gemm<S, WMajorK, XMajorK>>(
+      stream,
+      {.blocks = dim3(s.clusters, s.cluster),
+       .threads = S::kThreads,
+       .shared_bytes = int{sizeof(typename Block<S>::Memory)} + s.stages * s.stage_bytes,
+       .cluster = s.cluster},
+      params);
+}
+
+template <class S>
+void launch_grouped_gemm(const GroupedGemm& p, const GemmSchedule& s, const Stream& stream) {
+  if constexpr (!S::kFills && !S::kFp8) {
+    if (!p.x.k_major)
+      return (p.w.k_major ? launch_ordered<S, true, false>
+                          : launch_ordered<S, false, false>)(p, s, stream);
+    if (!p.w.k_major) return launch_ordered<S, false, true>(p, s, stream);
+  }
+  launch_ordered<S, true, true>(p, s, stream);
+}
+
+template <class S>
+GemmKernel kernel_of() {
+  const DType dtype = S::kFp8 ? DType::kE4M3 : kDTypeOf<typename S::Element>;
+  return {concat("gemm_", source_name(S::kSource, S::kFormat), "_", dtype, "_", S::kTokens, "x",
+                 S::kWeightRows, S::kPromotes ? "_promoting" : ""),
+          dtype,
+          S::kSource,
+          S::kFormat,
+          S::kPromotes,
+          S::kTeams,
+          S::kWeightRows,
+          S::kTokens,
+          S::kStep,
+          S::kMostStages,
+          sizeof(typename Block<S>::Memory),
+          launch_grouped_gemm<S>};
+}
+
+// The shapes that instances use.
+
+template <class Element>
+using Alternating = Shape<Element, 2, 192, GemmTeams::kAlternating, false>;
+template <class Element>
+using Sharing = Shape<Element, 1, 256, GemmTeams::kSharing, false>;
+template <class Element>
+using Promoting = Shape<Element, 1, 192, GemmTeams::kSharing, true>;
+template <class Element>
+using RowsFirst = Shape<Element, 2, 128, GemmTeams::kRowsFirst, true>;
+template <class Element, bool Promotes = false>
+using Gathering = Shape<Element, 1, 128, GemmTeams::kSharing, Promotes, GemmSource::kElements>;
+template <class Element, WeightFormat Format, bool Promotes = false>
+using Decoding = Shape<Element, 1, Promotes ? 128 : 192, GemmTeams::kSharing, Promotes,
+                       GemmSource::kDecoded, Format>;
+
+}  // namespace gmg::sm90::grouped

@@ -1,0 +1,178 @@
+// The warps that fill the ring by TMA, and the two that trim its stages or add their block scales.
+#pragma once
+
+#include "device/sync.cuh"
+#include "sm90/grouped/block.cuh"
+#include "sm90/grouped/product.cuh"
+
+namespace gmg::sm90::grouped {
+
+template <class S>
+struct Loader : Block<S> {
+  using B = Block<S>;
+  using B::memory, B::p, B::s, B::params, typename B::Position;
+  static constexpr int kSize = sizeof(typename S::Element), kHelpers = 64;
+
+  __device__ static void* place(uint32_t address) { return __cvta_shared_to_generic(address); }
+
+  __device__ __forceinline__ void load_w(const Tile& tile, int k, Barrier& full,
+                                         uint32_t to) const {
+    const int matrix = p.w.group_stride ? tile.group : 0;
+    if (p.w.k_major)
+      return load_box(params.w, full, place(to), k * kSize, tile.n, matrix,
+                      s.lab & 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST
+                                : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+#pragma unroll
+    for (int box = 0; box < S::kWeightRows / 64; ++box) {
+      load_box(params.w, full, place(to + box * kBoxBytes), (tile.n + 64 * box) * kSize, k, matrix);
+    }
+  }
+
+  // Each block of a cluster loads its share of the lines for all. Rows past the tile's are
+  // harmless.
+  __device__ __forceinline__ void load_x(const Tile& tile, int width, int k, Barrier& full,
+                                         uint32_t to) const {
+    const int matrix = p.x.group_stride ? tile.group : 0;
+    const int first = blockIdx.y * (p.x.k_major ? width / 2 : 32);
+    const auto load = [&](const CUtensorMap& map, int byte, int line) {
+      if (s.cluster == 1) return load_box(map, full, place(to), byte, line, matrix);
+      const auto kHint = static_cast<uint64_t>(s.lab & 2 ? cute::TMA::CacheHintSm90::EVICT_LAST
+                                                         : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, kHint, place(to + first * 128),
+                                             byte, line + first, matrix);
+    };
+    if (p.x.k_major) return load(params.x[width / 16 - 1], k * kSize, tile.row);
+#pragma unroll 1
+    for (int row = tile.row; row < tile.row + width; row += 64, to += kBoxBytes)
+      load(params.x[0], row * kSize, k);
+  }
+
+  __device__ __forceinline__ void load_stages() const {
+    Position at;
+    this->for_each_tile([&](const Tile& tile, uint32_t) {
+      const int width = p.x.k_major ? round_up(tile.rows, S::kStep) : round_up(tile.rows, 64);
+      const int bytes = (S::kFills ? 0 : S::kWBytes) + width * 128;
+#pragma unroll 1
+      for (int left = B::stages_of(tile), k = B::first_k(tile); left > 0;
+           --left, k += S::kStageK, this->advance(at)) {
+        memory.empty[at.stage].wait(at.phase ^ 1);
+        if (!cute::elect_one_sync()) continue;
+        Barrier& full = (this->trims() && this->needs_trimming(tile, k) ? memory.landed
+                                                                        : memory.full)[at.stage];
+        full.arrive_and_expect_tx(bytes);
+        if constexpr (!S::kFills) load_w(tile, k, full, this->address(at));
+        load_x(tile, width, k, full, this->address(at) + S::kWBytes);
+      }
+    });
+  }
+
+  // Zeroes all but [begin, end) of a stage's k, in `rows` rows. Zeros in one operand would not do,
+  // since the other may hold NaN there.
+  __device__ __forceinline__ void trim(uint32_t operand, bool k_major, int rows, int begin,
+                                       int end) const {
+    const int thread = threadIdx.x % kHelpers;
+    if (!k_major) {
+#pragma unroll 1
+      for (int line = thread / 8; line < 64; line += 8) {
+        if (line >= begin && line < end) continue;
+#pragma unroll
+        for (int box = 0; box < 4; ++box) {
+          if (64 * box < rows)
+            store_shared(operand + box * kBoxBytes + line * 128 + thread % 8 * 16, uint4{});
+        }
+      }
+      return;
+    }
+    // A thread has the same chunk of every eighth line, and so the same k.
+    const int first = (thread % 8 ^ thread / 8) * 16, from = begin * kSize - first,
+              to = end * kSize - first;
+    if (from <= 0 && to >= 16) return;
+    const auto below = [](int bytes) { return __funnelshift_lc(~0u, 0, max(8 * bytes, 0)); };
+    const auto kept = [&](int word) { return below(to - 4 * word) & ~below(from - 4 * word); };
+    const uint4 mask{kept(0), kept(1), kept(2), kept(3)};
+#pragma unroll 1
+    for (uint32_t at = operand + 16 * thread; at < operand + rows * 128; at += 2048) {
+      uint4 v[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) v[i] = load_shared<uint4>(at + 1024 * i);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        store_shared(at + 1024 * i,
+                     uint4{v[i].x & mask.x, v[i].y & mask.y, v[i].z & mask.z, v[i].w & mask.w});
+    }
+  }
+
+  __device__ __forceinline__ void trim_stages() const {
+    Position next;
+    uint32_t phases = 0;
+    this->for_each_tile([&](const Tile& tile, uint32_t) {
+      const int stages = B::stages_of(tile);
+#pragma unroll 1
+      for (int i = 0; i < stages; i = max(i + 1, stages - 1)) {  // the first and the last
+        const int k = B::first_k(tile) + i * S::kStageK;
+        if (!this->needs_trimming(tile, k)) continue;
+        Position at = next;
+        this->skip(at, i);
+        memory.landed[at.stage].wait(phases >> at.stage & 1);
+        phases ^= 1 << at.stage;
+        asm volatile("" ::: "memory");
+        const int begin = max(tile.k_begin - k, 0), end = min(tile.k_end - k, S::kStageK);
+        trim(this->address(at), p.w.k_major, S::kWeightRows, begin, end);
+        trim(this->address(at) + S::kWBytes, p.x.k_major, round_up(tile.rows, 16), begin, end);
+        cutlass::arch::fence_view_async_shared();
+        sync_threads<kHelpers>(3);
+        if (threadIdx.x % kHelpers == 0) memory.full[at.stage].arrive();
+      }
+      this->skip(next, stages);
+    });
+  }
+
+  // Writes each stage's scales in the order in which the multiplying threads meet their rows of x:
+  // times w's, or with kRowsFirst followed by w's two. Four adjacent lanes load four stages'
+  // scales, which are adjacent too.
+  __device__ __forceinline__ void scale_stages() const {
+    constexpr int kVectors = S::kTokens / 64;
+    const int own_stage = threadIdx.x % 4, own = threadIdx.x % kHelpers / 4;
+    Position at;
+    uint32_t slot = 0;
+    this->for_each_tile([&](const Tile& tile, uint32_t) {
+      const int stages = B::stages_of(tile),
+                block =
+                    min(tile.n + (S::kRowsFirst ? own % 2 * kFp8Block : 0), p.n - 1) / kFp8Block;
+#pragma unroll 1
+      for (int first = 0; first < stages; first += 4) {
+        const int k = min(first + own_stage, stages - 1);
+        const float* x =
+            p.x_blocks.data + tile.out_row * p.x_blocks.row_stride + k * p.x_blocks.k_stride;
+        const float w = __ldg(p.w_blocks.data + tile.group * p.w_blocks.group_stride +
+                              block * p.w_blocks.row_stride + k * p.w_blocks.k_stride);
+        float scales[kVectors][4];
+#pragma unroll
+        for (int i = 0; i < 4 * kVectors; ++i) {
+          const int row = S::kRowsFirst
+                              ? i / 4 * 32 + own / 8 * 16 + own % 8 + i % 4 / 2 * 64 + i % 2 * 8
+                              : i / 4 * 64 + own / 4 * 16 + own % 4 * 2 + i % 4 / 2 * 8 + i % 2;
+          scales[i / 4][i % 4] = row < tile.rows ? __ldg(x + row * p.x_blocks.row_stride) : 0.f;
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * kVectors; ++i) scales[i / 4][i % 4] *= S::kRowsFirst ? 1.f : w;
+#pragma unroll 1
+        for (int j = 0; j < min(4, stages - first);
+             ++j, this->advance(at), slot = (slot + 1) % B::kScaleSlots) {
+          memory.empty[at.stage].wait(at.phase ^ 1);
+          asm volatile("" ::: "memory");
+          float* to = memory.block_scales[S::kRowsFirst ? at.stage : slot];
+          if (j == own_stage) {
+#pragma unroll
+            for (int v = 0; v < kVectors; ++v)
+              store(to + 64 * v + 4 * own, bit_cast<float4>(scales[v]));
+            if (S::kRowsFirst && own < 2) to[S::kTokens + own] = w;
+          }
+          warp_arrive(memory.full[at.stage]);
+        }
+      }
+    });
+  }
+};
+
+}  // namespace gmg::sm90::grouped

@@ -1,0 +1,114 @@
+// One warp finds its block's tiles from the groups' sizes, which it scans 32 at a time.
+//
+// A group's rows are cut evenly, so that 1,040 become five tiles of 208 and none is nearly empty.
+// Its tiles are numbered band by band, with the rows changing fastest within a band. The clusters
+// take those numbers in turn, so at any time they share a few tiles of w and one band of x.
+#pragma once
+
+#include "sm90/grouped/block.cuh"
+
+namespace gmg::sm90::grouped {
+
+template <class S>
+struct Scheduler : Block<S> {
+  using B = Block<S>;
+  using B::memory, B::p, B::s;
+
+  // One lane's group. After the last comes one that has the rows of no other.
+  struct Group {
+    int index, row, head, rows, zero_rows, k_begin, k_end;
+  };
+
+  template <class T, class Combine>
+  __device__ __forceinline__ static T scan(T value, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const T other = __shfl_up_sync(~0u, value, distance);
+      if (lane_id() >= distance) value = combine(value, other);
+    }
+    return value;
+  }
+
+  __device__ int limit() const { return p.split == Split::kK ? p.k : p.rows; }
+
+  __device__ __forceinline__ int64_t size_of(int group) const {
+    return p.sizes.data && group < p.groups ? read_integer(p.sizes, group) : limit();
+  }
+
+  // `last_end` is that of the group before lane 0's, and becomes that of lane 31's.
+  __device__ __forceinline__ Group group_at(int index, int64_t given, int& last_end) const {
+    const int size = min(max(given, int64_t{0}), int64_t{limit()});
+    if (p.split <= Split::kPadded)
+      return index < p.groups ? Group{index, 0, 0, size, p.rows - size, 0, p.k} : Group{};
+    const auto combine = [&](int a, int b) {
+      return p.cumulative ? max(a, b) : min(a + b, limit());
+    };
+    const int end = combine(last_end, scan(size, combine)), before = __shfl_up_sync(~0u, end, 1);
+    const int begin = lane_id() > 0 ? before : last_end;
+    last_end = __shfl_sync(~0u, end, 31);
+    if (p.split == Split::kK)
+      return index < p.groups ? Group{index, 0, 0, p.rows, 0, begin, end} : Group{};
+    if (index >= p.groups) return {index, begin, 0, 0, end - begin};
+    // Where x's rows are contiguous, TMA must start at a multiple of eight.
+    const int head = p.x.k_major || end == begin ? 0 : begin % 8;
+    return {index, begin - head, head, end - begin + head, 0, 0, p.k};
+  }
+
+  __device__ uint32_t tiles_across(uint32_t rows) const {
+    return ceil_div(rows, uint32_t(s.tokens));
+  }
+
+  __device__ __forceinline__ Tile tile_of(const Group& group, uint32_t number) const {
+    const uint32_t real = tiles_across(group.rows) * s.n_blocks;
+    const bool zeros = number >= real;
+    if (zeros) number -= real;
+    const uint32_t rows = zeros ? group.zero_rows : group.rows, across = tiles_across(rows);
+    const uint32_t first = number / (s.band * s.n_blocks) * s.band,
+                   band = min(across - first, s.band);
+    number -= first * s.n_blocks;
+    // Turning the order with each n spreads the wider tiles over all clusters.
+    const uint32_t n_block = number / band, place = first + (number + n_block) % band;
+    const uint32_t steps = ceil_div(rows, uint32_t{S::kStep}), least = steps / across,
+                   wider = steps - least * across;
+    const uint32_t start = (place * least + min(place, wider)) * S::kStep;
+    const int row = group.row + (zeros ? group.rows : 0) + start;
+    return {zeros ? -1 : group.index,
+            int(n_block * s.cluster + blockIdx.y) * S::kWeightRows,
+            row,
+            p.split == Split::kRows ? row : group.index * p.rows + row,
+            place == 0 ? group.head : 0,
+            int(min((least + (place < wider)) * S::kStep, rows - start)),
+            zeros ? 0 : group.k_begin,
+            zeros ? 0 : group.k_end};
+  }
+
+  __device__ __forceinline__ void publish(const Tile& tile, uint32_t i) const {
+    const uint32_t slot = i % B::kTileSlots;
+    memory.tile_empty[slot].wait(~(i / B::kTileSlots) % 2);
+    memory.tiles[slot] = tile;
+    memory.tile_full[slot].arrive();
+  }
+
+  __device__ __forceinline__ void run() const {
+    uint32_t published = 0, number = blockIdx.x;  // among the tiles of the current 32 groups
+    int last_end = 0;
+    int64_t next = size_of(lane_id());
+#pragma unroll 1
+    for (int first = 0; first < p.groups + (p.split == Split::kRows); first += 32) {
+      const Group group = group_at(first + lane_id(), next, last_end);
+      next = size_of(first + 32 + lane_id());
+      const uint32_t own = (tiles_across(group.rows) + tiles_across(group.zero_rows)) * s.n_blocks;
+      const uint32_t end = scan(own, [](uint32_t a, uint32_t b) { return a + b; }),
+                     all = __shfl_sync(~0u, end, 31);
+#pragma unroll 1
+      for (; number < all; number += gridDim.x, ++published) {
+        if (number - (end - own) < own) publish(tile_of(group, number - (end - own)), published);
+        __syncwarp();
+      }
+      number -= all;
+    }
+    if (lane_id() == 0) publish({}, published);
+  }
+};
+
+}  // namespace gmg::sm90::grouped
