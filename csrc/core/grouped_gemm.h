@@ -91,7 +91,7 @@ struct GemmKernel {
   bool promotes;
   GemmTeams teams;
   int weight_rows, tokens, step;  // a tile has up to `tokens` rows of x, in multiples of `step`
-  int most_stages, fixed_bytes;   // of shared memory, beside the ring
+  int fixed_bytes;                // of shared memory, beside the ring
   void (*launch)(const GroupedGemm&, const GemmSchedule&, const Stream&);
 };
 
@@ -104,7 +104,6 @@ struct GemmSchedule {
   int clusters, n_blocks;  // in the grid; along n
   int stages, stage_bytes;
   bool stores_boxes;  // the result suits TMA
-  int band, lab;
 };
 
 }  // namespace gmg

@@ -1,18 +1,12 @@
 #include "plan/grouped_gemm.h"
 
 #include <cmath>
-#include <cstdlib>
 
 #include "core/registry.h"
 #include "plan/expert_gemm.h"
 
 namespace gmg {
 namespace {
-
-int lab(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}
 
 constexpr int kSharedBytes = 227 << 10;
 
@@ -77,13 +71,11 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
                                  : 2 * load.likely_most_rows + 7;
   s.tokens =
       std::min<int64_t>(kernel.tokens, round_up(int64_t{wanted}, p.x.k_major ? kernel.step : 64));
-  s.tokens = std::min(s.tokens, lab("TOK1", 256));
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
   s.cluster =
       kernel.source != GemmSource::kElements && s.tokens > 64 && (n_tiles % 2 == 0 || n_tiles > 8)
           ? 2
           : 1;
-  s.cluster = lab("WV1", s.cluster);
   s.n_blocks = ceil_div(n_tiles, s.cluster);
   const int64_t most_tiles =
       (p.split == Split::kRows ? p.rows / s.tokens + std::min(p.groups, p.rows) + 1
@@ -91,10 +83,8 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
       s.n_blocks;
   s.clusters = std::min<int64_t>(gpu.sms / s.cluster, most_tiles);
   s.stage_bytes = (kernel.weight_rows + s.tokens) * kGemmStageK;
-  s.stages = std::min(
-      {(kSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kernel.most_stages, lab("ST1", 8)});
+  s.stages = std::min((kSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
   s.stores_boxes = stores_boxes(p);
-  s.band = lab("EG1", 12), s.lab = lab("LAB1", 0);
   return s;
 }
 
@@ -119,7 +109,7 @@ Estimate estimate(const GemmKernel& kernel, const GroupedGemm& p, const Load& lo
                                              : ceil_div(int64_t{p.k} * size, kGemmStageK);
 
   const bool column_scales = p.x_blocks.data && kernel.teams != GemmTeams::kRowsFirst;
-  const double promoting = column_scales ? 1.45 : kernel.promotes ? 1.05 : 1;
+  const double promoting = column_scales ? 1.4 : kernel.promotes ? 1.1 : 1;
   const double tensor =
       kernel.weight_rows / 32. * std::max(width, 64.) * (size == 1 ? 1.07 : 1) * promoting;
   const double from_l2 = (kernel.weight_rows + width / s.cluster) * kGemmStageK / kL2BytesPerClock;

@@ -56,13 +56,16 @@ def _check_interleavable(w13: Weight) -> None:
 
 
 def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts: int) -> Tensor:
-    """Sizes of the wrong rank count as 0 here, and reach the operator's checks."""
-    require_tensor("hidden", hidden)
     operand_of("w13", w13), operand_of("w2", w2)
-    *leading, width = hidden.shape or (0,)
-    intermediate = sum(w2.shape[2:3])
-    size = ops.moe_workspace_bytes(math.prod(leading), top_k, width, intermediate, experts)
-    return hidden.new_empty(size, dtype=torch.uint8)
+    try:
+        width = hidden.shape[-1]
+        sizes = hidden.numel() // width, top_k, width, w2.shape[2], experts
+    except (AttributeError, IndexError, ZeroDivisionError):
+        require_tensor("hidden", hidden)
+        # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
+        *leading, width = hidden.shape or (0,)
+        sizes = math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts
+    return hidden.new_empty(ops.moe_workspace_bytes(*sizes), dtype=torch.uint8)
 
 
 def _new_result(hidden: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._library import NAMESPACE
 
-_PLAIN = (type(None), int, float, bool)
+_PLAIN = frozenset((type(None), int, float, bool))
 
 
 # An operator, so that torch.compile can trace the backward pass and only running it raises.

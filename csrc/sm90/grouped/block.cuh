@@ -31,12 +31,6 @@ struct alignas(16) Tile {
 // A piece of the result on its way out: 32 rows by 64 columns.
 inline constexpr int kPieceTokens = 32, kPieceBytes = kPieceTokens * 128;
 
-// Counts towards sync_threads, without waiting.
-template <int Threads>
-__device__ __forceinline__ void arrive_threads(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
-}
-
 template <int Pairs>
 __device__ __forceinline__ void round_pairs(const float* values, uint32_t (&pairs)[Pairs],
                                             bool to_half) {
@@ -72,26 +66,25 @@ struct Shape {
   static constexpr int kWeightRows = (kAlternates ? 64 : 128) * RowTiles,
                        kWBytes = kWeightRows * 128;
   static constexpr int kStageK = kGemmStageK / sizeof(E),
-                       kPieces = Tokens + kWeightRows == 384 ? 4 : 2;
-  static constexpr int kMostStages = kRowsFirst ? 4 : kGemmMostStages - kHasBlockScales;
+                       kPieces = Tokens == 256 && !kRowsFirst ? 4 : 2;
 };
 
 template <class S>
 struct Block {
   static constexpr int kTileSlots = 4;
-  // With a slot to spare, a stage may be released before its scales are used.
-  static constexpr int kScaleSlots = S::kHasBlockScales ? S::kMostStages + !S::kRowsFirst : 1;
+  // Block scales come in batches of stages, through two places.
+  static constexpr int kBatch = S::kRowsFirst ? 8 : 4, kScalePitch = S::kTokens + 4;
 
   struct alignas(1024) Memory {
     uint8_t pieces[2][S::kPieces][kPieceBytes];
     Barrier full[kGemmMostStages], empty[kGemmMostStages];
     Barrier landed[kGemmMostStages];  // for stages that are trimmed before they count as full
-    Barrier tile_full[kTileSlots], tile_empty[kTileSlots], turn[2];
+    Barrier tile_full[kTileSlots], tile_empty[kTileSlots], turn[2], scales_full[2], scales_empty[2];
     Tile tiles[kTileSlots];
     struct alignas(16) {
-      float x[S::kRowsFirst ? 4 : S::kTokens], w[S::kRowsFirst ? 4 : 64 * S::kRowTiles];
+      float x[S::kRowsFirst ? 4 : S::kTokens], w[64 * S::kRowTiles];
     } scales[2];
-    alignas(16) float block_scales[kScaleSlots][S::kHasBlockScales ? S::kTokens + 4 : 4];
+    alignas(16) float block_scales[2][S::kHasBlockScales ? kBatch * kScalePitch : 4];
   };
 
   const Params& params;
@@ -113,6 +106,11 @@ struct Block {
   }
   __device__ uint32_t address(const Position& at) const { return ring + at.stage * s.stage_bytes; }
 
+  // As wgmma takes it: within the block, in units of 16 bytes.
+  __device__ uint32_t operand_address(const Position& at) const {
+    return address(at) / 16 & 0x3FFF;
+  }
+
   // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
   __device__ static int first_k(const Tile& tile) {
     return tile.k_begin & ~int(16 / sizeof(typename S::Element) - 1);
@@ -129,6 +127,18 @@ struct Block {
 
   __device__ bool trims() const { return !S::kFills && p.split == Split::kK; }
   __device__ bool has_block_scales() const { return S::kHasBlockScales && p.x_blocks.data; }
+
+  // By a multiplying warp: calls visit(scales, stages) with each batch of a tile's stages.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_batch(int stages, uint32_t& batches, Visit visit) const {
+#pragma unroll 1
+    for (; stages > 0; stages -= kBatch, ++batches) {
+      memory.scales_full[batches % 2].wait(batches / 2 % 2);
+      asm volatile("" ::: "memory");
+      visit(memory.block_scales[batches % 2], min(stages, kBatch));
+      warp_arrive(memory.scales_empty[batches % 2]);
+    }
+  }
 
   // All blocks of the cluster write to a stage, so all must hear that it is free.
   __device__ __forceinline__ void release(uint32_t stage) const {

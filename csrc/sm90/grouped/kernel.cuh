@@ -36,7 +36,7 @@ __device__ __forceinline__ void set_up(const Block<S>& block, int warp) {
     if (!S::kFills) cute::prefetch_tma_descriptor(&block.params.w);
 #pragma unroll
     for (int i = 0; i < kGemmMostStages; ++i) {
-      memory.full[i].init(kLoads + 4 * S::kFills + 2 * block.has_block_scales());
+      memory.full[i].init(kLoads + 4 * S::kFills);
       memory.empty[i].init((S::kAlternates ? 4 : 8) * block.s.cluster);
     }
     cutlass::arch::fence_barrier_init();
@@ -49,7 +49,8 @@ __device__ __forceinline__ void set_up(const Block<S>& block, int warp) {
       memory.landed[i].init(1);
       if (i < Block<S>::kTileSlots)
         memory.tile_full[i].init(1), memory.tile_empty[i].init(followers);
-      if (i < 2) memory.turn[i].init(4);
+      if (i < 2)
+        memory.turn[i].init(4), memory.scales_full[i].init(2), memory.scales_empty[i].init(8);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -60,17 +61,19 @@ template <class S, bool WMajorK, bool XMajorK>
 __global__ void __launch_bounds__(S::kThreads, 1)
     grouped_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared[];
-  const Block<S> block{params, *reinterpret_cast<typename Block<S>::Memory*>(shared)};
+  // The shuffle keeps the address in a register. Working it out again takes a slow instruction.
+  void* memory = __cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared), 0));
+  const Block<S> block{params, *static_cast<typename Block<S>::Memory*>(memory)};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   set_up(block, warp);
 
   if (warp < 8) {
-    cutlass::arch::warpgroup_reg_alloc<S::kFills ? 176 : 232>();
+    cutlass::arch::warpgroup_reg_alloc<S::kFills ? 176 : S::kRowsFirst ? 216 : 232>();
     std::conditional_t<S::kRowsFirst, RowMultiplier<S>, Multiplier<S, WMajorK, XMajorK>>{block,
                                                                                          warp / 4}
         .run();
   } else if (warp < 12) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<S::kRowsFirst ? 72 : 40>();
     if (warp == 8) {
       if constexpr (S::kSource != GemmSource::kElements) Loader<S>{block}.load_stages();
     } else if (warp == 9) {
@@ -97,7 +100,7 @@ ByteMatrices matrices_of(const Operand& of, int rows, int k, int groups) {
           of.group_stride ? groups : 1,
           of.line_stride(),
           of.group_stride,
-          of.k_major != !!getenv("PF2")};
+          of.k_major};
 }
 
 template <class S, bool WMajorK, bool XMajorK>
@@ -149,7 +152,7 @@ GemmKernel kernel_of() {
           S::kWeightRows,
           S::kTokens,
           S::kStep,
-          S::kMostStages,
+
           sizeof(typename Block<S>::Memory),
           launch_grouped_gemm<S>};
 }
@@ -163,7 +166,7 @@ using Sharing = Shape<Element, 1, 256, GemmTeams::kSharing, false>;
 template <class Element>
 using Promoting = Shape<Element, 1, 192, GemmTeams::kSharing, true>;
 template <class Element>
-using RowsFirst = Shape<Element, 2, 128, GemmTeams::kRowsFirst, true>;
+using RowsFirst = Shape<Element, 1, 256, GemmTeams::kRowsFirst, true>;
 template <class Element, bool Promotes = false>
 using Gathering = Shape<Element, 1, 128, GemmTeams::kSharing, Promotes, GemmSource::kElements>;
 template <class Element, WeightFormat Format, bool Promotes = false>

@@ -18,10 +18,7 @@ struct Loader : Block<S> {
   __device__ __forceinline__ void load_w(const Tile& tile, int k, Barrier& full,
                                          uint32_t to) const {
     const int matrix = p.w.group_stride ? tile.group : 0;
-    if (p.w.k_major)
-      return load_box(params.w, full, place(to), k * kSize, tile.n, matrix,
-                      s.lab & 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    if (p.w.k_major) return load_box(params.w, full, place(to), k * kSize, tile.n, matrix);
 #pragma unroll
     for (int box = 0; box < S::kWeightRows / 64; ++box) {
       load_box(params.w, full, place(to + box * kBoxBytes), (tile.n + 64 * box) * kSize, k, matrix);
@@ -36,8 +33,7 @@ struct Loader : Block<S> {
     const int first = blockIdx.y * (p.x.k_major ? width / 2 : 32);
     const auto load = [&](const CUtensorMap& map, int byte, int line) {
       if (s.cluster == 1) return load_box(map, full, place(to), byte, line, matrix);
-      const auto kHint = static_cast<uint64_t>(s.lab & 2 ? cute::TMA::CacheHintSm90::EVICT_LAST
-                                                         : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+      constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, kHint, place(to + first * 128),
                                              byte, line + first, matrix);
     };
@@ -127,20 +123,17 @@ struct Loader : Block<S> {
     });
   }
 
-  // Writes each stage's scales in the order in which the multiplying threads meet their rows of x:
-  // times w's, or with kRowsFirst followed by w's two. Four adjacent lanes load four stages'
-  // scales, which are adjacent too.
+  // Writes each stage's products of x's and w's scales, in the order in which the multiplying
+  // threads meet their rows of x. Adjacent lanes load a batch of stages' scales, which are adjacent
+  // too.
   __device__ __forceinline__ void scale_stages() const {
-    constexpr int kVectors = S::kTokens / 64;
-    const int own_stage = threadIdx.x % 4, own = threadIdx.x % kHelpers / 4;
-    Position at;
-    uint32_t slot = 0;
+    constexpr int kBatch = B::kBatch, kSpan = 4 * kHelpers / kBatch, kVectors = S::kTokens / kSpan;
+    const int own_stage = threadIdx.x % kBatch, own = threadIdx.x % kHelpers / kBatch;
+    uint32_t batches = 0;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
-      const int stages = B::stages_of(tile),
-                block =
-                    min(tile.n + (S::kRowsFirst ? own % 2 * kFp8Block : 0), p.n - 1) / kFp8Block;
+      const int stages = B::stages_of(tile), block = min(tile.n, p.n - 1) / kFp8Block;
 #pragma unroll 1
-      for (int first = 0; first < stages; first += 4) {
+      for (int first = 0; first < stages; first += kBatch, ++batches) {
         const int k = min(first + own_stage, stages - 1);
         const float* x =
             p.x_blocks.data + tile.out_row * p.x_blocks.row_stride + k * p.x_blocks.k_stride;
@@ -149,27 +142,18 @@ struct Loader : Block<S> {
         float scales[kVectors][4];
 #pragma unroll
         for (int i = 0; i < 4 * kVectors; ++i) {
-          const int row = S::kRowsFirst
-                              ? i / 4 * 32 + own / 8 * 16 + own % 8 + i % 4 / 2 * 64 + i % 2 * 8
-                              : i / 4 * 64 + own / 4 * 16 + own % 4 * 2 + i % 4 / 2 * 8 + i % 2;
+          const int row = i / 4 * kSpan + own / 4 * 16 + own % 4 * 2 +
+                          (S::kRowsFirst ? i % 4 / 2 + i % 2 * 8 : i % 4 / 2 * 8 + i % 2);
           scales[i / 4][i % 4] = row < tile.rows ? __ldg(x + row * p.x_blocks.row_stride) : 0.f;
         }
 #pragma unroll
-        for (int i = 0; i < 4 * kVectors; ++i) scales[i / 4][i % 4] *= S::kRowsFirst ? 1.f : w;
-#pragma unroll 1
-        for (int j = 0; j < min(4, stages - first);
-             ++j, this->advance(at), slot = (slot + 1) % B::kScaleSlots) {
-          memory.empty[at.stage].wait(at.phase ^ 1);
-          asm volatile("" ::: "memory");
-          float* to = memory.block_scales[S::kRowsFirst ? at.stage : slot];
-          if (j == own_stage) {
+        for (int i = 0; i < 4 * kVectors; ++i) scales[i / 4][i % 4] *= w;
+        memory.scales_empty[batches % 2].wait(~(batches / 2) % 2);
+        asm volatile("" ::: "memory");
+        float* to = memory.block_scales[batches % 2] + own_stage * B::kScalePitch + 4 * own;
 #pragma unroll
-            for (int v = 0; v < kVectors; ++v)
-              store(to + 64 * v + 4 * own, bit_cast<float4>(scales[v]));
-            if (S::kRowsFirst && own < 2) to[S::kTokens + own] = w;
-          }
-          warp_arrive(memory.full[at.stage]);
-        }
+        for (int v = 0; v < kVectors; ++v) store(to + kSpan * v, bit_cast<float4>(scales[v]));
+        warp_arrive(memory.scales_full[batches % 2]);
       }
     });
   }

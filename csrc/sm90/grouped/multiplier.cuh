@@ -15,11 +15,11 @@ struct Multiplier : Block<S> {
 
   const int team;
   Position at{};
-  uint32_t scale_slot = 0;
+  uint32_t batches = 0;
 
   template <int N, class Registers>
   __device__ __forceinline__ void start(Registers& sum, bool adds) {
-    const uint32_t stage = this->address(at) / 16 & 0x3FFF;
+    const uint32_t stage = this->operand_address(at);
     memory.full[at.stage].wait(at.phase);
     start_product<typename S::Element, N, WMajorK, XMajorK>(
         sum, stage + (S::kAlternates ? 0 : team * S::kWBytes / 32), stage + S::kWBytes / 16, adds);
@@ -54,54 +54,45 @@ struct Multiplier : Block<S> {
     release(previous);
   }
 
-  // The tensor cores serve the other warpgroup while this one adds a stage's sums to its own.
-  template <int N>
-  __device__ __forceinline__ void promote(Sums& sum, int stages) {
-#pragma unroll 1
-    for (; stages > 0; --stages, this->advance(at)) {
-      float part[1][N / 2] = {};
-      start<N>(part, false);
-      settle<N>(part);
-      release(at.stage);
+  // Adds one stage's sums to the tile's, each times scale(j). The tensor cores serve the other
+  // warpgroup meanwhile.
+  template <int N, class Scale>
+  __device__ __forceinline__ void add_stage(Sums& sum, Scale scale) {
+    static_assert(S::kRowTiles == 1 && !S::kAlternates);
+    float part[1][N / 2] = {};
+    start<N>(part, false);
+    asm volatile("" ::: "memory");
+    const uint32_t used = at.stage;
+    this->advance(at);
+    settle<N>(part);
+    release(used);
 #pragma unroll
-      for (int j = 0; j < N / 2; ++j) sum[0][j] += part[0][j];
-    }
+    for (int j = 0; j < N / 2; ++j) sum[0][j] += part[0][j] * scale(j);
   }
 
-  // The same with block scales: the stage's for FP8 operands, and w's alone for decoded ones.
   template <int N>
-  __device__ __forceinline__ void promote_scaled(Sums& sum, const Tile& tile, int stages) {
-    static_assert(S::kRowTiles == 1 && !S::kAlternates);
-    const float* w_scales[2];
-    if constexpr (!S::kFp8) {
+  __device__ __forceinline__ void promote(Sums& sum, const Tile& tile, int stages) {
+    if constexpr (!S::kFp8) {  // decoded weights, whose blocks are two stages long
       const int n = tile.n + threadIdx.x % 256 / 32 * 16 + lane_id() / 4;
-#pragma unroll
-      for (int h = 0; h < 2; ++h)
-        w_scales[h] = p.packed.block_scale(tile.group, min(n + 8 * h, p.n - 1), 0);
-    }
+      const float *top = p.packed.block_scale(tile.group, min(n, p.n - 1), 0),
+                  *bottom = p.packed.block_scale(tile.group, min(n + 8, p.n - 1), 0);
 #pragma unroll 1
-    for (int i = 0; i < stages; ++i) {
-      float w[2], part[1][N / 2] = {};
-      if constexpr (!S::kFp8) w[0] = __ldg(w_scales[0] + i / 2), w[1] = __ldg(w_scales[1] + i / 2);
-      start<N>(part, false);
-      asm volatile("" ::: "memory");
-      const float* x = memory.block_scales[S::kFp8 ? scale_slot : 0] + 4 * (lane_id() % 4);
-      Words<4> next;
-      if constexpr (S::kFp8) next = load<Words<4>>(x);
-      settle<N>(part);
-      release(at.stage);
-      this->advance(at);
-      scale_slot = (scale_slot + 1) % B::kScaleSlots;
-#pragma unroll
-      for (int row = 0; row < N; row += 16) {
-        const Words<4> now = next;
-        if (S::kFp8 && row + 16 < N) next = load<Words<4>>(x + row + 16);
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          sum[0][row / 2 + j] += part[0][row / 2 + j] *
-                                 (S::kFp8 ? __uint_as_float(now[j / 4 * 2 + j % 2]) : w[j / 2 % 2]);
-        }
+      for (int i = 0; i < stages; ++i) {
+        const float scales[] = {__ldg(top + i / 2), __ldg(bottom + i / 2)};
+        add_stage<N>(sum, [&](int j) { return scales[j / 2 % 2]; });
       }
+    } else if (this->has_block_scales()) {
+      this->for_each_batch(stages, batches, [&](const float* scales, int count) {
+#pragma unroll 1
+        for (scales += 4 * (lane_id() % 4); count > 0; --count, scales += B::kScalePitch) {
+          add_stage<N>(sum, [&](int j) {
+            return __uint_as_float(load<Words<4>>(scales + j / 8 * 16)[j / 4 % 2 * 2 + j % 2]);
+          });
+        }
+      });
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < stages; ++i) add_stage<N>(sum, [](int) { return 1.f; });
     }
   }
 
@@ -116,15 +107,14 @@ struct Multiplier : Block<S> {
       if (stages == 0) {
         pass_turn();
       } else {
-        with_width<S::kStep, S::kTokens, S::kStep>(
-            tile.rows, [&]<int N>() __attribute__((always_inline)) {
-              if constexpr (S::kPromotes) {
-                S::kFp8 && !this->has_block_scales() ? promote<N>(sum, stages)
-                                                     : promote_scaled<N>(sum, tile, stages);
-              } else {
-                accumulate<N>(sum, stages);
-              }
-            });
+        with_width<S::kStep, S::kTokens, S::kStep>(tile.rows,
+                                                   [&]<int N>() __attribute__((always_inline)) {
+                                                     if constexpr (S::kPromotes) {
+                                                       promote<N>(sum, tile, stages);
+                                                     } else {
+                                                       accumulate<N>(sum, stages);
+                                                     }
+                                                   });
       }
       epilogue.write(tile, sum);
     });

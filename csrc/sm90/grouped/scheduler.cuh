@@ -14,6 +14,8 @@ struct Scheduler : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s;
 
+  static constexpr uint32_t kBand = 12;
+
   // One lane's group. After the last comes one that has the rows of no other.
   struct Group {
     int index, row, head, rows, zero_rows, k_begin, k_end;
@@ -63,8 +65,8 @@ struct Scheduler : Block<S> {
     const bool zeros = number >= real;
     if (zeros) number -= real;
     const uint32_t rows = zeros ? group.zero_rows : group.rows, across = tiles_across(rows);
-    const uint32_t first = number / (s.band * s.n_blocks) * s.band,
-                   band = min(across - first, s.band);
+    const uint32_t first = number / (kBand * s.n_blocks) * kBand,
+                   band = min(across - first, +kBand);
     number -= first * s.n_blocks;
     // Turning the order with each n spreads the wider tiles over all clusters.
     const uint32_t n_block = number / band, place = first + (number + n_block) % band;

@@ -1,0 +1,210 @@
+// The warps that fill the ring: with weights, with their scales, and with rows of x.
+#pragma once
+
+#include <bit>
+
+#include "sm90/layer/block.cuh"
+
+namespace gmg::sm90::layer {
+
+template <class Format>
+struct Loaders : Block<Format> {
+  using B = Block<Format>;
+  using B::params, B::s, B::tile, B::p, B::w, B::header, B::ring, B::advance, B::address,
+      B::kFormat, B::kSliceK, B::kPerScale, B::kWeightBytes, B::kTeam;
+
+  // For the roles that fill stages: calls fill(first, k, at) with each stage of an item, once free.
+  template <class Fill>
+  __device__ __forceinline__ void for_each_stage(const Work& work, int begin, int end, Position& at,
+                                                 Fill fill) const {
+    if (work.count == 0) return;
+#pragma unroll 1
+    for (int first = begin; first < end; first += tile.span) {
+#pragma unroll 1
+      for (int k = 0; k < w.k; k += s.stage_k, advance(at)) {
+        header.empty[at.stage].wait(at.phase ^ 1);
+        fill(first, k);
+      }
+    }
+  }
+
+  // A stage's weights lie as [128 bytes of K][tile row]. Rows past the end of gate's part are up's,
+  // and are multiplied but not stored.
+  __device__ __forceinline__ void load_weights() const {
+    Position at;
+    this->for_each_item([&](const Work& work, int begin, int end, uint32_t) {
+      const int expert = __shfl_sync(~0u, work.expert, 0);
+      warp_arrive(header.item_started);
+      for_each_stage(work, begin, end, at, [&](int first, uint32_t k) {
+        if (!cute::elect_one_sync()) return;
+        Barrier& full = header.full[at.stage];
+        full.arrive_and_expect_tx(kWeightBytes);
+        int byte = k / 8 * bits_of(kFormat);
+        uint8_t* to = ring + at.stage * s.stage_bytes;
+#pragma unroll 1
+        for (int column = 0; column < tile.across;
+             column += 2, byte += 128, to += tile.rows * 128) {
+          constexpr auto kOnce = cute::TMA::CacheHintSm90::EVICT_FIRST;
+          load_box(params.weights, full, to, byte, first, expert, kOnce);
+          if (tile.span < tile.rows) {
+            load_box(params.weights, full, to + tile.span * 128, byte, first + tile.part_rows,
+                     expert, kOnce);
+          }
+        }
+      });
+    });
+    if (!s.next.values.data || header.next.count == 0) return;
+    header.full[(at.stage ? at.stage : s.stages) - 1].wait(at.phase ^
+                                                           (at.stage == 0));  // the last stage
+    if (cute::elect_one_sync()) {
+      prefetch_run(s.next.scales);
+      prefetch_run(s.next.values);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch_run(const NextWeights::Buffer& buffer) const {
+    if (!buffer.data) return;
+    const int64_t start = header.next.row_block * buffer.run_bytes;
+    const int bytes = min(buffer.most_bytes, buffer.expert_bytes - start);
+    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(
+        buffer.data + header.next.expert * buffer.expert_stride + start, bytes);
+  }
+
+  // FP4's scales lie as [tile row][scale_pitch]. A box is at least 16 bytes wide and starts at such
+  // a multiple, so two stages with 8 bytes a row each load the same box.
+  __device__ __forceinline__ void load_scale_boxes(int expert, const Position& at, int first,
+                                                   uint32_t k) const {
+    if (!cute::elect_one_sync()) return;
+    Barrier& full = header.full[at.stage];
+    uint8_t* to = ring + at.stage * s.stage_bytes + kWeightBytes;
+    full.arrive_and_expect_tx(tile.rows * s.scale_pitch);
+    load_box(params.scales, full, to, k / kPerScale & ~15, first, expert);
+    if (tile.span < tile.rows) {
+      load_box(params.scales, full, to + tile.span * s.scale_pitch, k / kPerScale & ~15,
+               first + tile.part_rows, expert);
+    }
+  }
+
+  // By the time that a tile's first stage is free, the tile that had its slot has been multiplied.
+  __device__ __forceinline__ void load_tile_scales(const uint8_t* scales, const Position& at,
+                                                   int first, int k, int& slot) const {
+    uint8_t* to = ring + s.tile_scales + slot * s.tile_scale_bytes;
+    if (k == 0 && ++slot == s.tile_scale_slots) slot = 0;
+    if (!cute::elect_one_sync()) return;
+    Barrier& full = header.full[at.stage];
+    if (k > 0) return full.arrive();
+    const int bytes = min(tile.span, tile.part_rows - first) * s.scales_of_row,
+              parts = tile.span < tile.rows ? 2 : 1;
+    full.arrive_and_expect_tx(parts * bytes);
+#pragma unroll 1
+    for (int part = 0; part < parts; ++part) {
+      load_bytes(scales + int64_t{first + part * tile.part_rows} * s.scales_of_row, full,
+                 to + part * s.part_scale_bytes, bytes);
+    }
+  }
+
+  // For the rest. Those that start at any byte get the aligned words around their
+  // share.
+  template <bool Aligned>
+  __device__ __forceinline__ void copy_scale_bytes(const uint8_t* scales, uint32_t to, int first,
+                                                   uint32_t k) const {
+    constexpr int kStep = 4, kSliceBytes = kSliceK / kPerScale;
+    constexpr int kCopies = expert_stage::kThreads * kSliceBytes / kStep / 32;
+    const int log_pieces = tile.log_across + std::countr_zero(unsigned{kSliceBytes}) -
+                           std::countr_zero(unsigned{kStep});
+    const uint32_t piece = lane_id() & ((1 << log_pieces) - 1),
+                   byte = k / kPerScale + kStep * piece;
+    const int left = s.scales_of_row - byte;
+#pragma unroll 4
+    for (int i = 0; i < kCopies; ++i) {
+      const int row = (32 * i + lane_id()) >> log_pieces;
+      const uint32_t own_to = to + row * s.scale_pitch + kStep * piece;
+      const uint8_t* from =
+          scales + byte +
+          uint64_t(uint32_t(tile.weight_row(first, row))) * uint32_t(s.scales_of_row);
+      const bool exists = tile.rows_left(first, row) > 0;
+      if constexpr (Aligned) {
+        copy4(own_to, from, exists && left > 0);
+      } else {
+        const int before = reinterpret_cast<uintptr_t>(from) % 4,
+                  available = exists ? left + before : 0;
+        copy4_partial(own_to, from - before, available);
+        if (piece + 1 == 1 << log_pieces)
+          copy4_partial(own_to + 4, from - before + 4, available - 4);
+      }
+    }
+  }
+
+  // FP8's lie as [slice across][16 rows].
+  __device__ __forceinline__ void copy_block_scales(int expert, uint32_t to, int first,
+                                                    int k) const {
+    if (!w.scale || lane_id() >= 16) return;
+    const int row = lane_id() * 16 & (tile.rows - 1),
+              own_k = k + (lane_id() * 16 >> tile.log_rows) * kSliceK;
+    copy4(to + 4 * lane_id(), w.block_scale(expert, tile.weight_row(first, row), own_k),
+          tile.rows_left(first, row) > 0 && own_k < w.k);
+  }
+
+  __device__ __forceinline__ void load_scales() const {
+    Position at;
+    int slot = 0;
+    this->for_each_item([&](const Work& work, int begin, int end, uint32_t) {
+      const int expert = __shfl_sync(~0u, work.expert, 0);
+      const uint8_t* scales = w.scale + int64_t{expert} * w.n * s.scales_of_row;
+      for_each_stage(work, begin, end, at, [&](int first, int k) {
+        const uint32_t to = address(at) + kWeightBytes;
+        if constexpr (kFormat == WeightFormat::kFp8) {
+          copy_block_scales(expert, to, first, k);
+        } else if (s.scale_loads == ScaleLoads::kWholeTiles) {
+          return load_tile_scales(scales, at, first, k, slot);
+        } else if (s.scale_loads == ScaleLoads::kBoxes) {
+          return load_scale_boxes(expert, at, first, k);
+        } else if (s.scales_of_row % 4 == 0) {
+          copy_scale_bytes<true>(scales, to, first, k);
+        } else {
+          copy_scale_bytes<false>(scales, to, first, k);
+        }
+        arrive_after_copies(raw(header.full[at.stage]));
+      });
+    });
+  }
+
+  // x lies as [slice across][token][the slice's share of K]. A thread takes the same chunk of every
+  // few tokens. Two such steps are a multiple of the format's swizzle period.
+  __device__ __forceinline__ void gather() const {
+    constexpr int kChunks = kSliceK / 8,
+                  kCopies = expert_stage::persistent::kMostXBytes / 16 / kTeam;
+    const int log_chunks = std::countr_zero(unsigned{kChunks}) + tile.log_across;
+    const uint32_t thread = threadIdx.x % kTeam, chunk = thread & ((1 << log_chunks) - 1);
+    const auto token = [&](int copy) -> int { return (thread + copy * kTeam) >> log_chunks; };
+    const uint32_t start = s.x_start + chunk / kChunks * s.group_rows * (2 * kSliceK);
+    const uint32_t to[2] = {kept(start + Format::x_offset(token(0), chunk % kChunks)),
+                            kept(start + Format::x_offset(token(1), chunk % kChunks))};
+    const uint32_t step = (2 * kTeam >> log_chunks) * (2 * kSliceK);
+    Position at;
+    wait_for_previous_kernel();
+    this->for_each_item([&](const Work& work, int begin, int end, uint32_t item) {
+      const int count = work.count;
+      const GroupRows& rows = this->await_rows(item).group;
+      const uint8_t* from[kCopies];
+      int copies = 0;
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        from[i] =
+            p.x + 16 * chunk +
+            uint64_t(uint32_t(token(i) < count ? rows.x_row[token(i)] : 0)) * uint32_t(2 * w.k);
+        copies += token(i) < count;
+      }
+      for_each_stage(work, begin, end, at, [&](int, uint32_t k) {
+        const bool real = k + 8 * chunk < w.k;
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          if (i < copies) copy16(address(at) + to[i % 2] + i / 2 * step, from[i] + 2 * k, real);
+        }
+        arrive_after_copies(raw(header.full[at.stage]));
+      });
+    });
+  }
+};
+
+}  // namespace gmg::sm90::layer
