@@ -5,6 +5,7 @@ of the evictions alone. Triton, which comes with CUDA builds of torch, supplies 
 """
 
 import statistics
+import time
 from collections.abc import Callable
 from functools import cache
 
@@ -61,9 +62,17 @@ def _graph(call: Call, repeats: int) -> Call:
 
 def cold_us(call: Call) -> float:
     _elapsed_us(call)
-    repeats = max(2, min(20, int(3000 / _elapsed_us(call))))
+    about = _elapsed_us(call)
+    repeats = max(2, min(20, int(3000 / about)))
     run, idle = _graph(call, repeats), _graph(lambda: None, repeats)
-    return statistics.median((_elapsed_us(run) - _elapsed_us(idle)) / repeats for _ in range(9))
+    samples = []
+    for _ in range(9):
+        if about > 300:
+            time.sleep(
+                0.02
+            )  # or the card's power limit would make a time depend on the ones before
+        samples.append((_elapsed_us(run) - _elapsed_us(idle)) / repeats)
+    return statistics.median(samples)
 
 
 @cache

@@ -15,7 +15,7 @@
 namespace gmg {
 namespace {
 
-constexpr int kThreads = 256, kKept = 8;
+constexpr int kThreads = 256, kKept = 4;
 
 // `Width` adjacent values: eight where all runs are aligned, else one.
 template <class T, int Width>
@@ -50,7 +50,7 @@ struct Values {
 };
 
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads)
     quantize_runs(const Fp8QuantizeProblem p, int log_team) {
   __shared__ float of_warp[kThreads / 32];
   const int team = 1 << log_team, first = (threadIdx.x & (team - 1)) * Width, step = team * Width;
@@ -97,8 +97,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <class T, int Width>
 void launch_quantize(const Fp8QuantizeProblem& p, const Stream& stream) {
-  const unsigned team = std::clamp(ceil_div(p.block, kKept * Width),
-                                   std::min(4, ceil_div(p.block + 1, Width)), kThreads);
+  const unsigned team = std::clamp(ceil_div(p.block, kKept * Width), 1, kThreads);
   const int log_team = std::bit_width(team - 1);
   const unsigned blocks = ceil_div(int64_t{p.rows} * p.blocks, kThreads >> log_team);
   launch<quantize_runs<T, Width>>(stream, {blocks, kThreads}, p, log_team);

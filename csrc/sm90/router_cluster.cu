@@ -9,8 +9,8 @@
 
 #include "core/registry.h"
 #include "core/routing.h"
+#include "core/token_layer.h"
 #include "device/array.cuh"
-#include "device/blank.cuh"
 #include "device/elements.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
@@ -75,9 +75,6 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterPr
       __syncwarp();
       cute::cluster_arrive_relaxed();
       allow_next_kernel();
-      if (blockIdx.y == 0)
-        make_blank(p.blank, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
-      __syncwarp();
       cute::cluster_wait();
       announced = true;
     }
@@ -118,6 +115,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterPr
 }
 
 void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
+  if (p.blank.chunks > 0) launch_blanking(p.blank, stream);  // rare, and too dear within the kernel
   const int expert_tiles = ceil_div(p.experts, 8 * kTiles),
             token_tiles = ceil_div(p.tokens, kTokens);
   const int steps = ceil_div(p.k, kStepK);

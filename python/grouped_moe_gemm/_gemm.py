@@ -9,7 +9,7 @@ from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
 from ._no_gradient import without_gradient
 from ._operand import FP8_BLOCK
 from ._quantize import quantize_fp8
-from ._weights import Fp8Weight, RawWeight, Weight, operand_of
+from ._weights import Fp8Weight, QuantizedWeight, RawWeight, Weight, operand_of
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
 _group_gemm_fp8 = any_layout(ops._moe_group_gemm_fp8_out)
@@ -33,13 +33,12 @@ def multiplies_in_fp8(weight: RawWeight) -> bool:
 
 def fp8_is_faster(input: Tensor, weight: Fp8Weight) -> bool:
     """An input [E, rows, K] may be nearly all padding, so it never counts as many rows."""
-    shape = weight._shape
-    return (
-        isinstance(input, Tensor)
-        and input.numel() >= _MANY_ROWS * shape[0] * shape[2] > 0
-        and input.dim() == 2
-        and multiplies_in_fp8(weight._arguments)
-    )
+    experts, _, k = weight._shape
+    try:
+        many = input.numel() >= _MANY_ROWS * experts * k > 0
+    except AttributeError:  # not a tensor, which the operator will report
+        return False
+    return many and input.dim() == 2 and multiplies_in_fp8(weight._arguments)
 
 
 def activation_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
@@ -96,10 +95,13 @@ def moe_group_gemm(
             keeps its 16 bits. None quantises an input [M, K] from 128 rows an expert on average.
         out: [M, N] or [E, rows, N] to write into.
     """
-    data, scale, row_scale = operand_of("weight", weight)
+    if isinstance(weight, QuantizedWeight):  # spelled out, to stay within the wrapper's allowance
+        data, scale, row_scale = weight._arguments
+        if quantize_activations is None and isinstance(weight, Fp8Weight):
+            quantize_activations = fp8_is_faster(input, weight)
+    else:
+        data, scale, row_scale = operand_of("weight", weight)
     result = new_result(input, data) if out is None else out
-    if quantize_activations is None and isinstance(weight, Fp8Weight):
-        quantize_activations = fp8_is_faster(input, weight)
     if quantize_activations:
         _quantized_gemm(input, weight, expert_counts, result)
     else:

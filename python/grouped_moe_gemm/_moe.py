@@ -197,5 +197,16 @@ def fused_moe(
         apply_router_weight_on_input, expert_map, quantize_activations or False, workspace, result,
     )  # fmt: skip
     if out is None:
-        return without_gradient(result, hidden, router_weight, w13, w2, w13_bias, w2_bias, *rule)
+        return without_gradient(
+            result,
+            hidden,
+            router_weight,
+            w13,
+            w2,
+            w13_bias,
+            w2_bias,
+            expert_scale,
+            selection_bias,
+            logit_bias,
+        )
     return out

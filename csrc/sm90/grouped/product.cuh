@@ -19,27 +19,25 @@ inline constexpr int kBoxBytes = 64 * 128;
 template <class Element, int N, bool WMajorK, bool XMajorK>
 struct Atom;
 
-constexpr auto major(bool k) { return k ? detail::gmma::Major::K : detail::gmma::Major::MN; }
+constexpr auto order(bool k) { return k ? detail::gmma::Major::K : detail::gmma::Major::MN; }
 
-#define GMG_ATOMS(N)                                                                              \
-  template <bool W, bool X>                                                                       \
-  struct Atom<__nv_bfloat16, N, W, X>                                                             \
-      : detail::gmma::MMA_64x##N##x16_F32BF16BF16_SS<major(W), major(X)> {};                      \
-  template <bool W, bool X>                                                                       \
-  struct Atom<__half, N, W, X> : detail::gmma::MMA_64x##N##x16_F32F16F16_SS<major(W), major(X)> { \
-  };                                                                                              \
-  template <>                                                                                     \
-  struct Atom<__nv_fp8_e4m3, N, true, true> : detail::gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> { \
-  };
 // clang-format off
+#define GMG_ATOMS(N)                                                                 \
+  template <bool W, bool X> struct Atom<__nv_bfloat16, N, W, X>                      \
+      : detail::gmma::MMA_64x##N##x16_F32BF16BF16_SS<order(W), order(X)> {};         \
+  template <bool W, bool X> struct Atom<__half, N, W, X>                             \
+      : detail::gmma::MMA_64x##N##x16_F32F16F16_SS<order(W), order(X)> {};           \
+  template <> struct Atom<__nv_fp8_e4m3, N, true, true>                              \
+      : detail::gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
 GMG_ATOMS(16) GMG_ATOMS(32) GMG_ATOMS(48) GMG_ATOMS(64) GMG_ATOMS(80) GMG_ATOMS(96) GMG_ATOMS(112)
 GMG_ATOMS(128) GMG_ATOMS(144) GMG_ATOMS(160) GMG_ATOMS(176) GMG_ATOMS(192) GMG_ATOMS(208)
 GMG_ATOMS(224) GMG_ATOMS(240) GMG_ATOMS(256)
 #undef GMG_ATOMS
+static_assert(sizeof(Atom<__half, 256, true, true>) > 0, "the list must reach the widest tile");
+// clang-format on
 
 template <bool MajorK>
 __device__ __forceinline__ uint64_t describe(uint32_t address) {
-  // clang-format on
   cute::GmmaDescriptor descriptor;
   descriptor.bitfield.leading_byte_offset_ = MajorK ? 1 : kBoxBytes / 16;
   descriptor.bitfield.stride_byte_offset_ = 8 * 128 / 16;

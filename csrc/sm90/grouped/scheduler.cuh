@@ -84,6 +84,14 @@ struct Scheduler : Block<S> {
             zeros ? 0 : group.k_end};
   }
 
+  // A part may have no rows.
+  __device__ __forceinline__ static Tile part_of(Tile tile, uint32_t part, uint32_t parts) {
+    const int rows = round_up(ceil_div(uint32_t(tile.rows), parts), 64u), start = part * rows;
+    tile.row += start, tile.out_row += start, tile.rows = min(rows, tile.rows - start);
+    if (part > 0) tile.head = 0;
+    return tile;
+  }
+
   __device__ __forceinline__ void publish(const Tile& tile, uint32_t i) const {
     const uint32_t slot = i % B::kTileSlots;
     memory.tile_empty[slot].wait(~(i / B::kTileSlots) % 2);
@@ -93,19 +101,29 @@ struct Scheduler : Block<S> {
 
   __device__ __forceinline__ void run() const {
     uint32_t published = 0, number = blockIdx.x;  // among the tiles of the current 32 groups
+    const int groups = p.groups + (p.split == Split::kRows);
     int last_end = 0;
     int64_t next = size_of(lane_id());
 #pragma unroll 1
-    for (int first = 0; first < p.groups + (p.split == Split::kRows); first += 32) {
+    for (int first = 0; first < groups; first += 32) {
       const Group group = group_at(first + lane_id(), next, last_end);
       next = size_of(first + 32 + lane_id());
       const uint32_t own = (tiles_across(group.rows) + tiles_across(group.zero_rows)) * s.n_blocks;
       const uint32_t end = scan(own, [](uint32_t a, uint32_t b) { return a + b; }),
                      all = __shfl_sync(~0u, end, 31);
+      const bool last = first + 32 >= groups;
 #pragma unroll 1
-      for (; number < all; number += gridDim.x, ++published) {
-        if (number - (end - own) < own) publish(tile_of(group, number - (end - own)), published);
-        __syncwarp();
+      for (;; number += gridDim.x) {
+        // Where the last round would leave most clusters idle, they share its tiles.
+        const uint32_t round = number - blockIdx.x;
+        const uint32_t parts =
+            last && round < all ? min(max(gridDim.x / (all - round), 1u), 4u) : 1;
+        const uint32_t taken = round + blockIdx.x / parts, index = taken - (end - own);
+        if (taken >= all) break;
+        Tile tile{};
+        if (index < own) tile = part_of(tile_of(group, index), blockIdx.x % parts, parts);
+        if (tile.rows > 0) publish(tile, published);
+        published += __any_sync(~0u, tile.rows > 0);
       }
       number -= all;
     }
