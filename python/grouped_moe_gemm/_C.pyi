@@ -7,6 +7,19 @@ class TileKernel:
     splits: int
 
 def force_kernel(name: str) -> None: ...
+def saving_workspace_bytes(
+    tokens: int, top_k: int, hidden_size: int, intermediate_size: int, local_experts: int, /
+) -> int: ...
+def backward_workspace_bytes(
+    tokens: int,
+    top_k: int,
+    hidden_size: int,
+    intermediate_size: int,
+    w13_rows: int,
+    local_experts: int,
+    quantized: bool,
+    /,
+) -> int: ...
 def tile_kernels() -> list[TileKernel]: ...
 def select_tile_kernel(
     tiles: int, tile_rows: int, n: int, k: int, experts: int, sms: int = 132

@@ -4,6 +4,7 @@ from . import compat, ops
 from ._explain import Explanation, explain
 from ._gemm import moe_group_gemm
 from ._grouped_mm import grouped_mm
+from ._module import MoE
 from ._moe import SwiGLU, fused_experts, fused_moe
 from ._quantize import quantize_fp8, quantize_nvfp4, swizzle_scales
 from ._routing import Routing, dsv3_router_gemm, route, select_experts
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "Fp8Weight",
+    "MoE",
     "Mxfp4Weight",
     "Nvfp4Weight",
     "Routing",

@@ -24,14 +24,14 @@ def _operator(name: str) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _register_fake(name: str) -> None:
-    """The operators return nothing, so there is nothing to infer.
+def _register_fake(name: str, results: Callable[..., Any] = lambda *args: None) -> None:
+    """`results` allocates what the operator returns, which for a raw op is nothing.
 
     One meta tensor among real ones also leads here, and must not pass for a finished call.
     """
     names = [argument.name for argument in _operator(name)._schema.arguments]
 
-    def fake(*args: Any) -> None:
+    def fake(*args: Any) -> Any:
         tensors = [pair for pair in zip(names, args, strict=False) if isinstance(pair[1], Tensor)]
         first_name, first = tensors[0]
         for argument, tensor in tensors:
@@ -40,8 +40,24 @@ def _register_fake(name: str) -> None:
                     f"{argument}: must be on the device of {first_name}, {first.device}; "
                     f"got {tensor.device}"
                 )
+        return results(*args)
 
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+
+
+def opaque_op(
+    schema: str, kernel: Callable[..., Any], results: Callable[..., Any] = lambda *args: None
+) -> Any:
+    """`kernel` as one operator, inside which sizes and addresses are real under torch.compile.
+
+    `results` takes the same arguments, and only allocates what `kernel` returns.
+    """
+    name = schema[: schema.index("(")]
+    _library.define(schema)
+    for key in ("CPU", "CUDA"):
+        _library.impl(name, kernel, key)
+    _register_fake(name, results)
+    return _operator(name)
 
 
 def raw_op(name: str, cpu_kernel: Callable[..., None]) -> Any:
@@ -92,48 +108,56 @@ def pack_one(args: list[Any], index: int) -> None:
     args[index] = packed(args[index])
 
 
-def any_layout(op: Any, repack: Callable[[list[Any], int], None] = pack_one) -> Callable[..., None]:
-    """`op` for any views, eager or compiled.
+Repack = Callable[[list[Any], int], None]
+
+
+def _outputs(op: Any) -> list[int]:
+    return [i for i, argument in enumerate(op._schema.arguments) if argument.alias_info]
+
+
+def _retry(op: Any, repack: Repack, error: ValueError, args: tuple[Any, ...]) -> None:
+    name = refused_layout(error)
+    if name is None:
+        raise error
+    index, copies = [argument.name for argument in op._schema.arguments].index(name), list(args)
+    given, is_output = args[index], index in _outputs(op)
+    if is_output and 0 in given.squeeze().stride():
+        raise ValueError(
+            f"{name}: elements must not share memory; got strides {list(given.stride())}"
+        ) from None
+    repack(copies, index)
+    copying(op, repack)(*copies)
+    if is_output:
+        given.detach().copy_(copies[index])
+
+
+def copying(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
+    """`op` for any views of real tensors.
 
     Where it refuses an argument's layout, `repack(args, index)` puts a copy in that place and the
     call is made again. Results are copied back to outputs that were replaced.
     """
     call = _straight_to_dispatcher(op)
-    names = [argument.name for argument in op._schema.arguments]
-    outputs = [i for i, argument in enumerate(op._schema.arguments) if argument.alias_info]
-    # The layer's workspace holds nothing that autograd could have saved.
-    results = [i for i in outputs if names[i] != "workspace"]
-    changed = slice(results[0], results[-1] + 1)
 
-    def retry(error: ValueError, args: tuple[Any, ...]) -> None:
-        name = refused_layout(error)
-        if name is None:
-            raise error
-        index, copies = names.index(name), list(args)
-        given = args[index]
-        if index in outputs and 0 in given.squeeze().stride():
-            raise ValueError(
-                f"{name}: elements must not share memory; got strides {list(given.stride())}"
-            ) from None
-        repack(copies, index)
-        eager(*copies)
-        if index in outputs:
-            given.detach().copy_(copies[index])
-
-    def eager(*args: Any) -> None:
+    def run(*args: Any) -> None:
         try:
             call(*args)
         except ValueError as error:
-            retry(error, args)
+            _retry(op, repack, error, args)
 
-    # Under torch.compile all of that is one operator, because addresses are only known at run time.
-    schema = str(op._schema)
-    name = "_any_layout_" + schema[len(f"{NAMESPACE}::") : schema.index("(")]
-    _library.define(name + schema[schema.index("(") :])
-    for key in ("CPU", "CUDA"):
-        _library.impl(name, eager, key)
-    _register_fake(name)
-    whole = _operator(name)
+    return run
+
+
+def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
+    """`copying(op, repack)`, eager or compiled, for outputs that autograd may have seen."""
+    call, outputs = _straight_to_dispatcher(op), _outputs(op)
+    # The layer's workspace holds nothing that autograd could have saved.
+    results = [i for i in outputs if op._schema.arguments[i].name != "workspace"]
+    changed = slice(results[0], results[-1] + 1)
+
+    # Under torch.compile the retries are one operator, as addresses are only known at run time.
+    schema = str(op._schema).removeprefix(f"{NAMESPACE}::")
+    whole = opaque_op(f"_any_layout_{schema}", copying(op, repack))
 
     def run(*args: Any) -> None:
         if is_dynamo_compiling():
@@ -144,10 +168,10 @@ def any_layout(op: Any, repack: Callable[[list[Any], int], None] = pack_one) -> 
                 ]
             )
             return
-        try:  # eager(*args), less one Python call
+        try:  # as in `copying`, less one Python call
             call(*args)
         except ValueError as error:
-            retry(error, args)
+            _retry(op, repack, error, args)
         _mark_changed(args[changed])
 
     return run

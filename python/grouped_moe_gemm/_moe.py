@@ -3,18 +3,21 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from . import ops
-from ._library import any_layout, require_tensor
-from ._no_gradient import without_gradient
-from ._routing import Routing, arguments_of
+from ._autograd import any_autocast, autocast, wants_gradient
+from ._layer_gradients import Experts
+from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
+from ._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
 from ._weights import QuantizedWeight, Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
 _fused_moe = any_layout(ops.fused_moe_out)
+_plan_fused_moe = getattr(torch.ops, NAMESPACE)._plan_fused_moe_out.default
 
 # As the raw ops take them: (kind, limit, alpha, up_offset).
 _NAMED = {
@@ -50,18 +53,25 @@ def _unknown(activation: object) -> ValueError:
     return ValueError(f"activation: must be one of {tuple(_NAMED)} or a SwiGLU; got {activation!r}")
 
 
+def activation_arguments(activation: str | SwiGLU) -> tuple[int, float, float, float]:
+    try:
+        return _NAMED[activation] if isinstance(activation, str) else activation._activation
+    except (KeyError, AttributeError):
+        raise _unknown(activation) from None
+
+
 def _check_interleavable(w13: Weight) -> None:
     if getattr(w13, "_concatenated", False):
         raise ValueError("interleaved: a result of concat_gate_up has gate's rows first; got True")
 
 
 def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts: int) -> Tensor:
-    operand_of("w13", w13), operand_of("w2", w2)
     try:
         width = hidden.shape[-1]
         sizes = hidden.numel() // width, top_k, width, w2.shape[2], experts
     except (AttributeError, IndexError, ZeroDivisionError):
         require_tensor("hidden", hidden)
+        operand_of("w13", w13), operand_of("w2", w2)
         # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
         *leading, width = hidden.shape or (0,)
         sizes = math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts
@@ -71,6 +81,51 @@ def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts:
 def _new_result(hidden: Tensor) -> Tensor:
     require_tensor("hidden", hidden)
     return torch.empty_like(hidden, memory_format=torch.contiguous_format)
+
+
+def _check_moe(
+    hidden: Tensor,
+    router_weight: Tensor,
+    w13: Weight,
+    w2: Weight,
+    routing: Routing,
+    options: tuple[Any, ...],
+    workspace: Tensor | None,
+) -> None:
+    """The whole layer's checks, for a call in steps, whose later checks would follow a launch."""
+    if torch.compiler.is_compiling():
+        return
+    out = _new_result(hidden)
+    require_tensor("router_weight", router_weight)
+    try:
+        _plan_fused_moe(
+            hidden, router_weight, *operand_of("w13", w13), *operand_of("w2", w2),
+            *arguments_of(routing), *options,
+            out.new_empty(0, dtype=torch.uint8) if workspace is None else workspace, out,
+        )  # fmt: skip
+    except ValueError as error:
+        if refused_layout(error) is None:
+            raise
+
+
+def _experts_with_gradients(
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    options: tuple[Any, ...],
+    workspace: Tensor | None,
+) -> Tensor:
+    require_tensor("hidden", hidden)
+    require_tensor("topk_weights", topk_weights)
+    require_tensor("topk_ids", topk_ids)
+    if workspace is not None:
+        require_tensor("workspace", workspace)
+    return Experts.apply(
+        None if torch.compiler.is_compiling() else workspace,  # a compiled graph owns its memory
+        hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options,
+    )  # fmt: skip
 
 
 def fused_experts(
@@ -105,11 +160,14 @@ def fused_experts(
         interleaved: gate's rows are the even ones of `w13`.
         apply_router_weight_on_input: the slot's weight scales x, and not the result.
         expert_map: int32 or int64 [all experts], from an id to its local expert.
-        quantize_activations: for FP8 weights, True rounds each GEMM's input to FP8.
-        out: like `hidden`, to write into.
+        quantize_activations: for FP8 weights, True rounds each GEMM's input to FP8, False keeps
+            its 16 bits, and None takes the faster for the batch.
+        out: like `hidden`, to write into. The call is then outside autograd and autocast.
         workspace: uint8 scratch memory of at least `ops.moe_workspace_bytes`, to use instead of
             allocating.
     """
+    if out is None and any_autocast():
+        hidden, w13, w2 = autocast(hidden, w13, w2)
     # Spelled out here and in `fused_moe`: calls of helpers would exceed the wrapper's allowance.
     first, first_scale, first_row_scale = (
         w13._arguments if isinstance(w13, QuantizedWeight) else (w13, None, None)
@@ -125,6 +183,16 @@ def fused_experts(
         raise _unknown(activation) from None
     if interleaved:
         _check_interleavable(w13)
+    if (
+        out is None
+        and is_grad_enabled()
+        and wants_gradient(hidden, w13, w2, topk_weights, w13_bias, w2_bias)
+    ):
+        options = (
+            kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
+            apply_router_weight_on_input, expert_map, quantize_activations,
+        )  # fmt: skip
+        return _experts_with_gradients(hidden, w13, w2, topk_weights, topk_ids, options, workspace)
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
         workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), 0)
@@ -132,11 +200,9 @@ def fused_experts(
     _fused_experts(
         hidden, first, first_scale, first_row_scale, second, second_scale, second_row_scale,
         topk_weights, topk_ids, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
-        apply_router_weight_on_input, expert_map, quantize_activations or False, workspace, result,
+        apply_router_weight_on_input, expert_map, quantize_activations, workspace, result,
     )  # fmt: skip
-    if out is None:
-        return without_gradient(result, hidden, w13, w2, topk_weights, w13_bias, w2_bias)
-    return out
+    return result
 
 
 def fused_moe(
@@ -160,6 +226,8 @@ def fused_moe(
 
     `router_weight` is [all experts, H], of `hidden`'s type. The options are `fused_experts`'s.
     """
+    if out is None and any_autocast():
+        hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
     rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
     (
         top_k,
@@ -186,6 +254,20 @@ def fused_moe(
         raise _unknown(activation) from None
     if interleaved:
         _check_interleavable(w13)
+    if (
+        out is None
+        and is_grad_enabled()
+        and wants_gradient(
+            hidden, router_weight, w13, w2, w13_bias, w2_bias, expert_scale, logit_bias
+        )
+    ):
+        options = (
+            kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
+            apply_router_weight_on_input, expert_map, quantize_activations,
+        )  # fmt: skip
+        _check_moe(hidden, router_weight, w13, w2, routing, options, workspace)
+        weights, ids = route(hidden, router_weight, routing)
+        return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace)
     if workspace is None:
         require_tensor("router_weight", router_weight)
         workspace = _new_workspace(hidden, w13, w2, top_k, sum(router_weight.shape[:1]))
@@ -194,19 +276,29 @@ def fused_moe(
         hidden, router_weight, first, first_scale, first_row_scale, second, second_scale,
         second_row_scale, top_k, scoring, renormalize, scale, expert_scale, groups, top_groups,
         selection_bias, logit_bias, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
-        apply_router_weight_on_input, expert_map, quantize_activations or False, workspace, result,
+        apply_router_weight_on_input, expert_map, quantize_activations, workspace, result,
     )  # fmt: skip
-    if out is None:
-        return without_gradient(
-            result,
-            hidden,
-            router_weight,
-            w13,
-            w2,
-            w13_bias,
-            w2_bias,
-            expert_scale,
-            selection_bias,
-            logit_bias,
-        )
-    return out
+    return result
+
+
+def moe_and_logits(
+    hidden: Tensor,
+    router_weight: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    routing: Routing,
+    *,
+    activation: str | SwiGLU,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`fused_moe`'s result, and its FP32 logits, which have a gradient too."""
+    hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
+    options = *activation_arguments(activation), w13_bias, w2_bias, False, False, None, None
+    _check_moe(hidden, router_weight, w13, w2, routing, options, None)
+    logits = dsv3_router_gemm(hidden, router_weight, torch.float32)
+    weights, ids = select_experts(logits, routing)
+    y = fused_experts(
+        hidden, w13, w2, weights, ids, activation=activation, w13_bias=w13_bias, w2_bias=w2_bias
+    )
+    return y, logits

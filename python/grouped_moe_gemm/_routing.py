@@ -6,11 +6,12 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from . import ops
+from ._autograd import any_autocast, autocast, wants_gradient
 from ._library import any_layout, require_tensor
-from ._no_gradient import without_gradient
+from ._routing_gradients import Route, RouterGemm, Select, new_choice, new_logits
 
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 _router_gemm = any_layout(ops.dsv3_router_gemm_out)
@@ -99,21 +100,17 @@ def dsv3_router_gemm(
         return out
     require_tensor("hidden_states", hidden_states)
     require_tensor("router_weights", router_weights)
+    if any_autocast():
+        hidden_states, router_weights = autocast(hidden_states, router_weights)
     if out_dtype not in (None, torch.float32, hidden_states.dtype):
         raise ValueError(
             f"out_dtype: must be {hidden_states.dtype} or torch.float32; got {out_dtype}"
         )
-    out = hidden_states.new_empty(
-        hidden_states.shape[:-1] + router_weights.shape[:1], dtype=out_dtype
-    )
+    if is_grad_enabled() and (hidden_states.requires_grad or router_weights.requires_grad):
+        return RouterGemm.apply(hidden_states, router_weights, out_dtype or hidden_states.dtype)
+    out = new_logits(hidden_states, router_weights, out_dtype)
     _router_gemm(hidden_states, router_weights, out)
-    return without_gradient(out, hidden_states, router_weights)
-
-
-def _new_choice(name: str, like: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    require_tensor(name, like)
-    shape = (*like.shape[:-1], top_k)
-    return like.new_empty(shape, dtype=torch.float32), like.new_empty(shape, dtype=torch.int32)
+    return out
 
 
 def select_experts(
@@ -124,9 +121,14 @@ def select_experts(
     A token's ids are always distinct and in range, even where its logits are NaN.
     """
     rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
-    weights, ids = _new_choice("logits", logits, routing.top_k) if out is None else out
+    if out is None:
+        require_tensor("logits", logits)
+        if is_grad_enabled() and wants_gradient(logits, routing.scale, routing.logit_bias):
+            return Select.apply(logits, *rule)
+        out = new_choice(logits, routing.top_k)
+    weights, ids = out
     _select(logits, *rule, weights, ids)
-    return (without_gradient(weights, logits, *rule) if out is None else weights), ids
+    return weights, ids
 
 
 def route(
@@ -139,17 +141,25 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """`dsv3_router_gemm` and then `select_experts`, with FP32 logits between them.
 
-    `logits_out`, FP32 [..., E], receives those logits.
+    `logits_out`, FP32 [..., E], receives those logits, outside autograd.
     """
     rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
-    if logits_out is None:
+    differentiable = False
+    if out is None or logits_out is None:
         require_tensor("hidden", hidden)
         require_tensor("router_weight", router_weight)
-        logits_out = hidden.new_empty(
-            hidden.shape[:-1] + router_weight.shape[:1], dtype=torch.float32
-        )
-    weights, ids = _new_choice("hidden", hidden, routing.top_k) if out is None else out
+        if out is None:
+            if any_autocast():
+                hidden, router_weight = autocast(hidden, router_weight)
+            differentiable = is_grad_enabled() and wants_gradient(
+                hidden, router_weight, routing.scale, routing.logit_bias
+            )
+            if differentiable and logits_out is None:
+                return Route.apply(hidden, router_weight, *rule)
+            out = new_choice(hidden, routing.top_k)
+        if logits_out is None:
+            logits_out = new_logits(hidden, router_weight, torch.float32)
+    weights, ids = out
     _route(hidden, router_weight, *rule, logits_out, weights, ids)
-    return (
-        without_gradient(weights, hidden, router_weight, *rule) if out is None else weights
-    ), ids
+    # An operator with a gradient cannot write into the caller's tensor, so it routes again.
+    return Route.apply(hidden, router_weight, *rule) if differentiable else (weights, ids)

@@ -1,11 +1,14 @@
 """The spellings that existing scripts use, as thin layers over the public API."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _gemm
+from ._library import require_tensor
+from ._linear_experts import linear_moe
 from ._moe import fused_experts
 from ._weights import Weight
 
@@ -26,6 +29,29 @@ def moe_decode_fused(
 
 
 moe_decode_cutlass = moe_decode_fused
+
+
+def moe_ffn_forward_grouped(
+    hidden: Tensor, gate: nn.Module, experts: Any, top_k: int
+) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Axolotl's entry: Mixtral's routing over experts that are separate `nn.Linear` modules.
+
+    Each expert has `w1`, `w3` and `w2`, or `gate_proj`, `up_proj` and `down_proj`. The first call
+    re-points their parameters at views of stacked buffers, with the same values, so that no call
+    copies them. That happens again if they have moved.
+
+    Returns the result, like `hidden` [..., H], and FP32 router logits [tokens, E]. For FP32 input
+    it returns (None, None), which tells the caller to run its own loop.
+    """
+    require_tensor("hidden", hidden)
+    if hidden.dtype == torch.float32:
+        return None, None
+    return linear_moe(hidden, gate, experts, top_k)
+
+
+def available() -> bool:
+    """Whether calls work on `get_backend()`: on the CPU, and on a GPU of compute capability 9.0."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
 
 
 def moe_group_gemm(input: Tensor, weight: Weight, counts: Tensor, n: int | None = None) -> Tensor:
@@ -69,6 +95,7 @@ def get_backend() -> str:
 
 
 __all__ = [
+    "available",
     "get_backend",
     "group_gemm",
     "hgemm",
@@ -76,5 +103,6 @@ __all__ = [
     "moe_decode_cutlass",
     "moe_decode_fused",
     "moe_expert_gemm",
+    "moe_ffn_forward_grouped",
     "moe_group_gemm",
 ]

@@ -5,6 +5,9 @@ GPU it allocates nothing. A layout that the kernels cannot read is refused, wher
 functions would copy. The operators also appear under `torch.ops.grouped_moe_gemm`.
 """
 
+from torch import sym_max as _sym_max
+from torch import sym_min as _sym_min
+
 from . import _cpu
 from ._library import raw_op as _raw_op
 
@@ -21,6 +24,9 @@ scaled_grouped_mm_out = _raw_op("scaled_grouped_mm_out", _cpu.scaled_grouped_mm)
 quantize_fp8_out = _raw_op("quantize_fp8_out", _cpu.quantize_fp8)
 _moe_group_gemm_fp8_out = _raw_op("_moe_group_gemm_fp8_out", _cpu.moe_group_gemm_fp8)
 _round_through_fp8_out = _raw_op("_round_through_fp8_out", _cpu.round_through_fp8)
+_fused_experts_saving_out = _raw_op("_fused_experts_saving_out", _cpu.fused_experts)
+_fused_experts_backward_out = _raw_op("_fused_experts_backward_out", _cpu.fused_experts_backward)
+_select_experts_backward_out = _raw_op("_select_experts_backward_out", _cpu.select_experts_backward)
 
 
 def moe_workspace_bytes(
@@ -28,10 +34,19 @@ def moe_workspace_bytes(
 ) -> int:
     """Enough scratch memory for `fused_experts_out` and `fused_moe_out`, with any options.
 
-    `num_experts` is the number of the router's rows. The result also serves fewer tokens.
+    `num_experts` is the number of the router's rows. The result also serves fewer tokens, and stops
+    growing at 32,768 tokens, since more go in chunks.
     """
-    slot = 4 * hidden_size + 2 * intermediate_size + 40
-    return tokens * (top_k * slot + 2 * hidden_size + 4 * num_experts) + hidden_size // 8 + 2048
+    # Comparing a symbolic size would put a guard on it, and torch's functions are slow on ints.
+    if type(tokens) is int:
+        few, many = min(tokens, 1024), min(tokens, 32768)
+    else:
+        few, many = _sym_min(tokens, 1024), _sym_min(tokens, 32768)
+    h, i = hidden_size, intermediate_size
+    token = 2 * h + 4 * num_experts
+    for_few = few * (top_k * (4 * h + 2 * i + 40) + token) + h // 8 + 2048
+    for_many = many * (top_k * (2 * h + 3 * i + i // 32 + 192) + token + 256) + 65536
+    return max(for_few, for_many) if type(for_few) is int else _sym_max(for_few, for_many)
 
 
 __all__ = [

@@ -20,6 +20,16 @@ def _nan_last(values: Tensor) -> Tensor:
     return values.masked_fill(values.isnan(), -torch.inf)
 
 
+def biased(logits: Tensor, logit_bias: Tensor | None) -> Tensor:
+    return logits.float() if logit_bias is None else logits.float() + logit_bias
+
+
+def scores_of(logits: Tensor, scoring: int) -> Tensor:
+    if scoring == 0:
+        return logits.softmax(-1)
+    return logits.sigmoid() if scoring == 1 else F.softplus(logits).sqrt()
+
+
 def selection(
     logits: Tensor,
     top_k: int,
@@ -32,14 +42,7 @@ def selection(
     selection_bias: Tensor | None,
     logit_bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    logits = logits.float() if logit_bias is None else logits.float() + logit_bias
-    scores = (
-        logits.softmax(-1)
-        if scoring == 0
-        else logits.sigmoid()
-        if scoring == 1
-        else F.softplus(logits).sqrt()
-    )
+    scores = scores_of(biased(logits, logit_bias), scoring)
     choice = _nan_last(scores if selection_bias is None else scores + selection_bias)
 
     size = logits.shape[-1] // num_groups

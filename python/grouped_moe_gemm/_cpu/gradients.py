@@ -1,0 +1,122 @@
+"""The backward passes of the layer and of selection on the CPU."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .experts import Options, activate, gate_and_up, layer_arguments, slots_by_expert
+from .routing import biased, scores_of
+
+
+def _through_activation(gradient: Tensor, y: Tensor, options: Options) -> Tensor:
+    """As in torch, a value that equals the limit still has a gradient."""
+    if options.activation == 2:
+        return gradient * 2 * y.relu()
+    limit, (gate, up) = options.limit, gate_and_up(y, options.interleaved)
+    g = gate.clamp_max(limit)
+    # Both gates are g * sigmoid(z), for a z that depends on g.
+    if options.activation == 1:
+        factor = 2 * math.sqrt(2 / math.pi)
+        z, slope = factor * (g + 0.044715 * g**3), factor * (1 + 3 * 0.044715 * g**2)
+    else:
+        z, slope = options.alpha * g, torch.full_like(g, options.alpha)
+    s, result = z.sigmoid(), torch.empty_like(y)
+    for_gate, for_up = gate_and_up(result, options.interleaved)
+    for_g = gradient * (up.clamp(-limit, limit) + options.up_offset) * s * (1 + g * slope * (1 - s))
+    for_gate.copy_(for_g.masked_fill(gate > limit, 0))
+    for_up.copy_((gradient * g * s).masked_fill(up.abs() > limit, 0))
+    return result
+
+
+def fused_experts_backward(
+    gradient: Tensor, preactivation: Tensor, hidden: Tensor, *rest: Any
+) -> None:
+    w13, w2, topk_weights, topk_ids, options, results = layer_arguments(rest)
+    for_hidden, for_w13, for_w2, for_weights, for_w13_bias, for_w2_bias = results
+    for result in results:
+        if result is not None:
+            result.zero_()
+
+    def rounded(operand: Tensor) -> Tensor:  # the GPU's GEMMs multiply 16-bit operands
+        return operand.to(hidden.dtype).float()
+
+    top_k, weights = topk_ids.shape[-1], topk_weights.flatten()
+    x, dy = (t.view(topk_ids.numel() // top_k, hidden.shape[-1]) for t in (hidden, gradient))
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert, slots, rows in slots_by_expert(topk_ids, options.expert_map, len(w13.data)):
+        token, weight = slots // top_k, weights[slots, None].float()
+        one = torch.ones_like(weight)
+        before, after = (weight, one) if options.weight_on_input else (one, weight)
+        product, d_out = preactivation[rows].float(), dy[token].float()
+        y = product * before
+        y = y if options.w13_bias is None else y + options.w13_bias[expert]
+        active, d_active = activate(y, options), d_out @ w2.expert(expert)
+        d_y = _through_activation(d_active * after, y, options)
+        d_product = rounded(d_y * before)
+
+        if for_hidden is not None:
+            total.index_add_(0, token, d_product @ w13.expert(expert))
+        if for_w13 is not None:
+            for_w13[expert] = d_product.T @ x[token].float()
+        if for_w2 is not None:
+            for_w2[expert] = d_out.T @ rounded(active * after)
+        if for_w13_bias is not None:
+            for_w13_bias[expert] = d_y.sum(0)
+        if for_w2_bias is not None:
+            for_w2_bias[expert] = (d_out * after).sum(0)
+        if for_weights is not None:
+            d_weight = (d_y * product if options.weight_on_input else d_active * active).sum(-1)
+            if options.w2_bias is not None and not options.weight_on_input:
+                d_weight += (d_out * options.w2_bias[expert]).sum(-1)
+            for_weights.view(-1)[slots] = d_weight.to(for_weights.dtype)
+    if for_hidden is not None:
+        for_hidden.copy_(total.view(hidden.shape))
+
+
+def select_experts_backward(
+    gradient: Tensor,
+    logits: Tensor,
+    top_k: int,
+    scoring: int,
+    renormalize: bool,
+    scale: float,
+    expert_scale: Tensor | None,
+    num_groups: int,
+    top_groups: int,
+    selection_bias: Tensor | None,
+    logit_bias: Tensor | None,
+    topk_ids: Tensor,
+    workspace: Tensor | None,
+    for_logits: Tensor | None,
+    for_expert_scale: Tensor | None,
+    for_logit_bias: Tensor | None,
+) -> None:
+    z, ids = biased(logits, logit_bias), topk_ids.long()
+    scores = scores_of(z, scoring)
+
+    def spread(values: Tensor) -> Tensor:
+        return torch.zeros_like(z).scatter_add_(-1, ids, values)
+
+    shares, d_shares = scores.gather(-1, ids), gradient * scale
+    total = shares.sum(-1, keepdim=True) + 1e-20
+    if renormalize:
+        shares = shares / total
+    if for_expert_scale is not None:
+        for_expert_scale.copy_(spread(d_shares * shares).sum(0))
+    if expert_scale is not None:
+        d_shares = d_shares * expert_scale.float()[ids]
+    mean = (d_shares * shares).sum(-1, keepdim=True)
+    d_scores = spread((d_shares - mean) / total if renormalize else d_shares)
+
+    if scoring == 0:  # renormalising cancels softmax's own denominator
+        d_z = scores * (d_scores if renormalize else d_scores - mean)
+    elif scoring == 1:
+        d_z = d_scores * scores * (-z).sigmoid()
+    else:
+        d_z = d_scores * (z.sigmoid() / (2 * scores)).masked_fill(scores == 0, 0)
+    if for_logits is not None:
+        for_logits.copy_(d_z)
+    if for_logit_bias is not None:
+        for_logit_bias.copy_(d_z.sum(0))

@@ -1,0 +1,148 @@
+"""The MoE layer as an `nn.Module`."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._moe import SwiGLU, activation_arguments, fused_moe, moe_and_logits
+from ._routing import Routing, arguments_of
+
+_NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
+
+
+def _check_routing(routing: Routing, vectors: dict[str, Tensor | None], experts: int) -> None:
+    if experts % routing.num_groups:
+        raise ValueError(
+            f"num_groups: must divide num_experts = {experts}; got {routing.num_groups}"
+        )
+    if routing.top_k > (eligible := experts // routing.num_groups * routing.top_groups):
+        raise ValueError(
+            f"top_k: must be at most the {eligible} experts that can win; got {routing.top_k}"
+        )
+    for name, vector in vectors.items():
+        if vector is None:
+            continue
+        if vector.shape != (experts,):
+            raise ValueError(f"{name}: shape must be [E] = [{experts}]; got {list(vector.shape)}")
+        if vector.requires_grad and not isinstance(vector, nn.Parameter):
+            raise ValueError(
+                f"{name}: must be an nn.Parameter to be trained; got a tensor that requires grad"
+            )
+
+
+class MoE(nn.Module):
+    """`fused_moe` with its own parameters: `router_weight`, `w13`, `w2`, `w13_bias` and `w2_bias`.
+
+    The tensors of `routing` become the module's `expert_scale`, `selection_bias` and `logit_bias`.
+    An `nn.Parameter` among them is a parameter, and any other is copied into a buffer.
+    """
+
+    w13_bias: nn.Parameter | None
+    w2_bias: nn.Parameter | None
+    expert_scale: Tensor | None
+    selection_bias: Tensor | None
+    logit_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        routing: Routing,
+        *,
+        activation: str | SwiGLU = "silu",
+        bias: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, size in (
+            ("hidden_size", hidden_size),
+            ("intermediate_size", intermediate_size),
+            ("num_experts", num_experts),
+        ):
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"{name}: must be a positive integer; got {size!r}")
+        activation_arguments(activation)
+        _, _, _, scale, expert_scale, _, _, selection_bias, logit_bias = arguments_of(routing)
+        vectors = dict(zip(_NEUTRAL, (expert_scale, selection_bias, logit_bias), strict=True))
+        _check_routing(routing, vectors, num_experts)
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.num_experts, self.activation = num_experts, activation
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        rows = intermediate_size if activation == "relu2" else 2 * intermediate_size
+        self.router_weight = parameter(hidden_size)
+        self.w13 = parameter(rows, hidden_size)
+        self.w2 = parameter(hidden_size, intermediate_size)
+        self.register_parameter("w13_bias", parameter(rows) if bias else None)
+        self.register_parameter("w2_bias", parameter(hidden_size) if bias else None)
+
+        self._rule = replace(routing, scale=scale, selection_bias=None, logit_bias=None)
+        self._first_values = {
+            name: vector.detach().clone()
+            for name, vector in vectors.items()
+            if vector is not None and not vector.is_meta
+        }
+        for name, vector in vectors.items():
+            if vector is None:
+                self.register_buffer(name, None)
+            elif not isinstance(vector, nn.Parameter):
+                self.register_buffer(name, torch.empty_like(vector, device=self.w2.device))
+            elif vector.device == self.w2.device:
+                self.register_parameter(name, vector)
+            else:
+                moved = torch.empty_like(vector, device=self.w2.device)
+                self.register_parameter(name, nn.Parameter(moved, vector.requires_grad))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Weights as in `nn.Linear`, biases zero, and the routing's tensors as they were given."""
+        with torch.no_grad():
+            for weight in (self.router_weight, self.w13, self.w2):
+                bound = weight.shape[-1] ** -0.5
+                weight.uniform_(-bound, bound)
+            for bias in (self.w13_bias, self.w2_bias):
+                if bias is not None:
+                    bias.zero_()
+            for name, neutral in _NEUTRAL.items():
+                if name in self._first_values:
+                    getattr(self, name).copy_(self._first_values[name])
+                elif (vector := getattr(self, name)) is not None:
+                    vector.fill_(neutral)
+
+    @property
+    def routing(self) -> Routing:
+        """The rule, with the module's current tensors."""
+        rule, scale = self._rule, self.expert_scale
+        if scale is None and self.selection_bias is None and self.logit_bias is None:
+            return rule
+        return Routing(
+            rule.top_k, rule.scoring, rule.renormalize, rule.scale if scale is None else scale,
+            rule.num_groups, rule.top_groups, self.selection_bias, self.logit_bias,
+        )  # fmt: skip
+
+    def forward(
+        self, hidden: Tensor, *, return_router_logits: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The layer's result for `hidden` [..., H].
+
+        With `return_router_logits`, also FP32 logits [..., E], before any `logit_bias`. They have a
+        gradient, for a balancing loss.
+        """
+        layer: Any = moe_and_logits if return_router_logits else fused_moe
+        return layer(
+            hidden, self.router_weight, self.w13, self.w2, self.routing,
+            activation=self.activation, w13_bias=self.w13_bias, w2_bias=self.w2_bias,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
+            f"num_experts={self.num_experts}, top_k={self._rule.top_k}, "
+            f"activation={self.activation!r}, bias={self.w2_bias is not None}"
+        )
