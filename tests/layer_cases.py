@@ -104,7 +104,7 @@ class Layer:
             out.index_add_(0, token, affine(y, self.w2, option("w2_bias"), expert) * after)
         return out.view(hidden.shape)
 
-    def _guarded(self, call, hidden, top_k, router_rows=0):
+    def guarded(self, call, hidden, top_k, router_rows=0):
         """The result of `call` with a poisoned output, and the least workspace that is promised."""
         size = self.workspace_bytes(math.prod(hidden.shape[:-1]), top_k, router_rows)
         out, assert_out_guards = poisoned(hidden.shape, self.dtype, self.device)
@@ -117,7 +117,7 @@ class Layer:
         def call(**buffers):
             return self.experts(hidden, weights, ids, **buffers)
 
-        out = self._guarded(call, hidden, ids.shape[-1])
+        out = self.guarded(call, hidden, ids.shape[-1])
         assert_rows_close(out, self.exact(hidden, weights, ids), limit)
         return out
 
@@ -127,6 +127,6 @@ class Layer:
         def call(**buffers):
             return self.moe(hidden, router, routing, **buffers)
 
-        out = self._guarded(call, hidden, routing.top_k, len(router))
+        out = self.guarded(call, hidden, routing.top_k, len(router))
         assert_rows_close(out, self.exact(hidden, *gmg.route(hidden, router, routing)), limit)
         return out

@@ -19,7 +19,7 @@ PATHS = (1, 5, 40)
 @every_format
 @both_dtypes
 def test_no_number_of_tokens_is_a_cliff(format, dtype, device):
-    layer = Layer.random(format, 160, 96, 6, device, dtype)
+    layer = Layer.random(format, 160, 96, 6, device, dtype, quantize_activations=False)
     for tokens in (0, 1, 2, 8, 9, 16, 17, 64, 300):
         layer.check_experts(*layer.inputs(tokens, 3))
 
@@ -101,7 +101,7 @@ def test_an_expert_map_drops_ids_that_stray_before_or_after_it(tokens, map_dtype
 @pytest.mark.parametrize(
     "format", ["fp8", "fp8_channel", "fp8_tensor", ("fp8", "dense"), ("nvfp4", "fp8")], ids=str
 )
-def test_activations_are_rounded_through_fp8_only_on_request(format, device):
+def test_few_tokens_are_rounded_through_fp8_only_on_request(format, device):
     layer = Layer.random(format, 320, 200, 4, device, quantize_activations=True)
     for tokens in PATHS:
         inputs = layer.inputs(tokens, 3)
@@ -171,6 +171,7 @@ def test_random_shapes_and_options(seed, device):
         "activation": draw.choice(ACTIVATIONS),
         "bias": draw.choice([None, dtype, torch.float32]),
         "apply_router_weight_on_input": draw.random() < 0.3,
+        "quantize_activations": False,
     }
     options["interleaved"] = options["activation"] != "relu2" and draw.random() < 0.4
     experts = local

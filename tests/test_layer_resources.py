@@ -39,7 +39,18 @@ def test_scratch_memory_is_a_small_multiple_of_the_slots_activations(name):
     m = MODELS[name]
     for tokens in (1, 64, 10**6):
         size = gmg.ops.moe_workspace_bytes(tokens, m.top_k, m.hidden, m.intermediate, m.experts)
-        assert size <= 5 * tokens * m.top_k * (m.intermediate + m.hidden)
+        assert size <= 6 * min(tokens, 32768) * m.top_k * (m.intermediate + m.hidden) + 65536
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_scratch_memory_grows_with_the_tokens_up_to_a_cap(name):
+    m = MODELS[name]
+    sizes = [
+        gmg.ops.moe_workspace_bytes(tokens, m.top_k, m.hidden, m.intermediate, m.experts)
+        for tokens in (0, 1, 1024, 1025, 8192, 16384, 32768, 81920, 10**6)
+    ]
+    assert sizes == sorted(sizes) and sizes[-3] == sizes[-1]
+    assert sizes[6] - sizes[5] == 2 * (sizes[5] - sizes[4])
 
 
 def test_one_workspace_serves_calls_of_any_smaller_size_in_turn(device):

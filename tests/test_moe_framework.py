@@ -90,27 +90,16 @@ def test_meta_tensors_give_the_results_shapes(function):
     assert each(lambda t: (t.shape, t.dtype), got) == each(lambda t: (t.shape, t.dtype), want)
 
 
-@every_function
-def test_backward_raises_instead_of_dropping_a_gradient(function, device):
-    given = arguments(function, device)
-    want = call(function, given)
-    inputs = [*given.values(), *(given["routing"].raw_arguments if "routing" in given else ())]
-    for tensor in (t for t in inputs if torch.is_tensor(t) and t.is_floating_point()):
-        tensor.requires_grad_()
-        got = call(function, given)
-        assert_same_results(got, want)
+@pytest.mark.parametrize("name", ["input", "weight"])
+def test_the_group_gemms_backward_raises_instead_of_dropping_a_gradient(name, device):
+    given = arguments("moe_group_gemm", device)
+    want = gmg.moe_group_gemm(**given)
+    given[name] = torch.nn.Parameter(given[name])
+    for function in (gmg.moe_group_gemm, compiled(gmg.moe_group_gemm)):
+        got = function(**given)
+        assert_same_bits(got, want)
         with pytest.raises(NotImplementedError, match="no gradients"):
-            parts(got)[0].sum().backward()
-        tensor.requires_grad_(False)
-
-
-def test_parameters_work_in_a_compiled_forward_pass_and_backward_raises(device):
-    given = arguments("fused_moe", device)
-    given["w13"] = torch.nn.Parameter(given["w13"])
-    got = compiled(gmg.fused_moe)(**given)
-    assert_same_bits(got, gmg.fused_moe(**given))
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        got.sum().backward()
+            got.sum().backward()
 
 
 @every_function

@@ -39,6 +39,14 @@ def test_edges_of_each_router_kernel_fill_their_outputs_and_no_others(kernel, dt
                 check(tokens, h, experts, dtype, "cuda")
 
 
+@pytest.mark.gpu
+@both_dtypes
+@pytest.mark.parametrize("tokens", [191, 512, 1025, 8200])
+def test_edges_of_the_kernels_for_many_tokens(tokens, dtype):
+    for h, experts in [(8, 1), (4096, 8), (72, 33), (2880, 128), (1032, 257), (264, 1000)]:
+        check(tokens, h, experts, dtype, "cuda")
+
+
 @both_dtypes
 @pytest.mark.parametrize("experts", [256, 384])
 def test_sums_keep_fp32s_precision(experts, dtype, device):
