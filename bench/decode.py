@@ -50,6 +50,7 @@ class Layer:
     gmg: Any
     model: str
     format: str
+    most_tokens: int = 64
 
     def __post_init__(self) -> None:
         h, i, experts, self.top_k = MODELS[self.model]
@@ -57,9 +58,9 @@ class Layer:
         torch.manual_seed(0)
         self.router = (torch.randn(experts, h) * h**-0.5).to(dtype)
         popularity = (0.4 * torch.randn(experts)).exp()
-        chosen = popularity.expand(64, -1).multinomial(self.top_k)
-        lean = torch.zeros(64, experts).scatter_(1, chosen, 10.0) @ self.router.float()
-        self.hidden = (torch.randn(64, h) + lean).to(dtype)
+        chosen = popularity.expand(self.most_tokens, -1).multinomial(self.top_k)
+        lean = torch.zeros(len(chosen), experts).scatter_(1, chosen, 10.0) @ self.router.float()
+        self.hidden = (torch.randn_like(lean) + lean).to(dtype)
         self.w13, first = _weight(self.gmg, self.format, experts, 2 * i, h)
         self.w2, second = _weight(self.gmg, self.format, experts, h, i)
         self.expert_bytes = first + second
@@ -72,8 +73,9 @@ class Layer:
                 "w2_bias": torch.randn(experts, h, dtype=dtype),
             }
 
-    def call(self, tokens: int, routing: Any = None) -> Callable[[], object]:
-        x, routing = self.hidden[:tokens], routing or self.gmg.Routing(self.top_k)
+    def call(self, tokens: int, routing: Any = None) -> Callable[[], Tensor]:
+        x = self.hidden if tokens == self.most_tokens else self.hidden[:tokens]
+        routing = routing or self.gmg.Routing(self.top_k)
         return lambda: self.gmg.fused_moe(
             x, self.router, self.w13, self.w2, routing, **self.options
         )

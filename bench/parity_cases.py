@@ -177,7 +177,7 @@ def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pa
     size = gmg.ops.moe_workspace_bytes(tokens, 8, h, i, experts)
     workspace = torch.empty(size, dtype=torch.uint8, device=device)
     both = *w13.raw_arguments, *w2.raw_arguments
-    options = 0, inf, 1.0, 0.0, None, None, False, False, None, False, workspace
+    options = 0, inf, 1.0, 0.0, None, None, False, False, None, None, workspace
 
     raw_summed, summed = _outputs((tokens, h), torch.bfloat16, device)
     experts_arguments = x, *both, weights, ids, *options, raw_summed
