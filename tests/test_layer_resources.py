@@ -7,6 +7,7 @@ import torch
 from checking import assert_same_bits
 from layer_cases import Layer
 from routing_cases import MODELS
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.profiler import DeviceType, ProfilerActivity, profile
 from weight_cases import E4M3, every_format
 
@@ -51,6 +52,16 @@ def test_scratch_memory_grows_with_the_tokens_up_to_a_cap(name):
     ]
     assert sizes == sorted(sizes) and sizes[-3] == sizes[-1]
     assert sizes[6] - sizes[5] == 2 * (sizes[5] - sizes[4])
+
+
+def test_symbolic_sizes_give_the_same_bytes_without_a_guard():
+    shapes = ShapeEnv()
+    for tokens in (3, 1100, 50000):
+        sizes = tokens, 8, 2048, 512, 256
+        symbols = [shapes.create_unbacked_symint() for _ in sizes]
+        formula = gmg.ops.moe_workspace_bytes(*symbols).node.expr
+        values = {symbol.node.expr: size for symbol, size in zip(symbols, sizes, strict=True)}
+        assert formula.subs(values) == gmg.ops.moe_workspace_bytes(*sizes)
 
 
 def test_one_workspace_serves_calls_of_any_smaller_size_in_turn(device):

@@ -80,6 +80,8 @@ def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts:
 
 def _new_result(hidden: Tensor) -> Tensor:
     require_tensor("hidden", hidden)
+    if hidden.is_contiguous():  # quicker than naming the format
+        return torch.empty_like(hidden)
     return torch.empty_like(hidden, memory_format=torch.contiguous_format)
 
 
@@ -195,7 +197,8 @@ def fused_experts(
         return _experts_with_gradients(hidden, w13, w2, topk_weights, topk_ids, options, workspace)
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
-        workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), 0)
+        shape = topk_ids.shape
+        workspace = _new_workspace(hidden, w13, w2, shape[-1] if shape else 0, 0)
     result = _new_result(hidden) if out is None else out
     _fused_experts(
         hidden, first, first_scale, first_row_scale, second, second_scale, second_row_scale,
@@ -270,7 +273,8 @@ def fused_moe(
         return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace)
     if workspace is None:
         require_tensor("router_weight", router_weight)
-        workspace = _new_workspace(hidden, w13, w2, top_k, sum(router_weight.shape[:1]))
+        shape = router_weight.shape
+        workspace = _new_workspace(hidden, w13, w2, top_k, shape[0] if shape else 0)
     result = _new_result(hidden) if out is None else out
     _fused_moe(
         hidden, router_weight, first, first_scale, first_row_scale, second, second_scale,

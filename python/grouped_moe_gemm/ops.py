@@ -5,8 +5,11 @@ GPU it allocates nothing. A layout that the kernels cannot read is refused, wher
 functions would copy. The operators also appear under `torch.ops.grouped_moe_gemm`.
 """
 
+from typing import Any as _Any
+
 from torch import sym_max as _sym_max
 from torch import sym_min as _sym_min
+from torch.compiler import is_dynamo_compiling as _is_dynamo_compiling
 
 from . import _cpu
 from ._library import raw_op as _raw_op
@@ -37,16 +40,23 @@ def moe_workspace_bytes(
     `num_experts` is the number of the router's rows. The result also serves fewer tokens, and stops
     growing at 32,768 tokens, since more go in chunks.
     """
-    # Comparing a symbolic size would put a guard on it, and torch's functions are slow on ints.
-    if type(tokens) is int:
-        few, many = min(tokens, 1024), min(tokens, 32768)
-    else:
-        few, many = _sym_min(tokens, 1024), _sym_min(tokens, 32768)
     h, i = hidden_size, intermediate_size
     token = 2 * h + 4 * num_experts
-    for_few = few * (top_k * (4 * h + 2 * i + 40) + token) + h // 8 + 2048
-    for_many = many * (top_k * (2 * h + 3 * i + i // 32 + 192) + token + 256) + 65536
-    return max(for_few, for_many) if type(for_few) is int else _sym_max(for_few, for_many)
+    few, many = (
+        top_k * (4 * h + 2 * i + 40) + token,
+        top_k * (2 * h + 3 * i + i // 32 + 192) + token,
+    )
+    # Comparing a symbolic size would put a guard on it, and calls are slow for a decoding step.
+    if type(tokens + few) is int and not _is_dynamo_compiling():
+        few = (tokens if tokens < 1024 else 1024) * few + h // 8 + 2048
+        many = (tokens if tokens < 32768 else 32768) * (many + 256) + 65536
+        return few if few > many else many
+    # Dynamo makes the built-ins symbolic, and cannot trace torch's own functions on constants.
+    least: _Any = min if _is_dynamo_compiling() else _sym_min
+    most: _Any = max if _is_dynamo_compiling() else _sym_max
+    return most(
+        least(tokens, 1024) * few + h // 8 + 2048, least(tokens, 32768) * (many + 256) + 65536
+    )
 
 
 __all__ = [
