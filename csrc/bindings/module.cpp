@@ -10,6 +10,7 @@
 #include "core/registry.h"
 #include "core/token_layer.h"
 #include "plan/nvfp4_tiles.h"
+#include "plan/training.h"
 
 namespace py = pybind11;
 using namespace gmg;
@@ -19,6 +20,8 @@ PYBIND11_MODULE(_C, module) {
   define_ops();
   module.attr("LAYOUT_REFUSAL") = kLayoutRefusal;
   module.def("force_kernel", [](const std::string& name) { forced_kernel = name; });
+  module.def("saving_workspace_bytes", saving_workspace_bytes);
+  module.def("backward_workspace_bytes", backward_workspace_bytes);
 
   py::class_<TileKernel>(module, "TileKernel")
       .def_readonly("name", &TileKernel::name)

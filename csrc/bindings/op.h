@@ -131,6 +131,18 @@ void define_explained_op(const std::string& name, const std::string& arguments) 
                  });
 }
 
+// An operator that, on any device, only validates.
+template <auto Validate>
+void define_check(const std::string& name, const std::string& arguments) {
+  static const std::vector<std::string> names = detail::argument_names(arguments);
+  detail::define(name, arguments, "CompositeExplicitAutograd",
+                 [](uint64_t* stack, uint64_t, uint64_t) {
+                   Call call(stack, names);
+                   Device device;
+                   detail::validate_call(Validate, call, device);
+                 });
+}
+
 // Defines every operator; called once, when the module is imported.
 void define_ops();
 

@@ -9,12 +9,13 @@
 #include "plan/nvfp4_tiles.h"
 #include "plan/quantize.h"
 #include "plan/routing.h"
+#include "plan/training.h"
 
 namespace gmg {
 
 namespace {
 
-// WeightArguments, RoutingArguments and LayerArguments.
+// WeightArguments, RoutingArguments and LayerOptions.
 std::string weight(const char* name) {
   return concat("Tensor ", name, ", Tensor? ", name, "_scale, Tensor? ", name, "_row_scale, ");
 }
@@ -24,7 +25,7 @@ constexpr const char* kRouting =
 constexpr const char* kLayer =
     "int activation, float limit, float alpha, float up_offset, Tensor? w13_bias, Tensor? w2_bias, "
     "bool interleaved, bool apply_router_weight_on_input, Tensor? expert_map, "
-    "bool quantize_activations, Tensor(a!) workspace, Tensor(b!) out";
+    "bool? quantize_activations, Tensor(a!) workspace, ";
 
 }  // namespace
 
@@ -62,12 +63,27 @@ void define_ops() {
   define_explained_op<validate_group_gemm, run_group_gemm, explain_group_gemm>(
       "moe_group_gemm_out",
       concat("Tensor input, ", weight("weight"), "Tensor? expert_counts, Tensor(a!) out"));
-  define_op<validate_fused_experts, run_layer>(
-      "fused_experts_out", concat("Tensor hidden, ", weight("w13"), weight("w2"),
-                                  "Tensor topk_weights, Tensor topk_ids, ", kLayer));
-  define_op<validate_fused_moe, run_layer>(
-      "fused_moe_out", concat("Tensor hidden, Tensor router_weight, ", weight("w13"), weight("w2"),
-                              kRouting, kLayer));
+  define_op<validate_selection_gradient, run_selection_gradient>(
+      "_select_experts_backward_out",
+      concat("Tensor gradient, Tensor logits, ", kRouting,
+             "Tensor topk_ids, Tensor(a!)? workspace, Tensor(b!)? logits_gradient, "
+             "Tensor(c!)? expert_scale_gradient, Tensor(d!)? logit_bias_gradient"));
+
+  const std::string moe = concat("Tensor hidden, Tensor router_weight, ", weight("w13"),
+                                 weight("w2"), kRouting, kLayer, "Tensor(b!) out");
+  define_op<validate_fused_moe<true>, run_layer>("fused_moe_out", moe);
+  define_check<validate_fused_moe<false>>("_plan_fused_moe_out", moe);
+  const std::string experts = concat("Tensor hidden, ", weight("w13"), weight("w2"),
+                                     "Tensor topk_weights, Tensor topk_ids, ", kLayer);
+  define_op<validate_fused_experts, run_layer>("fused_experts_out", experts + "Tensor(b!) out");
+  define_op<validate_saving_layer, run_saving_layer>(
+      "_fused_experts_saving_out", experts + "Tensor(b!) out, Tensor(c!) preactivation");
+  define_op<validate_backward, run_backward>(
+      "_fused_experts_backward_out",
+      concat("Tensor gradient, Tensor preactivation, ", experts,
+             "Tensor(b!)? hidden_gradient, Tensor(c!)? w13_gradient, Tensor(d!)? w2_gradient, "
+             "Tensor(e!)? topk_weights_gradient, Tensor(f!)? w13_bias_gradient, "
+             "Tensor(g!)? w2_bias_gradient"));
 }
 
 }  // namespace gmg

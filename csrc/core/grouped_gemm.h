@@ -42,6 +42,10 @@ struct GroupedGemm {
   Split split;
   Array sizes;      // [groups], unless kNone
   bool cumulative;  // they are ends, and not counts
+  // For a layer's sorted rows.
+  const int* first_row;  // where the first group starts, or null for 0
+  bool leaves_rest;      // rows outside the groups stay as they are
+  bool early;            // see device/launch.cuh
 
   DType dtype;  // of x, and of w unless `packed` has it
   Operand x, w;
@@ -96,13 +100,17 @@ struct GemmKernel {
 };
 
 inline constexpr int kGemmStageK = 128;  // bytes
-inline constexpr int kGemmMostStages = 8;
+inline constexpr int kGemmMostStages = 8, kGemmSharedBytes = 227 << 10;
 
 struct GemmSchedule {
   int tokens;              // the most that a tile has
   int cluster;             // blocks that share a tile of x, and take adjacent tiles of w
+  bool shares_w;           // or they share a tile of w, and split the rows
   int clusters, n_blocks;  // in the grid; along n
   int stages, stage_bytes;
+  int lab;
+  bool streams_w;  // each weight is read about once, so L2 should not keep it
+  bool loads_scales;  // FP4's suit TMA
   bool stores_boxes;  // the result suits TMA
 };
 

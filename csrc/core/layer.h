@@ -8,10 +8,18 @@ namespace gmg {
 struct LayerProblem {
   RouterProblem router;  // without experts where ids and weights are given
   ExpertGemm up, down;   // their `slots` and `table` agree
-  // Where the GEMMs' inputs are rounded through FP8: x into this buffer, the intermediate in place.
-  void* rounded_x;
-  bool rounds_intermediate;
+  std::optional<bool> quantizes;  // the activations of FP8 weights; absent for the faster
   Array out;
+  void* preactivation;  // for the backward pass, or null
+
+  // A batch runs in chunks, each a problem of its own. `batch` has the tokens of all.
+  int batch, chunk;
+  bool many_tokens;
+  void* workspace;
+  void* rounded_x;  // within that, for few tokens
+
+  // Whether a GEMM that does not multiply in FP8 must round its input through it.
+  bool rounds(const Weights& w) const { return quantizes == true && w.format == WeightFormat::kFp8; }
 };
 
 // Fills `table`, with `groups` groups of at most `group_rows` rows.

@@ -24,12 +24,15 @@ struct RouterProblem {
   Array out;
   int tokens, experts, k;
   Blank blank{};  // for the layer's next kernel
+  int batch = tokens;  // of which these tokens are a chunk; the order of the sums depends on it
 };
 
 // These kernels need K to be a multiple of 8.
 struct RouterKernel {
   std::string name;
   int tokens, experts;  // what one block, or one cluster, computes
+  int most_tokens;
+  double extra_microseconds;  // beyond the time that its loads take
   void (*launch)(const RouterProblem&, const Stream&);
 };
 

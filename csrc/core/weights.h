@@ -38,6 +38,8 @@ struct Weights {
   const float* row_scale;  // [experts, row_scales], or null; each serves a run of adjacent rows
   int row_scales;
 
+  bool is_quantized() const { return bits_of(format) < 16; }
+
   // The address of the FP8 block scale of one value.
   GMG_HOST_DEVICE const float* block_scale(int expert, uint32_t row, uint32_t column) const {
     constexpr uint32_t kBlock = kFp8Block;

@@ -17,6 +17,14 @@ __device__ __forceinline__ void copy16(uint32_t to, const void* from, bool real)
       "l"(from), "r"(uint32_t{real}));
 }
 
+// Unless `wanted`, does nothing at all, without a branch.
+__device__ __forceinline__ void copy16_if(bool wanted, uint32_t to, const void* from, bool real) {
+  asm volatile(
+      "{.reg .pred p, skip; setp.ne.u32 p, %3, 0; setp.eq.u32 skip, %2, 0;"
+      "@p cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{real}), "r"(uint32_t{wanted}));
+}
+
 // The mask changes nothing, but hides how the address was made. Where it is a register plus a
 // uniform register, ptxas 13.0 encodes this form of the instruction wrongly and the kernel traps.
 __device__ __forceinline__ void copy16(uint32_t to, const void* from, bool real, uint64_t policy) {
@@ -32,6 +40,11 @@ __device__ __forceinline__ void copy4(uint32_t to, const void* from, bool real) 
       "{.reg .pred skip; setp.eq.u32 skip, %2, 0;"
       "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, skip;}" ::"r"(to),
       "l"(from), "r"(uint32_t{real}));
+}
+
+// The first 0 to 4 bytes of a word that lies wholly within its tensor, and zeros after them.
+__device__ __forceinline__ void copy4_first(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes));
 }
 
 // These read as many of their bytes as `available` allows, and fill the rest with zeros.
@@ -73,6 +86,8 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
+
+__device__ __forceinline__ void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Waits until at most `pending` of this thread's latest commits, 1 to Most, are unfinished.
 template <int Most>

@@ -50,9 +50,12 @@ inline constexpr float kBfloatGain = 0x1p7f;
 
 // Two E4M3 scales times 2^119. Shifted, a byte is its scale * 2^-120. Adding to the exponent
 // instead of multiplying would be wrong for zero and subnormal scales.
-__device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t bytes) {
-  const uint32_t exact = times_bfloat(__byte_perm(bytes, 0, 0x4140) << 4, bfloat_power_of_two(120));
+__device__ __forceinline__ __nv_bfloat162 spaced_scales_to_bfloat(uint32_t bytes_0_and_2) {
+  const uint32_t exact = times_bfloat(bytes_0_and_2 << 4, bfloat_power_of_two(120));
   return bit_cast<__nv_bfloat162>(times_bfloat(exact, bfloat_power_of_two(119)));
+}
+__device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t bytes) {
+  return spaced_scales_to_bfloat(__byte_perm(bytes, 0, 0x4140));
 }
 
 // code / kHalfGain in FP16, and code * 2^-126 in BF16.

@@ -48,22 +48,16 @@ void check_layouts(const Tensor& input, const WeightArguments& weight,
 
 GroupedGemm as_grouped(const ExpertGemm& gemm) {
   const Weights& w = gemm.weights;
-  const bool padded = gemm.source == RowSource::kPaddedCounts,
-             transposed = w.format == WeightFormat::kTransposed;
+  const bool padded = gemm.source == RowSource::kPaddedCounts;
   const int64_t size = size_of(gemm.dtype), row = w.k * size;
   GroupedGemm p{};
-  p.groups = w.experts, p.rows = gemm.rows, p.n = w.n, p.k = w.k, p.dtype = gemm.dtype;
+  p.groups = w.experts, p.rows = gemm.rows, p.dtype = gemm.dtype;
   p.split = !padded            ? Split::kRows
             : gemm.counts.data ? Split::kPadded
                                : Split::kNone,
   p.sizes = gemm.counts;
   p.x = {gemm.x, padded ? gemm.rows * row : 0, row, size, true};
-  p.w = {w.data, w.expert_stride, transposed ? size : w.line_stride,
-         transposed ? w.line_stride : size, !transposed};
-  if (bits_of(w.format) < 8 * size) p.packed = w;
-  p.promotes = w.format == WeightFormat::kFp8 && (w.scale || size == 1);
-  p.w_scale = {w.row_scale, w.row_scales, 1, 0};
-  if (w.row_scale && w.n > 0) p.w_scale_run = Divisor(w.n / w.row_scales);
+  set_weights(p, w);
   p.out = gemm.out, p.out_row_stride = w.n, p.out_n_stride = 1;
   return p;
 }
@@ -130,7 +124,6 @@ GroupedGemm validate_fp8_group_gemm(const Tensor& input, const Tensor& input_sca
             "with two parts, half of N must be a multiple of 128; got N = ", w.n);
     require_shape_like(input_scale, input, across, "[..., ceil(K / 128)]");
     p.x_blocks = {input_scale.as<float>(), 0, across, 1};
-    p.w_blocks = {weight.scale->as<float>(), int64_t{ceil_div(w.n, kFp8Block)} * across, across, 1};
   } else {
     require_shape(input_scale, Shape(input.sizes.data(), input.dim() - 1), "that of input, less K");
     p.x_scale.data = input_scale.as<float>();

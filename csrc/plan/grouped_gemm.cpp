@@ -4,11 +4,10 @@
 
 #include "core/registry.h"
 #include "plan/expert_gemm.h"
+#include "plan/lab.h"
 
 namespace gmg {
 namespace {
-
-constexpr int kSharedBytes = 227 << 10;
 
 // An H100 under load.
 constexpr double kClocksPerMicrosecond = 1700, kMemoryBytesPerMicrosecond = 3.05e6;
@@ -83,8 +82,9 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
       s.n_blocks;
   s.clusters = std::min<int64_t>(gpu.sms / s.cluster, most_tiles);
   s.stage_bytes = (kernel.weight_rows + s.tokens) * kGemmStageK;
-  s.stages = std::min((kSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
+  s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
   s.stores_boxes = stores_boxes(p);
+  s.streams_w = lab("U", p.early && load.likely_most_rows <= s.tokens);
   return s;
 }
 
@@ -145,6 +145,23 @@ std::string describe(const GroupedGemm& p) {
 }
 
 }  // namespace
+
+void set_weights(GroupedGemm& p, const Weights& w) {
+  const bool transposed = w.format == WeightFormat::kTransposed, fp8 = p.dtype == DType::kE4M3;
+  const int64_t size = size_of(p.dtype);
+  p.n = w.n, p.k = w.k;
+  p.w = {w.data, w.expert_stride, transposed ? size : w.line_stride,
+         transposed ? w.line_stride : size, !transposed};
+  if (bits_of(w.format) < 8 * size) p.packed = w;
+  p.promotes = w.format == WeightFormat::kFp8 && (w.scale || fp8);
+  p.w_scale = {w.row_scale, w.row_scales, 1, 0};
+  if (w.row_scale && w.n > 0) p.w_scale_run = Divisor(w.n / w.row_scales);
+  if (fp8 && w.scale) {
+    const int across = ceil_div(w.k, kFp8Block);
+    p.w_blocks = {reinterpret_cast<const float*>(w.scale),
+                  int64_t{ceil_div(w.n, kFp8Block)} * across, across, 1};
+  }
+}
 
 double estimated_microseconds(const GroupedGemm& p, const Gpu& gpu) {
   const Load load(p);

@@ -1,4 +1,4 @@
-// Validation of the MoE layer, its scratch memory, and its chain of kernels.
+// Validation of the MoE layer, and the choice between its two chains of kernels.
 #pragma once
 
 #include "core/layer.h"
@@ -7,32 +7,53 @@
 
 namespace gmg {
 
-// The arguments that both of the layer's raw ops end with.
-struct LayerArguments {
+// The most tokens that each chain takes at once. They bound the workspace.
+inline constexpr int kFewTokensChunk = 1024, kManyTokensChunk = 32768;
+
+// Ten arguments of the layer's raw ops.
+struct LayerOptions {
   int64_t activation;
   double limit, alpha, up_offset;
   std::optional<Tensor> w13_bias, w2_bias;
   bool interleaved, apply_router_weight_on_input;
   std::optional<Tensor> expert_map;
-  bool quantize_activations;
-  Tensor workspace, out;
+  std::optional<bool> quantize_activations;
 
   auto fields() {
     return std::tie(activation, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
-                    apply_router_weight_on_input, expert_map, quantize_activations, workspace, out);
+                    apply_router_weight_on_input, expert_map, quantize_activations);
   }
 };
 
-LayerProblem validate_fused_experts(const Tensor& hidden, const WeightArguments& w13,
-                                    const WeightArguments& w2, const Tensor& topk_weights,
-                                    const Tensor& topk_ids, const LayerArguments& options);
+// The inputs of fused_experts, which its backward pass has too.
+struct ExpertsArguments {
+  Tensor hidden;
+  WeightArguments w13, w2;
+  Tensor weights, ids;
+  LayerOptions options;
+
+  auto fields() { return std::tie(hidden, w13, w2, weights, ids, options); }
+
+  // These check all but the layouts.
+  LayerProblem check() const;
+  LayerProblem check(const Tensor& workspace, const Tensor& out) const;
+
+  void check_no_overlap(const Tensor& written) const;
+  void check_layout() const;
+};
+
+void require_workspace(const Tensor& workspace);
+
+LayerProblem validate_fused_experts(const ExpertsArguments& arguments, const Tensor& workspace,
+                                    const Tensor& out);
+
+// Unless it `Runs`, the workspace may have any size.
+template <bool Runs>
 LayerProblem validate_fused_moe(const Tensor& hidden, const Tensor& router_weight,
                                 const WeightArguments& w13, const WeightArguments& w2,
-                                const RoutingArguments& routing, const LayerArguments& options);
+                                const RoutingArguments& routing, const LayerOptions& options,
+                                const Tensor& workspace, const Tensor& out);
 
-// One token takes three launches: the router; gate and up, which selects for itself; and down,
-// which also sums. With small quantised experts the last two are one. More tokens add a kernel that
-// selects and groups, and one that sums.
 void run_layer(const LayerProblem& problem, const Stream& stream);
 
 }  // namespace gmg

@@ -10,8 +10,6 @@
 namespace gmg {
 namespace {
 
-// Past this many, the expert GEMM's larger tiles read less.
-constexpr int kMostRouterTokens = 128;
 // What a grid's second dimension holds.
 constexpr int kMostRouterExperts = 65535;
 
@@ -39,12 +37,12 @@ void check_select_layout(const Tensor& logits, const RoutingArguments& routing,
 
 // The bytes that pass through L2 are what differs between the kernels.
 double estimated_cost(const RouterKernel& kernel, const RouterProblem& p) {
+  if (p.batch > kernel.most_tokens) return kUnsupported;
   const double tiles =
-      double(ceil_div(p.tokens, kernel.tokens)) * ceil_div(p.experts, kernel.experts);
+      double(ceil_div(p.batch, kernel.tokens)) * ceil_div(p.experts, kernel.experts);
   const double traffic_us =
-      tiles * (std::min(kernel.tokens, p.tokens) + kernel.experts) * p.k * 2 / 8e6;
-  const double reduction_us = kernel.experts > 1 ? 1. : 0.;
-  return traffic_us + reduction_us;
+      tiles * (std::min(kernel.tokens, p.batch) + std::min(kernel.experts, p.experts)) * p.k * 2 / 8e6;
+  return traffic_us + kernel.extra_microseconds;
 }
 
 }  // namespace
@@ -142,9 +140,57 @@ RouteProblem validate_route(const Tensor& hidden, const Tensor& weight,
   return {router, select};
 }
 
+SelectionGradientProblem validate_selection_gradient(
+    const Tensor& gradient, const Tensor& logits, const RoutingArguments& routing, const Tensor& ids,
+    const std::optional<Tensor>& workspace, const std::optional<Tensor>& for_logits,
+    const std::optional<Tensor>& for_scale, const std::optional<Tensor>& for_bias) {
+  require_dim(logits, 2, "[T, E]");
+  const SelectProblem select = check_select(logits, routing, gradient, ids);
+  require(workspace || (!for_scale && !for_bias), "workspace",
+          "must be a tensor for the gradient of a scale or a bias; got None");
+  if (workspace) require_dtype(*workspace, {DType::kFloat32});
+  const std::optional<Tensor>* const results[] = {&workspace, &for_logits, &for_scale, &for_bias};
+  for (int i = 0; i < 4; ++i) {
+    if (!*results[i]) continue;
+    const Tensor& result = **results[i];
+    require_float(result);
+    require_shape(result, Shape(logits.sizes.data() + i / 2, 2 - i / 2), i < 2 ? "[T, E]" : "[E]");
+    require_no_overlap(result, gradient, logits, ids);
+    routing.check_no_overlap(result);
+    for (int j = 0; j < i; ++j) require_no_overlap(result, *results[j]);
+  }
+
+  check_select_layout(logits, routing, gradient, ids);
+  for (const auto* result : {&workspace, &for_scale, &for_bias}) require_contiguous(*result, 1);
+  const int64_t stride = for_logits && select.tokens > 1 ? for_logits->stride(0) : logits.size(1);
+  if (for_logits) {
+    require_layout(for_logits->is_contiguous(1) && stride >= logits.size(1), *for_logits,
+                   "each row must be contiguous");
+  }
+  return {{select.rule, select.logits, select.ids, select.weights, select.tokens, false,
+           Array(for_logits), stride},
+          Array(for_scale),
+          Array(for_bias),
+          workspace ? workspace->as<float>() : nullptr};
+}
+
+void run_selection_gradient(const SelectionGradientProblem& p, const Stream& stream) {
+  SelectionGradient terms = p.selection;
+  const int experts = terms.rule.experts;
+  if (terms.out.data) launch_selection_gradient(terms, stream);
+  terms.out = {p.workspace, DType::kFloat32}, terms.out_stride = experts;
+  for (const Array* sum : {&p.for_scale, &p.for_bias}) {
+    if (!sum->data) continue;
+    terms.for_scale = sum == &p.for_scale;
+    launch_selection_gradient(terms, stream);
+    launch_sums({terms.out, experts, nullptr, nullptr, nullptr, 1, terms.tokens, experts, *sum},
+                stream);
+  }
+}
+
 void run_router(const RouterProblem& p, const Stream& stream) {
   if (p.tokens == 0 || p.experts == 0) return;
-  if (p.k % 8 == 0 && p.tokens <= kMostRouterTokens && p.experts <= kMostRouterExperts) {
+  if (p.k % 8 == 0 && p.k > 0 && p.experts <= kMostRouterExperts) {
     return cheapest<RouterKernel>(
                [&](const RouterKernel& kernel) { return estimated_cost(kernel, p); })
         .launch(p, stream);

@@ -4,6 +4,7 @@
 #include <optional>
 #include <tuple>
 
+#include "core/gradient.h"
 #include "core/routing.h"
 
 namespace gmg {
@@ -37,6 +38,18 @@ struct RouteProblem {
 int check_hidden(const Tensor& hidden);
 // Checks all but the layout and the result.
 RouterProblem check_router(const Tensor& hidden, const Tensor& weight);
+
+struct SelectionGradientProblem {
+  SelectionGradient selection;
+  Array for_scale, for_bias;
+  float* workspace;
+};
+
+SelectionGradientProblem validate_selection_gradient(
+    const Tensor& gradient, const Tensor& logits, const RoutingArguments& routing, const Tensor& ids,
+    const std::optional<Tensor>& workspace, const std::optional<Tensor>& for_logits,
+    const std::optional<Tensor>& for_scale, const std::optional<Tensor>& for_bias);
+void run_selection_gradient(const SelectionGradientProblem& problem, const Stream& stream);
 
 RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out);
 SelectProblem validate_select(const Tensor& logits, const RoutingArguments& routing,

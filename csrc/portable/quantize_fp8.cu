@@ -53,6 +53,7 @@ template <class T, int Width>
 __global__ void __launch_bounds__(kThreads)
     quantize_runs(const Fp8QuantizeProblem p, int log_team) {
   __shared__ float of_warp[kThreads / 32];
+  allow_next_kernel();
   const int team = 1 << log_team, first = (threadIdx.x & (team - 1)) * Width, step = team * Width;
   const int64_t run = int64_t{blockIdx.x} * (kThreads >> log_team) + (threadIdx.x >> log_team),
                 row = run / p.blocks;
@@ -93,6 +94,7 @@ __global__ void __launch_bounds__(kThreads)
     if (first + i * step < size) kept[i].write(data + first + i * step, scale);
   }
   for_the_rest([&](const auto& values, int at) { values.write(data + at, scale); });
+  if (blockIdx.x == 0) wait_for_previous_kernel();
 }
 
 template <class T, int Width>
@@ -100,7 +102,7 @@ void launch_quantize(const Fp8QuantizeProblem& p, const Stream& stream) {
   const unsigned team = std::clamp(ceil_div(p.block, kKept * Width), 1, kThreads);
   const int log_team = std::bit_width(team - 1);
   const unsigned blocks = ceil_div(int64_t{p.rows} * p.blocks, kThreads >> log_team);
-  launch<quantize_runs<T, Width>>(stream, {blocks, kThreads}, p, log_team);
+  launch<quantize_runs<T, Width>>(stream, {.blocks = blocks, .threads = kThreads, .early = p.beside}, p, log_team);
 }
 
 }  // namespace

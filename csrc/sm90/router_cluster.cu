@@ -130,7 +130,7 @@ void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
 }
 
 const Register<RouterKernel> registered{
-    {"router_cluster", kTokens, 8 * kTiles, launch_router_cluster}};
+    {"router_cluster", kTokens, 8 * kTiles, 128, 1., launch_router_cluster}};
 
 }  // namespace
 }  // namespace gmg::sm90

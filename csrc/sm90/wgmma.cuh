@@ -54,4 +54,11 @@ __device__ __forceinline__ void pin(T (&registers)[Count]) {
   for (T& value : registers) cute::warpgroup_fence_operand(value);
 }
 
+// After zeroing, this keeps ptxas from writing the zeros out again for each width of tile.
+template <int Tiles, int Count>
+__device__ __forceinline__ void pin_all(float (&sum)[Tiles][Count]) {
+#pragma unroll
+  for (auto& tile : sum) pin(tile);
+}
+
 }  // namespace gmg::sm90

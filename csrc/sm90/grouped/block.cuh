@@ -24,7 +24,7 @@ struct alignas(16) Tile {
   int group;   // negative for rows that are only to be zeroed
   int n, row;  // where it starts in w and in x
   int out_row;
-  int head, rows;  // its rows [head, rows) count; past the last tile there are none
+  int head, rows;  // its rows [head, rows) count, if any; past the last tile there are none
   int k_begin, k_end;
 };
 
@@ -65,6 +65,9 @@ struct Shape {
                                                                              : 16;
   static constexpr int kWeightRows = (kAlternates ? 64 : 128) * RowTiles,
                        kWBytes = kWeightRows * 128;
+  static constexpr bool kGathers = false;
+  // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
+  static constexpr int kKAlignment = 16 / sizeof(E);
   static constexpr int kStageK = kGemmStageK / sizeof(E),
                        kPieces = Tokens == 256 && !kRowsFirst ? 4 : 2;
 };
@@ -111,9 +114,8 @@ struct Block {
     return address(at) / 16 & 0x3FFF;
   }
 
-  // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
   __device__ static int first_k(const Tile& tile) {
-    return tile.k_begin & ~int(16 / sizeof(typename S::Element) - 1);
+    return tile.k_begin & ~(S::kKAlignment - 1);
   }
   __device__ static int stages_of(const Tile& tile) {
     return tile.k_end > tile.k_begin
@@ -137,6 +139,26 @@ struct Block {
       asm volatile("" ::: "memory");
       visit(memory.block_scales[batches % 2], min(stages, kBatch));
       warp_arrive(memory.scales_empty[batches % 2]);
+    }
+  }
+
+  using Hint = cute::TMA::CacheHintSm90;
+  __device__ Hint w_hint() const { return s.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL; }
+
+  // Loads a box to the same place in each block of the cluster.
+  __device__ __forceinline__ void load_for_cluster(const CUtensorMap& map, Barrier& full, uint32_t to,
+                                                   int byte, int line, int matrix, Hint hint = Hint::EVICT_NORMAL) const {
+    void* place = __cvta_shared_to_generic(to);
+    if (s.cluster == 1) return load_box(map, full, place, byte, line, matrix, hint);
+    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, static_cast<uint64_t>(hint), place, byte, line, matrix);
+  }
+
+  // By a multiplying warp. wgmma reads through another proxy than cp.async writes.
+  __device__ __forceinline__ void wait_for(const Position& at) const {
+    memory.full[at.stage].wait(at.phase);
+    if constexpr (S::kGathers) {
+      asm volatile("" ::: "memory");
+      if (s.lab & 1) cutlass::arch::fence_view_async_shared();
     }
   }
 

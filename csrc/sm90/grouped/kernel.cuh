@@ -29,26 +29,32 @@
 namespace gmg::sm90::grouped {
 
 template <class S>
-__device__ __forceinline__ void set_up(const Block<S>& block, int warp) {
+__device__ __forceinline__ Block<S> block_of(const Params& params) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  // The shuffle keeps the address in a register. Working it out again takes a slow instruction.
+  void* memory = __cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared), 0));
+  return {params, *static_cast<typename Block<S>::Memory*>(memory)};
+}
+
+// A stage is full after `arrivals`. `producers` warps follow the tiles beside the multipliers.
+template <class S>
+__device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arrivals, int producers) {
   auto& memory = block.memory;
-  constexpr bool kLoads = S::kSource != GemmSource::kElements;
   if (warp == 8 && cute::elect_one_sync()) {
     if (!S::kFills) cute::prefetch_tma_descriptor(&block.params.w);
 #pragma unroll
     for (int i = 0; i < kGemmMostStages; ++i) {
-      memory.full[i].init(kLoads + 4 * S::kFills);
+      memory.full[i].init(arrivals);
       memory.empty[i].init((S::kAlternates ? 4 : 8) * block.s.cluster);
     }
     cutlass::arch::fence_barrier_init();
   }
   if (warp == 10 && cute::elect_one_sync()) {
-    const int followers =
-        8 + kLoads + 4 * S::kFills + 2 * (block.trims() || block.has_block_scales());
 #pragma unroll
     for (int i = 0; i < kGemmMostStages; ++i) {
       memory.landed[i].init(1);
       if (i < Block<S>::kTileSlots)
-        memory.tile_full[i].init(1), memory.tile_empty[i].init(followers);
+        memory.tile_full[i].init(1), memory.tile_empty[i].init(8 + producers);
       if (i < 2)
         memory.turn[i].init(4), memory.scales_full[i].init(2), memory.scales_empty[i].init(8);
     }
@@ -57,15 +63,20 @@ __device__ __forceinline__ void set_up(const Block<S>& block, int warp) {
   block.s.cluster > 1 ? cute::cluster_sync() : __syncthreads();
 }
 
+// A block must outlast the other's arrivals at its barriers.
+template <class S>
+__device__ __forceinline__ void leave(const Block<S>& block) {
+  __syncwarp();
+  if (block.s.cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+}
+
 template <class S, bool WMajorK, bool XMajorK>
 __global__ void __launch_bounds__(S::kThreads, 1)
     grouped_gemm(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) uint8_t shared[];
-  // The shuffle keeps the address in a register. Working it out again takes a slow instruction.
-  void* memory = __cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared), 0));
-  const Block<S> block{params, *static_cast<typename Block<S>::Memory*>(memory)};
+  constexpr int kFillers = (S::kSource != GemmSource::kElements) + 4 * S::kFills;
+  const Block<S> block = block_of<S>(params);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  set_up(block, warp);
+  set_up(block, warp, kFillers, kFillers + 2 * (block.trims() || block.has_block_scales()));
 
   if (warp < 8) {
     cutlass::arch::warpgroup_reg_alloc<S::kFills ? 176 : S::kRowsFirst ? 216 : 232>();
@@ -87,9 +98,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     cutlass::arch::warpgroup_reg_dealloc<120>();
     Filler<S>{block}.run();
   }
-  // A block must outlast the other's arrivals at its barriers.
-  __syncwarp();
-  if (block.s.cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  leave(block);
 }
 
 template <class Element>
@@ -103,13 +112,26 @@ ByteMatrices matrices_of(const Operand& of, int rows, int k, int groups) {
           of.k_major};
 }
 
+template <class S>
+CUtensorMap result_map(const GroupedGemm& p) {
+  return box_map({p.out.data, 2 * int64_t{p.n}, p.out_rows(), 1, 2 * p.out_row_stride, 0},
+                 S::kRowsFirst ? 16 : kPieceTokens);
+}
+
+template <class S>
+Grid grid_of(const GroupedGemm& p, const GemmSchedule& s) {
+  return {.blocks = dim3(s.clusters, s.cluster),
+          .threads = S::kThreads,
+          .shared_bytes = int{sizeof(typename Block<S>::Memory)} + s.stages * s.stage_bytes,
+          .cluster = s.cluster,
+          .early = p.early};
+}
+
 template <class S, bool WMajorK, bool XMajorK>
 void launch_ordered(const GroupedGemm& p, const GemmSchedule& s, const Stream& stream) {
   using Element = typename S::Element;
   Params params{s, p};
-  if (s.stores_boxes)
-    params.out = box_map({p.out.data, 2 * int64_t{p.n}, p.out_rows(), 1, 2 * p.out_row_stride, 0},
-                         S::kRowsFirst ? 16 : kPieceTokens);
+  if (s.stores_boxes) params.out = result_map<S>(p);
   if (S::kSource != GemmSource::kElements && p.k > 0) {
     const ByteMatrices x = matrices_of<Element>(p.x, p.rows, p.k, p.groups);
     if (!XMajorK) params.x[0] = box_map(x, 64 / s.cluster);
@@ -119,13 +141,7 @@ void launch_ordered(const GroupedGemm& p, const GemmSchedule& s, const Stream& s
       params.w =
           box_map(matrices_of<Element>(p.w, p.n, p.k, p.groups), WMajorK ? S::kWeightRows : 64);
   }
-  launch<grouped_gemm<S, WMajorK, XMajorK>>(
-      stream,
-      {.blocks = dim3(s.clusters, s.cluster),
-       .threads = S::kThreads,
-       .shared_bytes = int{sizeof(typename Block<S>::Memory)} + s.stages * s.stage_bytes,
-       .cluster = s.cluster},
-      params);
+  launch<grouped_gemm<S, WMajorK, XMajorK>>(stream, grid_of<S>(p, s), params);
 }
 
 template <class S>

@@ -18,10 +18,10 @@ struct Loader : Block<S> {
   __device__ __forceinline__ void load_w(const Tile& tile, int k, Barrier& full,
                                          uint32_t to) const {
     const int matrix = p.w.group_stride ? tile.group : 0;
-    if (p.w.k_major) return load_box(params.w, full, place(to), k * kSize, tile.n, matrix);
+    if (p.w.k_major) return load_box(params.w, full, place(to), k * kSize, tile.n, matrix, this->w_hint());
 #pragma unroll
     for (int box = 0; box < S::kWeightRows / 64; ++box) {
-      load_box(params.w, full, place(to + box * kBoxBytes), (tile.n + 64 * box) * kSize, k, matrix);
+      load_box(params.w, full, place(to + box * kBoxBytes), (tile.n + 64 * box) * kSize, k, matrix, this->w_hint());
     }
   }
 
@@ -32,10 +32,7 @@ struct Loader : Block<S> {
     const int matrix = p.x.group_stride ? tile.group : 0;
     const int first = blockIdx.y * (p.x.k_major ? width / 2 : 32);
     const auto load = [&](const CUtensorMap& map, int byte, int line) {
-      if (s.cluster == 1) return load_box(map, full, place(to), byte, line, matrix);
-      constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, kHint, place(to + first * 128),
-                                             byte, line + first, matrix);
+      this->load_for_cluster(map, full, to + first * 128, byte, line + first, matrix);
     };
     if (p.x.k_major) return load(params.x[width / 16 - 1], k * kSize, tile.row);
 #pragma unroll 1

@@ -7,7 +7,7 @@
 
 namespace gmg::sm90::grouped {
 
-template <class S, bool WMajorK, bool XMajorK>
+template <class S, bool WMajorK, bool XMajorK, class Finisher = Epilogue<S>>
 struct Multiplier : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s, B::release, typename B::Position;
@@ -20,7 +20,7 @@ struct Multiplier : Block<S> {
   template <int N, class Registers>
   __device__ __forceinline__ void start(Registers& sum, bool adds) {
     const uint32_t stage = this->operand_address(at);
-    memory.full[at.stage].wait(at.phase);
+    this->wait_for(at);
     start_product<typename S::Element, N, WMajorK, XMajorK>(
         sum, stage + (S::kAlternates ? 0 : team * S::kWBytes / 32), stage + S::kWBytes / 16, adds);
   }
@@ -97,11 +97,12 @@ struct Multiplier : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    Epilogue<S> epilogue(*this, team);
+    Finisher epilogue(*this, team);
     this->for_each_tile([&](const Tile& tile, uint32_t i) __attribute__((always_inline)) {
       const int stages = B::stages_of(tile);
       if (S::kAlternates && i % 2 != team) return this->skip(at, stages);
       Sums sum = {};
+      pin_all(sum);
       epilogue.prepare(tile);
       if constexpr (S::kAlternates) memory.turn[team].wait((i / 2 + !team) % 2);
       if (stages == 0) {

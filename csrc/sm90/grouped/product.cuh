@@ -10,6 +10,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include "device/bits.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace gmg::sm90::grouped {
@@ -18,6 +19,8 @@ inline constexpr int kBoxBytes = 64 * 128;
 
 template <class Element, int N, bool WMajorK, bool XMajorK>
 struct Atom;
+template <class Element, int N>
+struct RegisterAtom;
 
 constexpr auto order(bool k) { return k ? detail::gmma::Major::K : detail::gmma::Major::MN; }
 
@@ -28,7 +31,11 @@ constexpr auto order(bool k) { return k ? detail::gmma::Major::K : detail::gmma:
   template <bool W, bool X> struct Atom<__half, N, W, X>                             \
       : detail::gmma::MMA_64x##N##x16_F32F16F16_SS<order(W), order(X)> {};           \
   template <> struct Atom<__nv_fp8_e4m3, N, true, true>                              \
-      : detail::gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
+      : detail::gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};                        \
+  template <> struct RegisterAtom<__nv_bfloat16, N>                                  \
+      : detail::gmma::MMA_64x##N##x16_F32BF16BF16_RS<order(true), order(true)> {};   \
+  template <> struct RegisterAtom<__half, N>                                         \
+      : detail::gmma::MMA_64x##N##x16_F32F16F16_RS<order(true), order(true)> {};
 GMG_ATOMS(16) GMG_ATOMS(32) GMG_ATOMS(48) GMG_ATOMS(64) GMG_ATOMS(80) GMG_ATOMS(96) GMG_ATOMS(112)
 GMG_ATOMS(128) GMG_ATOMS(144) GMG_ATOMS(160) GMG_ATOMS(176) GMG_ATOMS(192) GMG_ATOMS(208)
 GMG_ATOMS(224) GMG_ATOMS(240) GMG_ATOMS(256)
@@ -67,6 +74,17 @@ __device__ __forceinline__ void start_product(float (&sum)[Tiles][Registers], ui
     }
   }
   cute::warpgroup_commit_batch();
+}
+
+// One step of 16 of k, with w in registers. The caller fences and commits.
+template <class Element, int N, int Registers>
+__device__ __forceinline__ void start_from_registers(float (&sum)[Registers], const Words<4>& w,
+                                                     uint32_t x, bool adds) {
+  using Scale = detail::gmma::ScaleOut;
+  [&]<size_t... I>(std::index_sequence<I...>) {
+    RegisterAtom<Element, N>::fma(w[0], w[1], w[2], w[3], describe<true>(x), sum[I]...,
+                                  adds ? Scale::One : Scale::Zero);
+  }(std::make_index_sequence<N / 2>{});
 }
 
 // Calls `function.template operator()<N>()` for the least multiple of Step that holds `rows`.

@@ -5,6 +5,7 @@
 // take those numbers in turn, so at any time they share a few tiles of w and one band of x.
 #pragma once
 
+#include "device/launch.cuh"
 #include "sm90/grouped/block.cuh"
 
 namespace gmg::sm90::grouped {
@@ -50,14 +51,17 @@ struct Scheduler : Block<S> {
     last_end = __shfl_sync(~0u, end, 31);
     if (p.split == Split::kK)
       return index < p.groups ? Group{index, 0, 0, p.rows, 0, begin, end} : Group{};
-    if (index >= p.groups) return {index, begin, 0, 0, end - begin};
+    if (index >= p.groups) return {index, begin, 0, 0, p.leaves_rest ? 0 : end - begin};
     // Where x's rows are contiguous, TMA must start at a multiple of eight.
     const int head = p.x.k_major || end == begin ? 0 : begin % 8;
     return {index, begin - head, head, end - begin + head, 0, 0, p.k};
   }
 
+  // The blocks of a cluster that split a tile's rows.
+  __device__ uint32_t sharers() const { return S::kGathers && s.shares_w ? s.cluster : 1; }
+
   __device__ uint32_t tiles_across(uint32_t rows) const {
-    return ceil_div(rows, uint32_t(s.tokens));
+    return ceil_div(rows, s.tokens * sharers());
   }
 
   __device__ __forceinline__ Tile tile_of(const Group& group, uint32_t number) const {
@@ -70,16 +74,16 @@ struct Scheduler : Block<S> {
     number -= first * s.n_blocks;
     // Turning the order with each n spreads the wider tiles over all clusters.
     const uint32_t n_block = number / band, place = first + (number + n_block) % band;
-    const uint32_t steps = ceil_div(rows, uint32_t{S::kStep}), least = steps / across,
+    const uint32_t step = S::kStep * sharers(), steps = ceil_div(rows, step), least = steps / across,
                    wider = steps - least * across;
-    const uint32_t start = (place * least + min(place, wider)) * S::kStep;
+    const uint32_t start = (place * least + min(place, wider)) * step;
     const int row = group.row + (zeros ? group.rows : 0) + start;
     return {zeros ? -1 : group.index,
-            int(n_block * s.cluster + blockIdx.y) * S::kWeightRows,
+            int(sharers() > 1 ? n_block : n_block * s.cluster + blockIdx.y) * S::kWeightRows,
             row,
             p.split == Split::kRows ? row : group.index * p.rows + row,
             place == 0 ? group.head : 0,
-            int(min((least + (place < wider)) * S::kStep, rows - start)),
+            int(min((least + (place < wider)) * step, rows - start)),
             zeros ? 0 : group.k_begin,
             zeros ? 0 : group.k_end};
   }
@@ -89,6 +93,20 @@ struct Scheduler : Block<S> {
     const int rows = round_up(ceil_div(uint32_t(tile.rows), parts), 64u), start = part * rows;
     tile.row += start, tile.out_row += start, tile.rows = min(rows, tile.rows - start);
     if (part > 0) tile.head = 0;
+    return tile;
+  }
+
+  // This block's half of the rows. Without any it must still take its part in the loads.
+  __device__ __forceinline__ Tile share_of(Tile tile) const {
+    if (sharers() == 1) return tile;
+    const int half = round_up(ceil_div(tile.rows, 2), S::kStep);
+    if (blockIdx.y == 0) {
+      tile.rows = min(tile.rows, half);
+    } else if (tile.rows > half) {
+      tile.row += half, tile.out_row += half, tile.rows -= half;
+    } else {
+      tile.head = tile.rows = 1;
+    }
     return tile;
   }
 
@@ -102,7 +120,10 @@ struct Scheduler : Block<S> {
   __device__ __forceinline__ void run() const {
     uint32_t published = 0, number = blockIdx.x;  // among the tiles of the current 32 groups
     const int groups = p.groups + (p.split == Split::kRows);
-    int last_end = 0;
+    // The other warps do nothing without a tile, so this wait serves them too.
+    wait_for_previous_kernel();
+    allow_next_kernel();
+    int last_end = p.first_row ? *p.first_row : 0;
     int64_t next = size_of(lane_id());
 #pragma unroll 1
     for (int first = 0; first < groups; first += 32) {
@@ -122,7 +143,7 @@ struct Scheduler : Block<S> {
         if (taken >= all) break;
         Tile tile{};
         if (index < own) tile = part_of(tile_of(group, index), blockIdx.x % parts, parts);
-        if (tile.rows > 0) publish(tile, published);
+        if (tile.rows > 0) publish(share_of(tile), published);
         published += __any_sync(~0u, tile.rows > 0);
       }
       number -= all;

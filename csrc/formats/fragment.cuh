@@ -1,0 +1,98 @@
+// Quantised weights as wgmma's A, decoded exactly in registers from the checkpoint's own layout.
+//
+// Of each run of 32 values in a row, lane c takes the c-th eight and decodes them to four pairs
+// (j, j + 4). Putting those in the order of k would take half as many instructions again. So x is
+// "paired" instead: its j-th chunk of 16 bytes holds pair j of each of the four lanes.
+//
+// A stage has 128 of k. Each row of weights has 16 bytes for its scales, copied in whole words, so
+// its first scale may lie up to three bytes in.
+#pragma once
+
+#include "formats/fp8.cuh"
+
+namespace gmg {
+
+inline constexpr int kFragmentK = 128, kFragmentScaleBytes = 16;
+
+// The bytes of scales that a row has for each stage.
+template <WeightFormat Format>
+inline constexpr int kStageScales = Format == WeightFormat::kNvfp4 ? 8 : 4;
+
+// Chunk j of a paired run, where word(c, i) is word i of chunk c in the order of k.
+template <class Word>
+__device__ __forceinline__ Words<4> paired_chunk(int j, Word word) {
+  Words<4> chunk;
+#pragma unroll
+  for (int c = 0; c < 4; ++c)
+    chunk[c] = __byte_perm(word(c, j / 2), word(c, j / 2 + 2), j % 2 ? 0x7632 : 0x5410);
+  return chunk;
+}
+
+// PTX's own, in which the top bit of a selector's nibble spreads that byte's sign.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
+  return result;
+}
+
+// What decoded values must be multiplied by.
+template <class T, WeightFormat Format>
+inline constexpr float kFragmentGain = Format == WeightFormat::kNvfp4 ? (kIsHalf<T> ? e2m1::kHalfGain : e2m1::kBfloatGain)
+                                       : Format == WeightFormat::kFp8 && kIsHalf<T> ? 0x1p8f : 1.f;
+
+// One lane's scales for two runs of a row of FP4, ready to multiply by.
+template <class T, WeightFormat Format>
+struct Fp4Scales {
+  static constexpr bool kNvfp4 = Format == WeightFormat::kNvfp4;
+  static_assert(kNvfp4 || !kIsHalf<T>, "FP16 lacks the range of E8M0");
+  using Two = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
+  Two two;
+
+  // Picks them, for a row whose scales start `offset` bytes into a word. A valid E4M3 scale
+  // has no sign, which gives the zeros between them.
+  __device__ static uint32_t selector(uint32_t offset) {
+    const uint32_t first = offset + (kNvfp4 ? lane_id() % 4 / 2 : 0);
+    return !kNvfp4 ? first * 0x1111 + 0x1100 : kIsHalf<T> ? first * 0x11 + 0x20 : first * 0x1111 + 0xA280;
+  }
+
+  // Those of the stage's first or second 64 values.
+  __device__ __forceinline__ void read(uint32_t address, int half, uint32_t selector, bool aligned) {
+    if (kNvfp4) address += 4 * half;
+    const uint32_t low = load_shared<uint32_t>(address), high = aligned ? 0 : load_shared<uint32_t>(address + 4);
+    if constexpr (!kNvfp4) {
+      two = bit_cast<Two>(permute_bytes(low, high, selector + 0x2222 * half) << 7 & 0x7F807F80);
+    } else if constexpr (kIsHalf<T>) {
+      two = e2m1::scales_to_half(permute_bytes(low, high, selector));
+    } else {
+      two = e2m1::spaced_scales_to_bfloat(permute_bytes(low, high, selector));
+    }
+  }
+
+  // The lane's eight values of the stage's `run`-th 32.
+  __device__ __forceinline__ e2m1::Pairs decode(uint32_t codes, int run) const {
+    const auto scale = run % 2 ? two.y : two.x;
+    if constexpr (kNvfp4) {
+      return e2m1::decode(codes, scale);
+    } else {
+      e2m1::Pairs values = e2m1::decode_unscaled<T>(codes);
+#pragma unroll
+      for (uint32_t& pair : values.pair) pair = times_bfloat(pair, scale);
+      return values;
+    }
+  }
+};
+
+// A byte with its sign spread, shifted, is its value * 2^-8 in FP16 and * 2^-120 in BF16.
+template <class T>
+__device__ __forceinline__ e2m1::Pairs decode_fp8(uint2 bytes) {
+  e2m1::Pairs values;
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const uint32_t two = permute_bytes(bytes.x, bytes.y, 0xC480 + 0x1111 * j);
+    values.pair[j] = kIsHalf<T> ? two << 7 & 0xBF80BF80
+                                : times_bfloat(two << 4 & 0x87F087F0, bfloat_power_of_two(120));
+  }
+  return values;
+}
+
+}  // namespace gmg

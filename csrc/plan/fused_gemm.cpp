@@ -1,0 +1,81 @@
+#include "plan/fused_gemm.h"
+
+#include "core/registry.h"
+#include "plan/expert_gemm.h"
+#include "plan/grouped_gemm.h"
+#include "plan/lab.h"
+
+namespace gmg {
+namespace {
+
+bool has_aligned_lines(const Operand& of) {
+  return (reinterpret_cast<uintptr_t>(of.data) | of.group_stride | of.line_stride()) % 16 == 0 &&
+         of.line_stride() > 0 && of.line_stride() <= UINT32_MAX;
+}
+
+bool can_run(const FusedKernel& kernel, const GroupedGemm& p) {
+  const bool decodes = p.packed.format != WeightFormat::kDense;
+  const int k_unit = kernel.splits_k ? 1 : decodes ? 32 : 16 / size_of(p.dtype);
+  return kernel.dtype == p.dtype && kernel.format == p.packed.format &&
+         kernel.splits_k == (p.split == Split::kK) && p.groups > 0 && p.rows > 0 && p.n > 0 &&
+         p.k > 0 && p.n % 8 == 0 && p.k % k_unit == 0 && has_aligned_lines(p.x) &&
+         has_aligned_lines(p.w) && (!kernel.splits_k || p.rows % 8 == 0);
+}
+
+GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const Fusion& fusion,
+                         const Gpu& gpu) {
+  GemmSchedule s{};
+  const int n_tiles = ceil_div(p.n, kernel.weight_rows);
+  s.lab = lab("V", 0);
+  s.shares_w = !fusion.gathers_w;
+  if (kernel.splits_k) {
+    s.tokens = std::min(kernel.tokens, round_up(p.rows, 64));
+    s.cluster = (s.shares_w ? p.rows > s.tokens : n_tiles % 2 == 0 || n_tiles > 8) ? 2 : 1;
+  } else {
+    const RowLoad load{p.rows, p.groups, p.rows};
+    const double mean_rows = p.rows / load.busy_experts;
+    // Narrow tiles leave room for more stages.
+    s.tokens = std::min(kernel.tokens, round_up(load.likely_most * 5 / 4, kernel.step));
+    s.tokens = std::min(kernel.tokens, lab("TOK", s.tokens));
+    // Two blocks that share the weights move in step, so their tiles are cut more coarsely.
+    const bool decodes = p.packed.format != WeightFormat::kDense;
+    s.cluster = !decodes && mean_rows >= 10 * kernel.step ? 2 : 1;
+    if (!decodes) s.cluster = lab("CL", s.cluster);
+    s.streams_w = lab("U", load.likely_most <= s.tokens * s.cluster);
+    if (const int values = values_per_scale(p.packed.format))
+      s.loads_scales = lab("W", 1) && (reinterpret_cast<uintptr_t>(p.packed.scale) | p.k / values) % 16 == 0;
+  }
+  s.n_blocks = s.shares_w ? n_tiles : ceil_div(n_tiles, s.cluster);
+  s.clusters = gpu.sms / s.cluster;
+  s.stage_bytes = kernel.stage_bytes + s.tokens * kernel.token_bytes;
+  s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
+  return s;
+}
+
+}  // namespace
+
+GroupedGemm gemm_over(const SortedRows& sorted, int rows, const Weights& w, DType dtype) {
+  const int64_t size = size_of(dtype);
+  GroupedGemm p{};
+  p.groups = w.experts, p.rows = rows, p.dtype = dtype;
+  p.split = Split::kRows, p.sizes = {sorted.ends, DType::kInt32}, p.cumulative = true;
+  p.leaves_rest = p.early = true;
+  set_weights(p, w);
+  p.x = {nullptr, 0, w.k * size, size, true};
+  p.out_n_stride = 1;
+  return p;
+}
+
+const FusedKernel* find_fused_kernel(const GroupedGemm& p) {
+  const auto& family = kernels<FusedKernel>();
+  const auto found = std::ranges::find_if(family, [&](const auto& k) { return can_run(k, p); });
+  return found == family.end() ? nullptr : &*found;
+}
+
+void run_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const Stream& stream) {
+  const FusedKernel* kernel = find_fused_kernel(p);
+  if (!kernel) throw std::logic_error("this build has no kernel for the problem");
+  kernel->launch(p, fusion, schedule_of(*kernel, p, fusion, stream.gpu), stream);
+}
+
+}  // namespace gmg

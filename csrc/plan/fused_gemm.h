@@ -1,0 +1,17 @@
+// Kernel choice and scheduling for the GEMMs that gather.
+#pragma once
+
+#include "core/fused_gemm.h"
+#include "core/rows.h"
+
+namespace gmg {
+
+// `rows` sorted rows at most, times the weights. The caller fills in x's address and the result.
+GroupedGemm gemm_over(const SortedRows& sorted, int rows, const Weights& weights, DType dtype);
+
+// Null where none can run the problem.
+const FusedKernel* find_fused_kernel(const GroupedGemm& problem);
+
+void run_fused_gemm(const GroupedGemm& problem, const Fusion& fusion, const Stream& stream);
+
+}  // namespace gmg

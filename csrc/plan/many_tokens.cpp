@@ -1,0 +1,171 @@
+#include "plan/many_tokens.h"
+
+#include "core/quantize.h"
+#include "core/registry.h"
+#include "core/token_layer.h"
+#include "plan/expert_gemm.h"
+#include "plan/fused_gemm.h"
+#include "plan/grouped_gemm.h"
+#include "plan/lab.h"
+#include "plan/routing.h"
+
+namespace gmg {
+namespace {
+
+// With fewer rows an expert, reading the weights sets the pace, whatever the tensor cores multiply.
+constexpr int kRowsForFp8 = 64;
+
+// The values of a row that share a scale, where it is quantised for these weights.
+int block_of(const Weights& w) { return w.scale ? kFp8Block : w.k; }
+
+bool has_kernel(const ExpertGemm& gemm, DType dtype) {
+  return find_fused_kernel(gemm_over({}, 1, gemm.weights, dtype));
+}
+
+// Each 128 weight rows of a tile must lie in one block of scales.
+bool suits_fp8(const ExpertGemm& gemm) {
+  const Weights& w = gemm.weights;
+  const int part = w.n >> gemm.activation.halves();
+  const bool whole_blocks = w.scale_rows == part || (part | w.scale_rows) % kFp8Block == 0;
+  return w.format == WeightFormat::kFp8 && !gemm.activation.interleaved &&
+         (!w.scale || whole_blocks) && has_kernel(gemm, DType::kE4M3);
+}
+
+bool multiplies_in_fp8(const LayerProblem& p) {
+  const int64_t slots = int64_t{p.batch} * p.up.slots.rule.top_k;
+  const int experts = std::max(p.up.slots.map_size, p.up.weights.experts);
+  return p.quantizes.value_or(slots >= int64_t{kRowsForFp8} * experts) && suits_fp8(p.up) &&
+         suits_fp8(p.down);
+}
+
+struct Scratch {
+  float *logits, *weights;
+  int* ids;
+  SortedRows rows;
+  uint8_t *x, *h_fp8;  // x is quantised, or paired for weights that are decoded
+  float *x_scales, *h_scales;
+  uint8_t *h, *y;
+  int64_t bytes;
+
+  // `ops.moe_workspace_bytes` bounds what this takes.
+  Scratch(const LayerProblem& p, int64_t tokens, bool fp8) {
+    const Weights &first = p.up.weights, &second = p.down.weights;
+    const int64_t slots = tokens * p.up.slots.rule.top_k, routed = p.router.experts > 0;
+    Arena arena(p.workspace);
+    logits = arena.take<float>(tokens * p.router.experts);
+    weights = arena.take<float>(routed * slots), ids = arena.take<int>(routed * slots);
+    rows = take_sorted_rows(arena, slots, first.experts);
+    x = arena.take<uint8_t>(tokens * first.k * (fp8 ? 1 : 2 * first.is_quantized()));
+    x_scales = arena.take<float>(fp8 * tokens * ceil_div(first.k, kFp8Block));
+    h_fp8 = arena.take<uint8_t>(fp8 * slots * second.k);
+    h_scales = arena.take<float>(fp8 * slots * ceil_div(second.k, kFp8Block));
+    h = arena.take<uint8_t>(fp8 && second.scale ? 0 : 2 * slots * second.k);
+    y = arena.take<uint8_t>(2 * slots * second.n);
+    bytes = arena.used();
+  }
+};
+
+void sort_slots(const LayerProblem& p, const Scratch& scratch, const Stream& stream) {
+  SlotSource slots = p.up.slots;
+  const bool routes = p.router.experts > 0;
+  if (routes) {
+    RouterProblem router = p.router;
+    router.out = {scratch.logits, DType::kFloat32};
+    run_router(router, stream);
+    launch_select({slots.rule, router.out, slots.tokens, scratch.weights, scratch.ids}, true,
+                  stream);
+    slots.ids = {scratch.ids, DType::kInt32}, slots.weights = {scratch.weights, DType::kFloat32};
+  }
+  launch_sort(slots, scratch.rows, routes, stream);
+}
+
+void multiply_in_fp8(const LayerProblem& p, const Scratch& scratch, GroupedGemm up, Fusion fusion,
+                     GroupedGemm down, const Stream& stream) {
+  const Weights &first = p.up.weights, &second = p.down.weights;
+  const int x_blocks = ceil_div(first.k, block_of(first)),
+            h_blocks = ceil_div(second.k, block_of(second));
+  quantize_fp8({p.up.x, p.up.dtype, scratch.x, scratch.x_scales, p.up.slots.tokens, first.k,
+                block_of(first), x_blocks, true},
+               stream);
+  up.x.data = scratch.x, up.x_blocks = {scratch.x_scales, 0, x_blocks, first.scale != nullptr};
+  fusion.weights = first;
+  down.x.data = scratch.h_fp8;
+  if (second.scale) {
+    up.out = {scratch.h_fp8, DType::kE4M3}, fusion.out_scales = scratch.h_scales;
+    down.x_blocks = {scratch.h_scales, 0, h_blocks, 1};
+  } else {
+    down.x_scale.data = scratch.h_scales;
+  }
+  run_fused_gemm(up, fusion, stream);
+  if (!second.scale) {
+    quantize_fp8({scratch.h, p.up.dtype, scratch.h_fp8, scratch.h_scales, up.rows, second.k,
+                  second.k, 1, false},
+                 stream);
+  }
+  run_grouped_gemm(down, stream);
+}
+
+void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedGemm up,
+                         Fusion fusion, GroupedGemm down, const Stream& stream) {
+  const Weights &first = p.up.weights, &second = p.down.weights;
+  const int tokens = p.up.slots.tokens;
+  up.x.data = p.up.x, down.x.data = scratch.h;
+  if (first.is_quantized()) {
+    launch_pairing(p.up.x, scratch.x, int64_t{tokens} * first.k / 32, stream);
+    up.x.data = scratch.x;
+  }
+  if (p.rounds(first))
+    round_through_fp8({scratch.x, scratch.x, up.dtype, tokens, first.k, block_of(first)}, stream);
+  fusion.pairs_out = second.is_quantized();
+  run_fused_gemm(up, fusion, stream);
+  if (p.rounds(second)) {
+    round_through_fp8({scratch.h, scratch.h, up.dtype, up.rows, second.k, block_of(second)},
+                      stream);
+  }
+  second.is_quantized() || lab("FD", 0) ? run_fused_gemm(down, {.dtype = down.dtype}, stream)
+                       : run_grouped_gemm(down, stream);
+}
+
+}  // namespace
+
+SortedRows take_sorted_rows(Arena& arena, int64_t slots, int experts) {
+  return {arena.take<int>(experts), arena.take<int>(experts),
+          arena.take<int>(slots),   arena.take<float>(slots),
+          arena.take<int>(slots),   arena.take<int>(ceil_div(slots, kSortSection) * experts)};
+}
+
+bool prefers_many_tokens(const LayerProblem& p) {
+  if (forced_kernel == "few_tokens" || is_forced<ExpertKernel>() || is_forced<TokenKernel>())
+    return false;
+  if (p.batch <= 64 && forced_kernel != "many_tokens") return false;
+  return p.down.weights.k % 8 == 0 &&
+         (multiplies_in_fp8(p) || (has_kernel(p.up, p.up.dtype) && has_kernel(p.down, p.up.dtype)));
+}
+
+int64_t many_tokens_bytes(const LayerProblem& p, int tokens) {
+  return Scratch(p, tokens, multiplies_in_fp8(p)).bytes;
+}
+
+void run_many_tokens(const LayerProblem& p, const Stream& stream) {
+  const int tokens = p.up.slots.tokens, top_k = p.up.slots.rule.top_k, hidden = p.down.weights.n;
+  const bool fp8 = multiplies_in_fp8(p), on_input = p.up.weight_on_input;
+  const Scratch scratch(p, tokens, fp8);
+  sort_slots(p, scratch, stream);
+
+  const DType dtype = p.up.dtype, operands = fp8 ? DType::kE4M3 : dtype;
+  GroupedGemm up = gemm_over(scratch.rows, tokens * top_k, p.up.weights, operands),
+              down = gemm_over(scratch.rows, tokens * top_k, p.down.weights, operands);
+  up.bias = p.up.bias, up.out = {scratch.h, dtype}, up.out_row_stride = down.k;
+  down.bias = p.down.bias, down.out = {scratch.y, dtype}, down.out_row_stride = hidden;
+  const Fusion fusion{.token = scratch.rows.token,
+                      .weight = on_input ? scratch.rows.weight : nullptr,
+                      .activation = p.up.activation,
+                      .preactivation = p.preactivation,
+                      .dtype = dtype};
+  (fp8 ? multiply_in_fp8 : multiply_in_16_bits)(p, scratch, up, fusion, down, stream);
+  launch_combine({scratch.y, hidden, scratch.rows.row, on_input ? nullptr : scratch.rows.weight,
+                  tokens, top_k, hidden, p.out, lab("X", 1) && (reinterpret_cast<uintptr_t>(scratch.y) | 2 * hidden) % 128 == 0},
+                 stream);
+}
+
+}  // namespace gmg

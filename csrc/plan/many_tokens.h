@@ -1,0 +1,19 @@
+// The layer's chain of kernels for many rows an expert: the router, selection, a stable sort of the
+// slots, gate and up with the activation, down, and the sum of each token's slots.
+#pragma once
+
+#include "core/layer.h"
+#include "core/rows.h"
+#include "plan/arena.h"
+
+namespace gmg {
+
+// Whether this chain can run the problem, and is the faster.
+bool prefers_many_tokens(const LayerProblem& problem);
+
+int64_t many_tokens_bytes(const LayerProblem& problem, int tokens);
+void run_many_tokens(const LayerProblem& problem, const Stream& stream);
+
+SortedRows take_sorted_rows(Arena& arena, int64_t slots, int experts);
+
+}  // namespace gmg

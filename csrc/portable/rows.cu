@@ -1,0 +1,143 @@
+// Kernels that copy or add up whole rows, at the speed of memory.
+
+#include "core/rows.h"
+#include "device/array.cuh"
+#include "device/launch.cuh"
+#include "device/run.cuh"
+#include "formats/fragment.cuh"
+
+namespace gmg {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+
+// A warp for each row.
+__global__ void __launch_bounds__(kThreads) gather_rows(const RowGather p) {
+  using Values = Run<__half>;
+  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  if (row >= *p.end) return;
+  const __half* from = static_cast<const __half*>(p.x) + int64_t{p.token[row]} * p.k;
+  __half* to = static_cast<__half*>(p.out) + row * p.out_stride;
+  for (int first = threadIdx.x % 32 * kRun; first < p.k; first += 4 * 32 * kRun) {
+    Values values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (const int at = first + i * 32 * kRun; at < p.k) values[i] = Values::read(from + at, p.k - at);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (const int at = first + i * 32 * kRun; at < p.k) values[i].write(to + at, p.k - at);
+    }
+  }
+}
+
+// A thread for each run of 32 values.
+__global__ void __launch_bounds__(kThreads) pair_values(const Words<4>* x, Words<4>* out, int64_t runs) {
+  const int64_t run = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  allow_next_kernel();
+  if (run < runs) {
+    Words<4> chunks[4];
+#pragma unroll
+    for (int c = 0; c < 4; ++c) chunks[c] = x[4 * run + c];
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      out[4 * run + j] = paired_chunk(j, [&](int c, int word) { return chunks[c][word]; });
+  }
+  if (blockIdx.x == 0) wait_for_previous_kernel();
+}
+
+// A warp for each 256 columns of a token.
+template <class T>
+__global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int parts) {
+  const int lane = threadIdx.x % 32, token = blockIdx.x / parts;
+  const int column = ((blockIdx.x - token * parts) * blockDim.x + threadIdx.x) * kRun;
+  wait_for_previous_kernel();
+  const int own = lane < p.top_k ? p.row[token * p.top_k + lane] : -1;
+  const float weight = own < 0 ? 0.f : p.weight ? p.weight[own] : 1.f;
+  float total[kRun] = {};
+#pragma unroll 1
+  for (int first = 0; first < p.top_k; first += 8) {
+    Words<4> terms[8] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int row = __shfl_sync(~0u, own, first + i);
+      if (row >= 0 && column < p.n) {
+        terms[i] = bit_cast<Words<4>>(__ldcs(
+            reinterpret_cast<const uint4*>(static_cast<const T*>(p.y) + row * p.y_stride + column)));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float factor = __shfl_sync(~0u, weight, first + i);
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) total[j] += factor * bit_cast<Run<T>>(terms[i])[j];
+    }
+  }
+  if (p.discards) {
+    // The shuffle follows all of the warp's loads, since it needs what they brought.
+    const int line = __shfl_sync(~0u, column + (total[0] == 1.f) * (p.n < 0), 0) + lane % 4 * 64;
+    for (int first = 0; first < p.top_k; first += 8) {
+      const int row = __shfl_sync(~0u, own, first + lane / 4);
+      if (row >= 0 && line < p.n)
+        asm volatile("discard.global.L2 [%0], 128;" ::"l"(static_cast<const T*>(p.y) + row * p.y_stride + line) : "memory");
+    }
+  }
+  Run<T>::rounded(total).write(static_cast<T*>(p.out.data) + int64_t{token} * p.n + column, p.n - column);
+}
+
+// A block for each 64 columns of a group. Eight lanes share a row.
+constexpr int kSumThreads = 512, kSumColumns = 8 * kRun, kSumRows = kSumThreads / 8;
+
+template <class T>
+__global__ void __launch_bounds__(kSumThreads) sum_rows(const RowSums p) {
+  __shared__ float partial[kSumRows][kSumColumns];
+  const int group = blockIdx.y, first = blockIdx.x * kSumColumns, own = threadIdx.x % 8 * kRun;
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  const int begin = p.ends && group > 0 ? p.ends[group - 1] : 0, end = p.ends ? p.ends[group] : p.rows;
+  float total[kRun] = {};
+#pragma unroll 2
+  for (int64_t row = int64_t{begin} + threadIdx.x / 8; row < end; row += kSumRows) {
+    const T* from = static_cast<const T*>(p.x.data) + (p.token ? p.token[row] : row) * p.x_stride;
+    const auto values = Run<T>::read(from + first + own, p.n - first - own);
+    const float weight = p.weight ? p.weight[row] : 1.f;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) total[i] += weight * values[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) partial[threadIdx.x / 8][own + i] = total[i];
+  __syncthreads();
+  if (threadIdx.x >= min(kSumColumns, p.n - first)) return;
+  float sum = 0.f;
+  for (const auto& row : partial) sum += row[threadIdx.x];
+  write_float(p.out, int64_t{group} * p.n + first + threadIdx.x, sum);
+}
+
+}  // namespace
+
+void launch_gather(const RowGather& p, const Stream& stream) {
+  if (p.rows == 0 || p.k == 0) return;
+  launch<gather_rows>(stream, {.blocks = ceil_div(unsigned(p.rows), kWarps), .threads = kThreads, .early = true}, p);
+}
+
+void launch_pairing(const void* x, void* out, int64_t runs, const Stream& stream) {
+  launch<pair_values>(stream, {.blocks = ceil_div(runs, kThreads), .threads = kThreads, .early = true},
+                      static_cast<const Words<4>*>(x), static_cast<Words<4>*>(out), runs);
+}
+
+void launch_combine(const RowCombine& p, const Stream& stream) {
+  if (p.tokens == 0 || p.n == 0) return;
+  const int warps = ceil_div(p.n, 32 * kRun), parts = ceil_div(warps, kWarps);
+  const Grid grid{.blocks = p.tokens * parts, .threads = 32 * ceil_div(warps, parts), .early = true};
+  with_16_bit_type(p.out.dtype, [&]<class T>() { launch<combine_rows<T>>(stream, grid, p, parts); });
+}
+
+void launch_sums(const RowSums& p, const Stream& stream) {
+  if (p.groups == 0 || p.n == 0) return;
+  const Grid grid{.blocks = dim3(ceil_div(p.n, kSumColumns), p.groups), .threads = kSumThreads, .early = true};
+  with_float_type(p.x.dtype, [&]<class T>() { launch<sum_rows<T>>(stream, grid, p); });
+}
+
+}  // namespace gmg

@@ -1,0 +1,74 @@
+// What the roles in a block of a gathering GEMM share, beyond what the grouped GEMM's do.
+#pragma once
+
+#include "core/fused_gemm.h"
+#include "formats/fragment.cuh"
+#include "sm90/grouped/block.cuh"
+#include "sm90/grouped/product.cuh"
+
+namespace gmg::sm90::fused {
+
+using grouped::Block, grouped::kBoxBytes, grouped::Tile;
+
+struct Params : grouped::Params {
+  Fusion fusion;
+};
+
+template <class S>
+__device__ __forceinline__ const Fusion& fusion_of(const Block<S>& block) {
+  return static_cast<const Params&>(block.params).fusion;
+}
+
+inline constexpr int kGatherers = 64;  // threads
+
+// threadIdx.x, afresh. What follows from it would otherwise be worked out once, and held in registers
+// that the sums need.
+__device__ __forceinline__ uint32_t thread_number() {
+  uint32_t number;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  return number;
+}
+
+// base + index * stride, in one instruction. The compiler would hold each product in two registers.
+__device__ __forceinline__ const uint8_t* indexed(const void* base, uint32_t index, uint32_t stride) {
+  const uint8_t* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
+}
+
+// A tile has 256 rows of weights, in four boxes. A stage holds those, their scales or x's, and then
+// one or two blocks of x with lines of 128 bytes.
+template <class E, int Tokens, WeightFormat Format, GemmTeams Teams = GemmTeams::kSharing>
+struct RowShape : grouped::Shape<E, 2, Tokens, Teams, false, GemmSource::kTma, Format> {
+  static constexpr bool kGathers = true, kSplitsK = false, kDecodes = Format != WeightFormat::kDense;
+  static constexpr bool kScaled = kDecodes;
+  static constexpr int kStageK = kDecodes ? kFragmentK : kGemmStageK / sizeof(E),
+                       kLineBytes = kDecodes ? kFragmentK * bits_of(Format) / 8 : 128,
+                       kXBlocks = kDecodes ? 2 : 1;
+  static constexpr int kScalesAt = 256 * kLineBytes,
+                       kWBytes = kScalesAt + (kDecodes ? 256 * kFragmentScaleBytes : sizeof(E) == 1 ? 1024 : 0);
+};
+
+template <class E>
+struct GradientShape : grouped::Shape<E, 2, 192, GemmTeams::kAlternating, false> {
+  static constexpr bool kGathers = true, kSplitsK = true;
+  static constexpr int kXBlocks = 1, kKAlignment = 1;
+};
+
+// The first weight row of a box. Where gate and up lie in halves, a tile has 128 rows of each, and a
+// thread gets the same rows of both.
+template <class S>
+__device__ __forceinline__ int first_row(const Block<S>& block, const Tile& tile, int box) {
+  if (!fusion_of(block).activation.halves()) return tile.n + 64 * box;
+  const int half = S::kRowsFirst ? box / 2 : box % 2, part = S::kRowsFirst ? box % 2 : box / 2;
+  return tile.n / 2 + 64 * part + half * (block.p.n / 2);
+}
+
+// Where the rows of that box's half end.
+template <class S>
+__device__ __forceinline__ int last_row(const Block<S>& block, int box) {
+  const bool gate = fusion_of(block).activation.halves() && (S::kRowsFirst ? box / 2 : box % 2) == 0;
+  return block.p.n >> gate;
+}
+
+}  // namespace gmg::sm90::fused

@@ -1,0 +1,92 @@
+// The gathering GEMMs on Hopper; core/fused_gemm.h says what they compute.
+//
+// They have the grouped GEMM's scheduler and ring. Gathered lines cannot be multicast, so the two
+// blocks of a cluster share the other operand, and a tile is wide in that one. The warps are:
+//
+//   8 multipliers   in two warpgroups, which also run the epilogue
+//   1 loader        loads one operand by TMA
+//   1 scheduler     reads the groups' ends and lists the block's tiles
+//   2 gatherers     copy the other operand, and any block scales
+#pragma once
+
+#include "sm90/fused/decoder.cuh"
+#include "sm90/fused/fp8_multiplier.cuh"
+#include "sm90/fused/gradient_loader.cuh"
+#include "sm90/fused/row_loader.cuh"
+#include "sm90/grouped/kernel.cuh"
+
+namespace gmg::sm90::fused {
+
+template <class S, bool WMajorK>
+__device__ __forceinline__ void multiply(const Block<S>& block, int team) {
+  if constexpr (S::kSplitsK) {
+    grouped::Multiplier<S, false, false, Epilogue<S>>{block, team}.run();
+  } else if constexpr (S::kFp8) {
+    Fp8Multiplier<S>{block, team}.run();
+  } else if constexpr (S::kDecodes) {
+    Decoder<S>{block, team}.run();
+  } else {
+    grouped::Multiplier<S, WMajorK, true, Epilogue<S>>{block, team}.run();
+  }
+}
+
+template <class S, bool WMajorK>
+__global__ void __launch_bounds__(S::kThreads, 1) fused_gemm(const __grid_constant__ Params params) {
+  using Loader = std::conditional_t<S::kSplitsK, GradientLoader<S>, RowLoader<S>>;
+  const Block<S> block = grouped::block_of<S>(params);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  grouped::set_up(block, warp, 1 + kGatherers, 1 + kGatherers / 32);
+
+  if (warp < 8) {
+    cutlass::arch::warpgroup_reg_alloc<S::kFp8 ? 224 : 232>();
+    multiply<S, WMajorK>(block, warp / 4);
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<S::kFp8 ? 56 : 40>();
+    if (warp == 8) {
+      Loader{block}.load_stages();
+    } else if (warp == 9) {
+      grouped::Scheduler<S>{block}.run();
+    } else {
+      Loader{block}.gather_stages();
+    }
+  }
+  grouped::leave(block);
+}
+
+template <class S>
+void launch_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const GemmSchedule& s, const Stream& stream) {
+  using Element = typename S::Element;
+  Params params{{s, p}, fusion};
+  const Grid grid = grouped::grid_of<S>(p, s);
+  if constexpr (S::kSplitsK) {
+    params.w = box_map(grouped::matrices_of<Element>(s.shares_w ? p.w : p.x, s.shares_w ? p.n : p.rows, p.k, 1), 64 / s.cluster);
+    launch<fused_gemm<S, false>>(stream, grid, params);
+  } else {
+    ByteMatrices w = grouped::matrices_of<Element>(p.w, p.n, p.k, p.groups);
+    if (S::kDecodes) w.row_bytes = int64_t{p.k} * bits_of(S::kFormat) / 8;
+    params.w = box_map(w, 64, S::kLineBytes, true);
+    if (s.loads_scales) {
+      const int64_t row = p.k / std::max(values_per_scale(S::kFormat), 1);
+      params.x[0] = box_map({p.packed.scale, row, p.n, p.groups, row, p.n * row}, 64, kFragmentScaleBytes);
+    }
+    if constexpr (!S::kDecodes && !S::kFp8) {
+      if (!p.w.k_major) return launch<fused_gemm<S, false>>(stream, grid, params);
+    }
+    launch<fused_gemm<S, true>>(stream, grid, params);
+  }
+}
+
+template <class S>
+FusedKernel kernel_of() {
+  const DType dtype = S::kFp8 ? DType::kE4M3 : kDTypeOf<typename S::Element>;
+  const char* kind = S::kSplitsK ? "gradient" : S::kFormat == WeightFormat::kDense ? "dense" : source_name(GemmSource::kDecoded, S::kFormat);
+  return {concat("fused_", kind, "_", dtype), dtype, S::kFormat, S::kSplitsK, S::kWeightRows, S::kTokens, S::kStep,
+          sizeof(typename Block<S>::Memory), S::kWBytes, 128 * S::kXBlocks, launch_fused_gemm<S>};
+}
+
+// The shapes that instances use. FP8 weights need registers for each stage's own sums.
+template <class Element, WeightFormat Format = WeightFormat::kDense>
+using Rows = RowShape<Element, Format == WeightFormat::kFp8 ? 96 : 160, Format>;
+using Fp8Rows = RowShape<__nv_fp8_e4m3, 128, WeightFormat::kDense, GemmTeams::kRowsFirst>;
+
+}  // namespace gmg::sm90::fused
