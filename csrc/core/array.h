@@ -19,4 +19,11 @@ struct Array {
   explicit Array(const std::optional<Tensor>& tensor) : Array(tensor ? Array(*tensor) : Array()) {}
 };
 
+// Memory to bring into L2, from a multiple of 16 bytes on.
+struct Prefetch {
+  static constexpr int kChunkBytes = 16 << 10;
+  const uint8_t* data = nullptr;
+  uint32_t chunks = 0;
+};
+
 }  // namespace gmg

@@ -2,7 +2,8 @@
 //
 // Where the groups split the rows, the epilogue may also apply the activation:
 //
-//   z[row, :] = x[token[row], :] * w[g]^T        out[row, :] = activation(weight[row] * z + bias[g])
+//   z[row, :] = x[token[row], :] * w[g]^T        out[row, :] = activation(weight[row] * z +
+//   bias[g])
 //
 // Where they split k, the result is a weight's gradient, and `token` leads from k to a line of the
 // gathered operand.
@@ -16,14 +17,15 @@ namespace gmg {
 // What a GroupedGemm lacks. Its `sizes` are ends.
 struct Fusion {
   const int* token = nullptr;  // null for the row itself
-  bool gathers_w = false;    // where the groups split k; otherwise x is gathered
+  bool gathers_w = false;      // where the groups split k; otherwise x is gathered
 
   Weights weights{};  // for FP8 by FP8, whose two halves may each have their own blocks of scales
   const float* weight = nullptr;  // null for ones
   Activation activation{};
   void* preactivation = nullptr;  // receives z as [rows, n], unless it is null
-  DType dtype;          // of that, and of a result of 16 bits
-  bool pairs_out = false;       // the result is in the order that decoded weights have
+  DType dtype;                    // of that, and of a result of 16 bits
+  bool pairs_out = false;         // the result is in the order that decoded weights have
+  Prefetch next{};                // by each block that has loaded its last tile
   float* out_scales = nullptr;    // for a result in E4M3: one for each 128 values of a row
 };
 
@@ -31,7 +33,7 @@ struct FusedKernel {
   std::string name;
   DType dtype;          // of x
   WeightFormat format;  // of `packed`
-  bool splits_k;
+  bool splits_k, needs_aligned_scales;
   int weight_rows, tokens, step;
   int fixed_bytes, stage_bytes, token_bytes;  // a stage has stage_bytes, and token_bytes for each
   void (*launch)(const GroupedGemm&, const Fusion&, const GemmSchedule&, const Stream&);

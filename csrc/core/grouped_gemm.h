@@ -108,10 +108,9 @@ struct GemmSchedule {
   bool shares_w;           // or they share a tile of w, and split the rows
   int clusters, n_blocks;  // in the grid; along n
   int stages, stage_bytes;
-  int lab;
-  bool streams_w;  // each weight is read about once, so L2 should not keep it
-  bool loads_scales;  // FP4's suit TMA
-  bool stores_boxes;  // the result suits TMA
+  bool streams_w, streams_out;  // L2 should give these up first
+  bool loads_scales;            // FP4's suit TMA
+  bool stores_boxes;            // the result suits TMA
 };
 
 }  // namespace gmg

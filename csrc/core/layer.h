@@ -6,8 +6,8 @@
 namespace gmg {
 
 struct LayerProblem {
-  RouterProblem router;  // without experts where ids and weights are given
-  ExpertGemm up, down;   // their `slots` and `table` agree
+  RouterProblem router;           // without experts where ids and weights are given
+  ExpertGemm up, down;            // their `slots` and `table` agree
   std::optional<bool> quantizes;  // the activations of FP8 weights; absent for the faster
   Array out;
   void* preactivation;  // for the backward pass, or null
@@ -19,7 +19,9 @@ struct LayerProblem {
   void* rounded_x;  // within that, for few tokens
 
   // Whether a GEMM that does not multiply in FP8 must round its input through it.
-  bool rounds(const Weights& w) const { return quantizes == true && w.format == WeightFormat::kFp8; }
+  bool rounds(const Weights& w) const {
+    return quantizes == true && w.format == WeightFormat::kFp8;
+  }
 };
 
 // Fills `table`, with `groups` groups of at most `group_rows` rows.

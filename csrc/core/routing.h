@@ -23,7 +23,7 @@ struct RouterProblem {
   DType dtype;
   Array out;
   int tokens, experts, k;
-  Blank blank{};  // for the layer's next kernel
+  Blank blank{};       // for the layer's next kernel
   int batch = tokens;  // of which these tokens are a chunk; the order of the sums depends on it
 };
 
@@ -61,6 +61,7 @@ struct SelectProblem {
   int tokens;
   float* weights;
   int32_t* ids;
+  Prefetch weights_to_come{};
 };
 
 // `early` lets the kernel start before the previous one has ended; see device/launch.cuh.

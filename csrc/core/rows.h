@@ -9,11 +9,11 @@ namespace gmg {
 
 // Empty slots have no row. Within an expert, rows are in the order of their slots.
 struct SortedRows {
-  int *counts, *ends;  // [experts]
-  int* token;          // [rows]
-  float* weight;       // [rows]
-  int* row;            // [slots]; -1 for an empty one
-  int* section_counts;   // [sections of kSortSection slots, experts]: the sort's scratch
+  int *counts, *ends;   // [experts]
+  int* token;           // [rows]
+  float* weight;        // [rows]
+  int* row;             // [slots]; -1 for an empty one
+  int* section_counts;  // [sections of kSortSection slots, experts]: the sort's scratch
 };
 
 inline constexpr int kSortSection = 4096;
@@ -43,7 +43,6 @@ struct RowCombine {
   const float* weight;  // null for ones
   int tokens, top_k, n;
   Array out;
-  bool discards = false;  // y need not reach memory
 };
 void launch_combine(const RowCombine& problem, const Stream& stream);
 

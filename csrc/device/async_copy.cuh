@@ -44,7 +44,8 @@ __device__ __forceinline__ void copy4(uint32_t to, const void* from, bool real) 
 
 // The first 0 to 4 bytes of a word that lies wholly within its tensor, and zeros after them.
 __device__ __forceinline__ void copy4_first(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(bytes));
 }
 
 // These read as many of their bytes as `available` allows, and fill the rest with zeros.
@@ -87,7 +88,9 @@ __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-__device__ __forceinline__ void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_all_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 // Waits until at most `pending` of this thread's latest commits, 1 to Most, are unfinished.
 template <int Most>

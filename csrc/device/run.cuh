@@ -14,14 +14,22 @@ struct alignas(16) Run {
     uint4 chunk[sizeof(T) / 2];
   };
 
-  // Of the values from `from` on, `count` exist. The others read as zero.
+  // Of the values from `from` on, `count` exist. The others read as zero. With `Whole`, the caller
+  // knows that all or none exist, and that they are aligned.
+  template <bool Whole = false>
   __device__ __forceinline__ static Run read(const T* from, int count) {
-    if (count >= kRun && reinterpret_cast<uintptr_t>(from) % 16 == 0) 
-      return bit_cast<Run>(load<Bits>(from));
-    Run run;
+    if constexpr (Whole) {
+      Bits bits{};
+      if (count > 0) bits = load<Bits>(from);
+      return bit_cast<Run>(bits);
+    } else {
+      if (count >= kRun && reinterpret_cast<uintptr_t>(from) % 16 == 0)
+        return bit_cast<Run>(load<Bits>(from));
+      Run run;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) run.value[i] = i < count ? from[i] : T(0.f);
-    return run;
+      for (int i = 0; i < kRun; ++i) run.value[i] = i < count ? from[i] : T(0.f);
+      return run;
+    }
   }
 
   __device__ __forceinline__ static Run rounded(const float* values) {
@@ -31,11 +39,12 @@ struct alignas(16) Run {
     return run;
   }
 
+  template <bool Whole = false>
   __device__ __forceinline__ void write(T* to, int count) const {
-    if (count >= kRun && reinterpret_cast<uintptr_t>(to) % 16 == 0)
+    if (count >= kRun && (Whole || reinterpret_cast<uintptr_t>(to) % 16 == 0))
       return store(to, bit_cast<Bits>(*this));
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kRun && !Whole; ++i) {
       if (i < count) to[i] = value[i];
     }
   }

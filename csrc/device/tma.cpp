@@ -28,7 +28,9 @@ CUtensorMap box_map(const ByteMatrices& source, int box_rows, int box_bytes, boo
   const CUresult status = encode(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(source.data), sizes, strides, box,
       steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : swizzles_64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_NONE,
+      box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+      : swizzles_64    ? CU_TENSOR_MAP_SWIZZLE_64B
+                       : CU_TENSOR_MAP_SWIZZLE_NONE,
       source.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {

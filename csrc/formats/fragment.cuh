@@ -3,20 +3,11 @@
 // Of each run of 32 values in a row, lane c takes the c-th eight and decodes them to four pairs
 // (j, j + 4). Putting those in the order of k would take half as many instructions again. So x is
 // "paired" instead: its j-th chunk of 16 bytes holds pair j of each of the four lanes.
-//
-// A stage has 128 of k. Each row of weights has 16 bytes for its scales, copied in whole words, so
-// its first scale may lie up to three bytes in.
 #pragma once
 
 #include "formats/fp8.cuh"
 
 namespace gmg {
-
-inline constexpr int kFragmentK = 128, kFragmentScaleBytes = 16;
-
-// The bytes of scales that a row has for each stage.
-template <WeightFormat Format>
-inline constexpr int kStageScales = Format == WeightFormat::kNvfp4 ? 8 : 4;
 
 // Chunk j of a paired run, where word(c, i) is word i of chunk c in the order of k.
 template <class Word>
@@ -37,8 +28,10 @@ __device__ __forceinline__ uint32_t permute_bytes(uint32_t a, uint32_t b, uint32
 
 // What decoded values must be multiplied by.
 template <class T, WeightFormat Format>
-inline constexpr float kFragmentGain = Format == WeightFormat::kNvfp4 ? (kIsHalf<T> ? e2m1::kHalfGain : e2m1::kBfloatGain)
-                                       : Format == WeightFormat::kFp8 && kIsHalf<T> ? 0x1p8f : 1.f;
+inline constexpr float kFragmentGain =
+    Format == WeightFormat::kNvfp4 ? (kIsHalf<T> ? e2m1::kHalfGain : e2m1::kBfloatGain)
+    : Format == WeightFormat::kFp8 && kIsHalf<T> ? 0x1p8f
+                                                 : 1.f;
 
 // One lane's scales for two runs of a row of FP4, ready to multiply by.
 template <class T, WeightFormat Format>
@@ -52,15 +45,20 @@ struct Fp4Scales {
   // has no sign, which gives the zeros between them.
   __device__ static uint32_t selector(uint32_t offset) {
     const uint32_t first = offset + (kNvfp4 ? lane_id() % 4 / 2 : 0);
-    return !kNvfp4 ? first * 0x1111 + 0x1100 : kIsHalf<T> ? first * 0x11 + 0x20 : first * 0x1111 + 0xA280;
+    return !kNvfp4      ? first * 0x1111 + 0x1100
+           : kIsHalf<T> ? first * 0x11 + 0x20
+                        : first * 0x1111 + 0xA280;
   }
 
-  // Those of the stage's first or second 64 values.
-  __device__ __forceinline__ void read(uint32_t address, int half, uint32_t selector, bool aligned) {
-    if (kNvfp4) address += 4 * half;
-    const uint32_t low = load_shared<uint32_t>(address), high = aligned ? 0 : load_shared<uint32_t>(address + 4);
+  // Those of the stage's `pair`-th two runs. Unless `aligned`, they may reach into the next word.
+  __device__ __forceinline__ void read(uint32_t address, int pair, uint32_t selector,
+                                       bool aligned) {
+    address += 4 * (kNvfp4 ? pair : pair / 2);
+    const uint32_t low = load_shared<uint32_t>(address),
+                   high = aligned ? 0 : load_shared<uint32_t>(address + 4);
     if constexpr (!kNvfp4) {
-      two = bit_cast<Two>(permute_bytes(low, high, selector + 0x2222 * half) << 7 & 0x7F807F80);
+      two =
+          bit_cast<Two>(permute_bytes(low, high, selector + 0x2222 * (pair % 2)) << 7 & 0x7F807F80);
     } else if constexpr (kIsHalf<T>) {
       two = e2m1::scales_to_half(permute_bytes(low, high, selector));
     } else {

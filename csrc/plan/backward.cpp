@@ -46,7 +46,8 @@ struct Scratch {
     rows = take_sorted_rows(arena, slots, experts);
     wide = matrix(hidden), h = matrix(intermediate), dz = matrix(w13_rows);
     const int64_t expert = 2 * padded(w13_rows) * padded(hidden);
-    expanded_bytes = quantized ? std::min(experts * expert, std::max(expert, kMostExpandedBytes)) : 0;
+    expanded_bytes =
+        quantized ? std::min(experts * expert, std::max(expert, kMostExpandedBytes)) : 0;
     expanded = arena.take<uint8_t>(expanded_bytes);
     bytes = arena.used();
   }
@@ -64,8 +65,15 @@ class Backward {
     through_activation(false);
     if (!up_.weight_on_input) sum_dz();
     if (p_.for_w2_bias.data) {
-      launch_sums({{const_cast<void*>(p_.dy), dtype_}, hidden_, rows_.token, weight, rows_.ends,
-                   experts_, 0, hidden_, p_.for_w2_bias},
+      launch_sums({{const_cast<void*>(p_.dy), dtype_},
+                   hidden_,
+                   rows_.token,
+                   weight,
+                   rows_.ends,
+                   experts_,
+                   0,
+                   hidden_,
+                   p_.for_w2_bias},
                   stream_);
     }
     weight_gradient(p_.for_w2, p_.dy, scratch_.h, down_.weights.k, p_.for_w2.transposed);
@@ -98,20 +106,26 @@ class Backward {
   }
 
   // out = x * w, where x is the rows of `tokens`, or else `sorted`.
-  void times_weights(const void* tokens, const Matrix& sorted, const Weights& w, const Matrix& out) {
+  void times_weights(const void* tokens, const Matrix& sorted, const Weights& w,
+                     const Matrix& out) {
     if (slots_ == 0 || w.k == 0) return;
     const bool expands = w.is_quantized() && w.n > 0;
     const int64_t line = 2 * padded(w.k);
-    const int step = expands ? std::min<int64_t>(scratch_.expanded_bytes / (w.n * line), experts_) : experts_;
+    const int step =
+        expands ? std::min<int64_t>(scratch_.expanded_bytes / (w.n * line), experts_) : experts_;
     for (int first = 0; first < experts_; first += step) {
       Weights turned{};
       turned.experts = std::min(step, experts_ - first), turned.n = w.k, turned.k = w.n;
-      turned.format = w.format == WeightFormat::kTransposed ? WeightFormat::kDense : WeightFormat::kTransposed;
-      turned.data = w.data, turned.expert_stride = w.expert_stride, turned.line_stride = w.line_stride;
+      turned.format =
+          w.format == WeightFormat::kTransposed ? WeightFormat::kDense : WeightFormat::kTransposed;
+      turned.data = w.data, turned.expert_stride = w.expert_stride,
+      turned.line_stride = w.line_stride;
       if (expands) {
-        launch_dequantize({w, first, turned.experts, rows_.counts, {scratch_.expanded, dtype_}, line / 2},
-                          stream_);
-        turned.data = scratch_.expanded, turned.expert_stride = w.n * line, turned.line_stride = line;
+        launch_dequantize(
+            {w, first, turned.experts, rows_.counts, {scratch_.expanded, dtype_}, line / 2},
+            stream_);
+        turned.data = scratch_.expanded, turned.expert_stride = w.n * line,
+        turned.line_stride = line;
       }
       SortedRows part = rows_;
       part.ends += first;
@@ -135,13 +149,16 @@ class Backward {
     GroupedGemm gemm{};
     gemm.groups = experts_, gemm.k = slots_, gemm.dtype = dtype_, gemm.early = true;
     gemm.split = Split::kK, gemm.sizes = {rows_.ends, DType::kInt32}, gemm.cumulative = true;
-    gemm.rows = hidden_is_contiguous ? width : hidden_, gemm.n = hidden_is_contiguous ? hidden_ : width;
+    gemm.rows = hidden_is_contiguous ? width : hidden_,
+    gemm.n = hidden_is_contiguous ? hidden_ : width;
     gemm.out = out.matrices, gemm.out_row_stride = gemm.n, gemm.out_n_stride = 1;
     Operand& gathered = hidden_is_contiguous ? gemm.w : gemm.x;
     (hidden_is_contiguous ? gemm.x : gemm.w) = sorted.columns();
     gathered = of_tokens(tokens).columns();
     if (gathers(gemm)) {
-      return run_fused_gemm(gemm, {.token = rows_.token, .gathers_w = hidden_is_contiguous, .dtype = dtype_}, stream_);
+      return run_fused_gemm(
+          gemm, {.token = rows_.token, .gathers_w = hidden_is_contiguous, .dtype = dtype_},
+          stream_);
     }
     gathered = sorted_copy(tokens).columns();
     run_grouped_gemm(gemm, stream_);
@@ -151,14 +168,22 @@ class Backward {
     launch_activation_gradient(
         {up_.activation, dtype_, slots_, up_.slots.rule.top_k, down_.weights.k, up_.weight_on_input,
          rows_, up_.slots, p_.layer.preactivation, up_.bias, scratch_.h.data, scratch_.dz.data,
-         scratch_.h.stride, scratch_.dz.stride, for_bias, p_.for_weights, p_.dy, down_.bias, hidden_},
+         scratch_.h.stride, scratch_.dz.stride, for_bias, p_.for_weights, p_.dy, down_.bias,
+         hidden_},
         stream_);
   }
 
   void sum_dz() const {
     if (!p_.for_w13_bias.data) return;
-    launch_sums({{scratch_.dz.data, dtype_}, scratch_.dz.stride, nullptr, nullptr, rows_.ends,
-                 experts_, 0, up_.weights.n, p_.for_w13_bias},
+    launch_sums({{scratch_.dz.data, dtype_},
+                 scratch_.dz.stride,
+                 nullptr,
+                 nullptr,
+                 rows_.ends,
+                 experts_,
+                 0,
+                 up_.weights.n,
+                 p_.for_w13_bias},
                 stream_);
   }
 
@@ -168,7 +193,12 @@ class Backward {
   const DType dtype_ = up_.dtype;
   const int slots_ = up_.slots.tokens * up_.slots.rule.top_k, experts_ = up_.weights.experts,
             hidden_ = up_.weights.k;
-  const Scratch scratch_{p_.layer.workspace, slots_, hidden_, down_.weights.k, up_.weights.n, experts_,
+  const Scratch scratch_{p_.layer.workspace,
+                         slots_,
+                         hidden_,
+                         down_.weights.k,
+                         up_.weights.n,
+                         experts_,
                          up_.weights.is_quantized() || down_.weights.is_quantized()};
   const SortedRows& rows_ = scratch_.rows;
   const void* copied_ = nullptr;
@@ -177,7 +207,8 @@ class Backward {
 }  // namespace
 
 int64_t backward_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden,
-                                 int64_t intermediate, int64_t w13_rows, int experts, bool quantized) {
+                                 int64_t intermediate, int64_t w13_rows, int experts,
+                                 bool quantized) {
   return Scratch(nullptr, tokens * top_k, hidden, intermediate, w13_rows, experts, quantized).bytes;
 }
 

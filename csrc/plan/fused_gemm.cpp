@@ -3,7 +3,6 @@
 #include "core/registry.h"
 #include "plan/expert_gemm.h"
 #include "plan/grouped_gemm.h"
-#include "plan/lab.h"
 
 namespace gmg {
 namespace {
@@ -13,20 +12,26 @@ bool has_aligned_lines(const Operand& of) {
          of.line_stride() > 0 && of.line_stride() <= UINT32_MAX;
 }
 
+// For TMA.
+bool has_aligned_scales(const Weights& w) {
+  const int values = values_per_scale(w.format);
+  return values > 0 && (reinterpret_cast<uintptr_t>(w.scale) | w.k / values) % 16 == 0;
+}
+
 bool can_run(const FusedKernel& kernel, const GroupedGemm& p) {
   const bool decodes = p.packed.format != WeightFormat::kDense;
   const int k_unit = kernel.splits_k ? 1 : decodes ? 32 : 16 / size_of(p.dtype);
   return kernel.dtype == p.dtype && kernel.format == p.packed.format &&
          kernel.splits_k == (p.split == Split::kK) && p.groups > 0 && p.rows > 0 && p.n > 0 &&
          p.k > 0 && p.n % 8 == 0 && p.k % k_unit == 0 && has_aligned_lines(p.x) &&
-         has_aligned_lines(p.w) && (!kernel.splits_k || p.rows % 8 == 0);
+         has_aligned_lines(p.w) && (!kernel.splits_k || p.rows % 8 == 0) &&
+         (!kernel.needs_aligned_scales || has_aligned_scales(p.packed));
 }
 
 GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const Fusion& fusion,
                          const Gpu& gpu) {
   GemmSchedule s{};
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
-  s.lab = lab("V", 0);
   s.shares_w = !fusion.gathers_w;
   if (kernel.splits_k) {
     s.tokens = std::min(kernel.tokens, round_up(p.rows, 64));
@@ -35,16 +40,16 @@ GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const 
     const RowLoad load{p.rows, p.groups, p.rows};
     const double mean_rows = p.rows / load.busy_experts;
     // Narrow tiles leave room for more stages.
-    s.tokens = std::min(kernel.tokens, round_up(load.likely_most * 5 / 4, kernel.step));
-    s.tokens = std::min(kernel.tokens, lab("TOK", s.tokens));
+    s.tokens = std::min(
+        kernel.tokens,
+        round_up(kernel.needs_aligned_scales ? int(2 * mean_rows) : load.likely_most * 5 / 4,
+                 kernel.step));
     // Two blocks that share the weights move in step, so their tiles are cut more coarsely.
     const bool decodes = p.packed.format != WeightFormat::kDense;
-    s.cluster = !decodes && mean_rows >= 10 * kernel.step ? 2 : 1;
-    if (!decodes) s.cluster = lab("CL", s.cluster);
-    s.streams_w = lab("U", load.likely_most <= s.tokens * s.cluster);
-    if (const int values = values_per_scale(p.packed.format))
-      s.loads_scales = lab("W", 1) && (reinterpret_cast<uintptr_t>(p.packed.scale) | p.k / values) % 16 == 0;
+    s.cluster = !decodes && mean_rows >= 160 ? 2 : 1;
+    s.loads_scales = has_aligned_scales(p.packed);
   }
+  choose_l2_hints(p, s);
   s.n_blocks = s.shares_w ? n_tiles : ceil_div(n_tiles, s.cluster);
   s.clusters = gpu.sms / s.cluster;
   s.stage_bytes = kernel.stage_bytes + s.tokens * kernel.token_bytes;
@@ -67,9 +72,16 @@ GroupedGemm gemm_over(const SortedRows& sorted, int rows, const Weights& w, DTyp
 }
 
 const FusedKernel* find_fused_kernel(const GroupedGemm& p) {
-  const auto& family = kernels<FusedKernel>();
-  const auto found = std::ranges::find_if(family, [&](const auto& k) { return can_run(k, p); });
-  return found == family.end() ? nullptr : &*found;
+  // The narrowest tile that holds twice the mean of an expert's rows, or else the widest.
+  const int64_t wanted = 2 * int64_t{p.rows} / std::max(p.groups, 1);
+  const auto cost = [&](const FusedKernel& k) {
+    return std::pair{std::max<int64_t>(wanted - k.tokens, 0), k.tokens};
+  };
+  const FusedKernel* best = nullptr;
+  for (const FusedKernel& kernel : kernels<FusedKernel>()) {
+    if (can_run(kernel, p) && (!best || cost(kernel) < cost(*best))) best = &kernel;
+  }
+  return best;
 }
 
 void run_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const Stream& stream) {

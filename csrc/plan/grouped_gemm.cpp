@@ -4,7 +4,6 @@
 
 #include "core/registry.h"
 #include "plan/expert_gemm.h"
-#include "plan/lab.h"
 
 namespace gmg {
 namespace {
@@ -84,7 +83,7 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
   s.stage_bytes = (kernel.weight_rows + s.tokens) * kGemmStageK;
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
   s.stores_boxes = stores_boxes(p);
-  s.streams_w = lab("U", p.early && load.likely_most_rows <= s.tokens);
+  if (p.early) choose_l2_hints(p, s);
   return s;
 }
 
@@ -145,6 +144,17 @@ std::string describe(const GroupedGemm& p) {
 }
 
 }  // namespace
+
+void choose_l2_hints(const GroupedGemm& p, GemmSchedule& s) {
+  // About what L2 holds of data that all SMs use.
+  constexpr int64_t kKeptBytes = 24 << 20;
+  const int64_t out_bytes = p.out_rows() * p.n * size_of(p.out.dtype);
+  s.streams_out = out_bytes > 8 * kKeptBytes;
+  // Weights must not leave before all of their readers have come, as they would among many stores.
+  // With FP4 that is several stages, whose lines are fetched together.
+  s.streams_w = p.split == Split::kRows && out_bytes < kKeptBytes && bits_of(p.packed.format) > 4 &&
+                RowLoad{p.rows, p.groups, p.rows}.likely_most <= s.tokens;
+}
 
 void set_weights(GroupedGemm& p, const Weights& w) {
   const bool transposed = w.format == WeightFormat::kTransposed, fp8 = p.dtype == DType::kE4M3;

@@ -82,7 +82,8 @@ LayerProblem check_layer(const Tensor& hidden, const WeightArguments& w13,
   return p;
 }
 
-void check_result(LayerProblem& p, const Tensor& hidden, const Tensor& workspace, const Tensor& out) {
+void check_result(LayerProblem& p, const Tensor& hidden, const Tensor& workspace,
+                  const Tensor& out) {
   require_dtype(out, {hidden.dtype});
   require_shape(out, hidden.sizes, "that of hidden");
   require_workspace(workspace);
@@ -112,7 +113,9 @@ void plan_chunks(LayerProblem& p, const Tensor& workspace) {
   p.many_tokens = prefers_many_tokens(p);
   for (int most = p.many_tokens ? kManyTokensChunk : kFewTokensChunk;; most /= 2) {
     // Multiples of eight tokens keep each chunk's rows as aligned as the first's.
-    p.chunk = p.batch <= most ? p.batch : round_up(ceil_div(int64_t{p.batch}, ceil_div(int64_t{p.batch}, most)), 8);
+    p.chunk = p.batch <= most
+                  ? p.batch
+                  : round_up(ceil_div(int64_t{p.batch}, ceil_div(int64_t{p.batch}, most)), 8);
     const int64_t bytes = (p.many_tokens ? many_tokens_bytes : few_tokens_bytes)(p, p.chunk);
     if (workspace.numel() >= bytes) return;
     require(most > kLeastChunk, workspace.name, "must hold at least ", bytes,
@@ -188,9 +191,9 @@ LayerProblem validate_fused_experts(const ExpertsArguments& arguments, const Ten
 
 template <bool Runs>
 LayerProblem validate_fused_moe(const Tensor& hidden, const Tensor& router_weight,
-                             const WeightArguments& w13, const WeightArguments& w2,
-                             const RoutingArguments& routing, const LayerOptions& options,
-                             const Tensor& workspace, const Tensor& out) {
+                                const WeightArguments& w13, const WeightArguments& w2,
+                                const RoutingArguments& routing, const LayerOptions& options,
+                                const Tensor& workspace, const Tensor& out) {
   const RouterProblem router = check_router(hidden, router_weight);
   SlotSource slots;
   slots.tokens = router.tokens, slots.rule = routing.check(router.experts, router_weight);

@@ -6,7 +6,6 @@
 #include "plan/expert_gemm.h"
 #include "plan/fused_gemm.h"
 #include "plan/grouped_gemm.h"
-#include "plan/lab.h"
 #include "plan/routing.h"
 
 namespace gmg {
@@ -31,11 +30,23 @@ bool suits_fp8(const ExpertGemm& gemm) {
          (!w.scale || whole_blocks) && has_kernel(gemm, DType::kE4M3);
 }
 
+// The mean over all experts, on this GPU or not.
+int64_t rows_of_expert(const LayerProblem& p) {
+  const SlotSource& slots = p.up.slots;
+  return int64_t{p.batch} * slots.rule.top_k / std::max({slots.map_size, slots.local_experts, 1});
+}
+
 bool multiplies_in_fp8(const LayerProblem& p) {
-  const int64_t slots = int64_t{p.batch} * p.up.slots.rule.top_k;
-  const int experts = std::max(p.up.slots.map_size, p.up.weights.experts);
-  return p.quantizes.value_or(slots >= int64_t{kRowsForFp8} * experts) && suits_fp8(p.up) &&
+  return p.quantizes.value_or(rows_of_expert(p) >= kRowsForFp8) && suits_fp8(p.up) &&
          suits_fp8(p.down);
+}
+
+// The start of the weights, where reading them binds.
+Prefetch start_of(const Weights& w, const LayerProblem& p) {
+  constexpr int64_t kBytes = 8 << 20;
+  const int64_t expert = int64_t{w.n} * w.k * bits_of(w.format) / 8;
+  if (rows_of_expert(p) > kRowsForFp8 || w.expert_stride != expert) return {};
+  return {w.data, uint32_t(std::min(kBytes, w.experts * expert) / Prefetch::kChunkBytes)};
 }
 
 struct Scratch {
@@ -72,8 +83,9 @@ void sort_slots(const LayerProblem& p, const Scratch& scratch, const Stream& str
     RouterProblem router = p.router;
     router.out = {scratch.logits, DType::kFloat32};
     run_router(router, stream);
-    launch_select({slots.rule, router.out, slots.tokens, scratch.weights, scratch.ids}, true,
-                  stream);
+    launch_select({slots.rule, router.out, slots.tokens, scratch.weights, scratch.ids,
+                   start_of(p.up.weights, p)},
+                  true, stream);
     slots.ids = {scratch.ids, DType::kInt32}, slots.weights = {scratch.weights, DType::kFloat32};
   }
   launch_sort(slots, scratch.rows, routes, stream);
@@ -122,8 +134,10 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedG
     round_through_fp8({scratch.h, scratch.h, up.dtype, up.rows, second.k, block_of(second)},
                       stream);
   }
-  second.is_quantized() || lab("FD", 0) ? run_fused_gemm(down, {.dtype = down.dtype}, stream)
-                       : run_grouped_gemm(down, stream);
+  // With a short k the stores set the pace, and the gathering kernel's are the faster.
+  const bool short_k = second.k <= 512 && rows_of_expert(p) >= 160;
+  second.is_quantized() || short_k ? run_fused_gemm(down, {.dtype = down.dtype}, stream)
+                                   : run_grouped_gemm(down, stream);
 }
 
 }  // namespace
@@ -137,7 +151,12 @@ SortedRows take_sorted_rows(Arena& arena, int64_t slots, int experts) {
 bool prefers_many_tokens(const LayerProblem& p) {
   if (forced_kernel == "few_tokens" || is_forced<ExpertKernel>() || is_forced<TokenKernel>())
     return false;
-  if (p.batch <= 64 && forced_kernel != "many_tokens") return false;
+  // Measured: the other chain's GEMMs are bound by mma.sync from about this many rows, and its sort
+  // and its sums in FP32 grow dear with the slots.
+  const int least_rows = bits_of(p.up.weights.format) == 4 ? 12 : 20, least_slots = 2560;
+  const bool faster =
+      rows_of_expert(p) >= least_rows || int64_t{p.batch} * p.up.slots.rule.top_k >= least_slots;
+  if (!faster && forced_kernel != "many_tokens") return false;
   return p.down.weights.k % 8 == 0 &&
          (multiplies_in_fp8(p) || (has_kernel(p.up, p.up.dtype) && has_kernel(p.down, p.up.dtype)));
 }
@@ -161,10 +180,11 @@ void run_many_tokens(const LayerProblem& p, const Stream& stream) {
                       .weight = on_input ? scratch.rows.weight : nullptr,
                       .activation = p.up.activation,
                       .preactivation = p.preactivation,
-                      .dtype = dtype};
+                      .dtype = dtype,
+                      .next = start_of(p.down.weights, p)};
   (fp8 ? multiply_in_fp8 : multiply_in_16_bits)(p, scratch, up, fusion, down, stream);
   launch_combine({scratch.y, hidden, scratch.rows.row, on_input ? nullptr : scratch.rows.weight,
-                  tokens, top_k, hidden, p.out, lab("X", 1) && (reinterpret_cast<uintptr_t>(scratch.y) | 2 * hidden) % 128 == 0},
+                  tokens, top_k, hidden, p.out},
                  stream);
 }
 

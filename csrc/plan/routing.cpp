@@ -41,7 +41,8 @@ double estimated_cost(const RouterKernel& kernel, const RouterProblem& p) {
   const double tiles =
       double(ceil_div(p.batch, kernel.tokens)) * ceil_div(p.experts, kernel.experts);
   const double traffic_us =
-      tiles * (std::min(kernel.tokens, p.batch) + std::min(kernel.experts, p.experts)) * p.k * 2 / 8e6;
+      tiles * (std::min(kernel.tokens, p.batch) + std::min(kernel.experts, p.experts)) * p.k * 2 /
+      8e6;
   return traffic_us + kernel.extra_microseconds;
 }
 
@@ -140,10 +141,13 @@ RouteProblem validate_route(const Tensor& hidden, const Tensor& weight,
   return {router, select};
 }
 
-SelectionGradientProblem validate_selection_gradient(
-    const Tensor& gradient, const Tensor& logits, const RoutingArguments& routing, const Tensor& ids,
-    const std::optional<Tensor>& workspace, const std::optional<Tensor>& for_logits,
-    const std::optional<Tensor>& for_scale, const std::optional<Tensor>& for_bias) {
+SelectionGradientProblem validate_selection_gradient(const Tensor& gradient, const Tensor& logits,
+                                                     const RoutingArguments& routing,
+                                                     const Tensor& ids,
+                                                     const std::optional<Tensor>& workspace,
+                                                     const std::optional<Tensor>& for_logits,
+                                                     const std::optional<Tensor>& for_scale,
+                                                     const std::optional<Tensor>& for_bias) {
   require_dim(logits, 2, "[T, E]");
   const SelectProblem select = check_select(logits, routing, gradient, ids);
   require(workspace || (!for_scale && !for_bias), "workspace",

@@ -45,10 +45,13 @@ struct SelectionGradientProblem {
   float* workspace;
 };
 
-SelectionGradientProblem validate_selection_gradient(
-    const Tensor& gradient, const Tensor& logits, const RoutingArguments& routing, const Tensor& ids,
-    const std::optional<Tensor>& workspace, const std::optional<Tensor>& for_logits,
-    const std::optional<Tensor>& for_scale, const std::optional<Tensor>& for_bias);
+SelectionGradientProblem validate_selection_gradient(const Tensor& gradient, const Tensor& logits,
+                                                     const RoutingArguments& routing,
+                                                     const Tensor& ids,
+                                                     const std::optional<Tensor>& workspace,
+                                                     const std::optional<Tensor>& for_logits,
+                                                     const std::optional<Tensor>& for_scale,
+                                                     const std::optional<Tensor>& for_bias);
 void run_selection_gradient(const SelectionGradientProblem& problem, const Stream& stream);
 
 RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out);

@@ -44,7 +44,8 @@ int64_t saving_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden, in
   const int64_t slots = tokens * top_k, few = std::min<int64_t>(tokens, kFewTokensChunk);
   Arena sort;
   take_sorted_rows(sort, slots, experts);
-  const int64_t many_tokens = sort.used() + slots * (2 * hidden + 3 * intermediate + intermediate / 32 + 4),
+  const int64_t many_tokens =
+                    sort.used() + slots * (2 * hidden + 3 * intermediate + intermediate / 32 + 4),
                 few_tokens = few * top_k * (4 * hidden + 2 * intermediate + 40) + hidden / 8;
   return std::max(many_tokens, few_tokens) + tokens * (2 * hidden + 4) + 2048;
 }
@@ -99,16 +100,17 @@ BackwardProblem validate_backward(const Tensor& gradient, const Tensor& preactiv
   check_gradient(g.w2_bias, a.options.w2_bias);
   const Weights &first = p.up.weights, &second = p.down.weights;
   require_workspace(workspace);
-  require_bytes(workspace,
-                backward_workspace_bytes(p.batch, p.up.slots.rule.top_k, first.k, second.k, first.n,
-                                         first.experts, first.is_quantized() || second.is_quantized()));
+  require_bytes(workspace, backward_workspace_bytes(p.batch, p.up.slots.rule.top_k, first.k,
+                                                    second.k, first.n, first.experts,
+                                                    first.is_quantized() || second.is_quantized()));
   const std::optional<Tensor> results[] = {workspace, g.hidden,   g.w13,    g.w2,
                                            g.weights, g.w13_bias, g.w2_bias};
   for (const auto& result : results) {
     if (!result) continue;
     a.check_no_overlap(*result);
     require_no_overlap(*result, gradient, preactivation);
-    for (const auto* other = results; other != &result; ++other) require_no_overlap(*result, *other);
+    for (const auto* other = results; other != &result; ++other)
+      require_no_overlap(*result, *other);
   }
 
   a.check_layout();
@@ -116,8 +118,14 @@ BackwardProblem validate_backward(const Tensor& gradient, const Tensor& preactiv
   for (const auto* result : {&g.hidden, &g.weights, &g.w13_bias, &g.w2_bias})
     require_contiguous(*result, 1);
   p.preactivation = preactivation.data, p.workspace = workspace.data;
-  return {p, gradient.data, Array(g.hidden), Array(g.weights), Array(g.w13_bias), Array(g.w2_bias),
-          weight_gradient(g.w13), weight_gradient(g.w2)};
+  return {p,
+          gradient.data,
+          Array(g.hidden),
+          Array(g.weights),
+          Array(g.w13_bias),
+          Array(g.w2_bias),
+          weight_gradient(g.w13),
+          weight_gradient(g.w2)};
 }
 
 }  // namespace gmg

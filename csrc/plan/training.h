@@ -30,7 +30,8 @@ struct BackwardProblem {
 int64_t saving_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden, int64_t intermediate,
                                int experts);
 int64_t backward_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden,
-                                 int64_t intermediate, int64_t w13_rows, int experts, bool quantized);
+                                 int64_t intermediate, int64_t w13_rows, int experts,
+                                 bool quantized);
 
 LayerProblem validate_saving_layer(const ExpertsArguments& arguments, const Tensor& workspace,
                                    const Tensor& out, const Tensor& preactivation);

@@ -52,8 +52,8 @@ __device__ __forceinline__ bool is_silu(const Activation& activation) {
          activation.alpha == 1.f && activation.up_offset == 0.f;
 }
 
-// With one special-function instruction, for epilogues that those would bind. The error is up to
-// 1e-5 of the gate.
+// With one special-function instruction, for epilogues that those would bind. By PTX's bound on
+// tanh, the error is at most 2^-12 of the gate.
 __device__ __forceinline__ float silu(float gate) {
   float tanh;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * gate));
@@ -65,12 +65,14 @@ struct Slopes {
 };
 
 __device__ __forceinline__ Slopes slopes(const Activation& activation, float gate, float up) {
-  if (activation.kind == Activation::Kind::kRelu2) return {relu2(gate), gate < 0.f ? 0.f : 2.f * gate, 0.f};
+  if (activation.kind == Activation::Kind::kRelu2)
+    return {relu2(gate), gate < 0.f ? 0.f : 2.f * gate, 0.f};
   const Steepness steepness(activation);
   const float g = at_most(gate, activation.limit), u = clamped_up(activation, up),
               s = sigmoid(g * steepness.at(g));
   const float slope = s + g * s * (1.f - s) * fmaf(3.f * steepness.cubed * g, g, steepness.linear);
-  return {g * s * u, gate > activation.limit ? 0.f : slope * u, fabsf(up) > activation.limit ? 0.f : g * s};
+  return {g * s * u, gate > activation.limit ? 0.f : slope * u,
+          fabsf(up) > activation.limit ? 0.f : g * s};
 }
 
 }  // namespace gmg

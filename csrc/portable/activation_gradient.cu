@@ -16,7 +16,8 @@ struct Columns {
   int first[2], count[2];
   bool interleaved;
 
-  __device__ __forceinline__ Columns(const ActivationGradient& p, int at) : interleaved(p.activation.interleaved) {
+  __device__ __forceinline__ Columns(const ActivationGradient& p, int at, bool interleaved)
+      : interleaved(interleaved) {
     first[0] = at << interleaved, first[1] = first[0] + (interleaved ? kRun : p.width);
     count[0] = (p.width - at) << interleaved;
     count[1] = interleaved ? count[0] - kRun : p.activation.gated() ? count[0] : 0;
@@ -30,31 +31,40 @@ struct Columns {
 #pragma unroll
     for (int i = 0; i < 2 * kRun; ++i) given[i] = values[i];
 #pragma unroll
-    for (int i = 0; i < 2 * kRun; ++i) values[i] = given[Back ? i / 2 + i % 2 * kRun : i % kRun * 2 + i / kRun];
+    for (int i = 0; i < 2 * kRun; ++i)
+      values[i] = given[Back ? i / 2 + i % 2 * kRun : i % kRun * 2 + i / kRun];
+  }
+
+  template <bool Whole, class T>
+  __device__ __forceinline__ void read(const T* row, Run<T> (&runs)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) runs[i] = Run<T>::template read<Whole>(row + first[i], count[i]);
   }
 
   template <class T>
-  __device__ __forceinline__ void read(const T* row, float (&values)[2 * kRun]) const {
-    const Run<T> runs[] = {Run<T>::read(row + first[0], count[0]), Run<T>::read(row + first[1], count[1])};
+  __device__ __forceinline__ void widen(const Run<T> (&runs)[2], float (&values)[2 * kRun]) const {
 #pragma unroll
     for (int i = 0; i < 2 * kRun; ++i) values[i] = runs[i / kRun][i % kRun];
     reorder<false>(values);
   }
 
-  template <class T>
+  template <bool Whole, class T>
   __device__ __forceinline__ void write(T* row, float (&values)[2 * kRun]) const {
     reorder<true>(values);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) Run<T>::rounded(values + kRun * i).write(row + first[i], count[i]);
+    for (int i = 0; i < 2; ++i)
+      Run<T>::rounded(values + kRun * i).template write<Whole>(row + first[i], count[i]);
   }
 };
 
 template <class T>
-__device__ __forceinline__ float dy_times_bias(const ActivationGradient& p, int64_t token, int64_t expert) {
+__device__ __forceinline__ float dy_times_bias(const ActivationGradient& p, int64_t token,
+                                               int64_t expert) {
   float total = 0.f;
   with_element_type<T>(p.down_bias, [&]<class B>(B* biases) {
     for (int at = threadIdx.x % 32 * kRun; at < p.hidden; at += 32 * kRun) {
-      const auto dy = Run<T>::read(static_cast<const T*>(p.dy) + token * p.hidden + at, p.hidden - at);
+      const auto dy =
+          Run<T>::read(static_cast<const T*>(p.dy) + token * p.hidden + at, p.hidden - at);
       const auto bias = Run<B>::read(biases + expert * p.hidden + at, p.hidden - at);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) total += dy[i] * bias[i];
@@ -63,8 +73,10 @@ __device__ __forceinline__ float dy_times_bias(const ActivationGradient& p, int6
   return total;
 }
 
-template <class T>
-__global__ void __launch_bounds__(32 * kWarps) activation_gradient(const __grid_constant__ ActivationGradient p) {
+// `Plain` is the common case, with less to do: whole runs, gate and up in halves, and no bias.
+template <class T, bool Plain>
+__global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
+    activation_gradient(const __grid_constant__ ActivationGradient p) {
   const uint32_t slot = blockIdx.x * kWarps + threadIdx.x / 32;
   allow_next_kernel();
   wait_for_previous_kernel();
@@ -81,36 +93,58 @@ __global__ void __launch_bounds__(32 * kWarps) activation_gradient(const __grid_
       if (p.source.map_size >= 0) expert = read_integer(p.source.expert_map, expert);
     }
     T* h_row = static_cast<T*>(p.activation_rows) + row * p.activation_stride;
+    const bool interleaved = !Plain && p.activation.interleaved;
+    Run<T> next_dh, next_z[2];
+    const auto request = [&](int at) {
+      next_dh = Run<T>::template read<Plain>(h_row + at, p.width - at);
+      Columns(p, at, interleaved)
+          .read<Plain>(static_cast<const T*>(p.preactivation) + row * n, next_z);
+    };
+    request(threadIdx.x % 32 * kRun);
     for (int at = threadIdx.x % 32 * kRun; at < p.width; at += 32 * kRun) {
-      const Columns columns(p, at);
-      const auto dh = Run<T>::read(h_row + at, p.width - at);
+      const Columns columns(p, at, interleaved);
+      const Run<T> dh = next_dh;
       float z[2 * kRun], bias[2 * kRun] = {}, dz[2 * kRun], h[kRun];
-      columns.read(static_cast<const T*>(p.preactivation) + row * n, z);
-      if (p.bias.data) with_element_type<T>(p.bias, [&](auto* all) { columns.read(all + expert * n, bias); });
+      columns.widen(next_z, z);
+      request(at + 32 * kRun);
+      if (!Plain && p.bias.data) {
+        with_element_type<T>(p.bias, [&]<class B>(B* all) {
+          Run<B> runs[2];
+          columns.read<false>(all + expert * n, runs);
+          columns.widen(runs, bias);
+        });
+      }
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        const Slopes f = slopes(p.activation, fmaf(z[i], before, bias[i]), fmaf(z[kRun + i], before, bias[kRun + i]));
+        const Slopes f = slopes(p.activation, fmaf(z[i], before, bias[i]),
+                                fmaf(z[kRun + i], before, bias[kRun + i]));
         const float for_gate = dh[i] * f.by_gate, for_up = dh[i] * f.by_up;
         for_weight += p.weight_on_input ? for_gate * z[i] + for_up * z[kRun + i] : dh[i] * f.value;
         const float factor = p.for_bias ? 1.f : weight;
         dz[i] = for_gate * factor, dz[kRun + i] = for_up * factor, h[i] = f.value * after;
       }
-      columns.write(static_cast<T*>(p.out) + row * p.out_stride, dz);
-      if (!p.for_bias) Run<T>::rounded(h).write(h_row + at, p.width - at);
+      columns.write<Plain>(static_cast<T*>(p.out) + row * p.out_stride, dz);
+      if (!p.for_bias) Run<T>::rounded(h).template write<Plain>(h_row + at, p.width - at);
     }
     if (p.weight_gradient.data && p.down_bias.data && !p.weight_on_input)
       for_weight += dy_times_bias<T>(p, slot / p.top_k, expert);
   }
   for_weight = warp_sum(for_weight);
-  if (p.weight_gradient.data && threadIdx.x % 32 == 0) write_float(p.weight_gradient, slot, for_weight);
+  if (p.weight_gradient.data && threadIdx.x % 32 == 0)
+    write_float(p.weight_gradient, slot, for_weight);
 }
 
 }  // namespace
 
 void launch_activation_gradient(const ActivationGradient& p, const Stream& stream) {
   if (p.slots == 0) return;
-  const Grid grid{.blocks = ceil_div(unsigned(p.slots), kWarps), .threads = 32 * kWarps, .early = true};
-  with_16_bit_type(p.dtype, [&]<class T>() { launch<activation_gradient<T>>(stream, grid, p); });
+  const bool plain = p.width % kRun == 0 && !p.activation.interleaved && !p.bias.data;
+  const Grid grid{
+      .blocks = ceil_div(unsigned(p.slots), kWarps), .threads = 32 * kWarps, .early = true};
+  with_16_bit_type(p.dtype, [&]<class T>() {
+    plain ? launch<activation_gradient<T, true>>(stream, grid, p)
+          : launch<activation_gradient<T, false>>(stream, grid, p);
+  });
 }
 
 }  // namespace gmg

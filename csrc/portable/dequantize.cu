@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
   if (row >= w.n || p.counts[expert] == 0) return;
   const uint8_t* from = w.data + expert * w.expert_stride + row * w.line_stride;
   T* to = static_cast<T*>(p.out.data) + (int64_t{blockIdx.y} * w.n + row) * p.out_stride;
-  const float row_scale = w.row_scale ? w.row_scale[int64_t{expert} * w.row_scales + row / (w.n / w.row_scales)] : 1.f;
+  const float row_scale =
+      w.row_scale ? w.row_scale[int64_t{expert} * w.row_scales + row / (w.n / w.row_scales)] : 1.f;
   const int64_t first_value = (int64_t{expert} * w.n + row) * w.k;
 #pragma unroll 2
   for (int k = threadIdx.x % 32 * kRun; k < w.k; k += 32 * kRun) {
@@ -44,8 +45,9 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
         values[i] = two.x, values[i + 1] = two.y;
       }
     } else {
-      scale = w.format == WeightFormat::kNvfp4 ? float(e2m1::scale_at(w.scale[(first_value + k) / 16], 0))
-                                               : __uint_as_float(uint32_t{w.scale[(first_value + k) / 32]} << 23);
+      scale = w.format == WeightFormat::kNvfp4
+                  ? float(e2m1::scale_at(w.scale[(first_value + k) / 16], 0))
+                  : __uint_as_float(uint32_t{w.scale[(first_value + k) / 32]} << 23);
       const e2m1::Pairs pairs = e2m1::decode_unscaled<__half>(read_bytes<4>(from + k / 2, 4)[0]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -62,7 +64,9 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
 }  // namespace
 
 void launch_dequantize(const Dequantize& p, const Stream& stream) {
-  const Grid grid{.blocks = dim3(ceil_div(p.weights.n, kWarps), p.experts), .threads = 32 * kWarps, .early = true};
+  const Grid grid{.blocks = dim3(ceil_div(p.weights.n, kWarps), p.experts),
+                  .threads = 32 * kWarps,
+                  .early = true};
   with_16_bit_type(p.out.dtype, [&]<class T>() { launch<dequantize<T>>(stream, grid, p); });
 }
 

@@ -102,7 +102,8 @@ void launch_quantize(const Fp8QuantizeProblem& p, const Stream& stream) {
   const unsigned team = std::clamp(ceil_div(p.block, kKept * Width), 1, kThreads);
   const int log_team = std::bit_width(team - 1);
   const unsigned blocks = ceil_div(int64_t{p.rows} * p.blocks, kThreads >> log_team);
-  launch<quantize_runs<T, Width>>(stream, {.blocks = blocks, .threads = kThreads, .early = p.beside}, p, log_team);
+  launch<quantize_runs<T, Width>>(
+      stream, {.blocks = blocks, .threads = kThreads, .early = p.beside}, p, log_team);
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const RowGather p) {
     Values values[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (const int at = first + i * 32 * kRun; at < p.k) values[i] = Values::read(from + at, p.k - at);
+      if (const int at = first + i * 32 * kRun; at < p.k)
+        values[i] = Values::read(from + at, p.k - at);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -34,7 +35,8 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const RowGather p) {
 }
 
 // A thread for each run of 32 values.
-__global__ void __launch_bounds__(kThreads) pair_values(const Words<4>* x, Words<4>* out, int64_t runs) {
+__global__ void __launch_bounds__(kThreads)
+    pair_values(const Words<4>* x, Words<4>* out, int64_t runs) {
   const int64_t run = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   allow_next_kernel();
   if (run < runs) {
@@ -64,8 +66,8 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int
     for (int i = 0; i < 8; ++i) {
       const int row = __shfl_sync(~0u, own, first + i);
       if (row >= 0 && column < p.n) {
-        terms[i] = bit_cast<Words<4>>(__ldcs(
-            reinterpret_cast<const uint4*>(static_cast<const T*>(p.y) + row * p.y_stride + column)));
+        terms[i] = bit_cast<Words<4>>(__ldcs(reinterpret_cast<const uint4*>(
+            static_cast<const T*>(p.y) + row * p.y_stride + column)));
       }
     }
 #pragma unroll
@@ -75,16 +77,8 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int
       for (int j = 0; j < kRun; ++j) total[j] += factor * bit_cast<Run<T>>(terms[i])[j];
     }
   }
-  if (p.discards) {
-    // The shuffle follows all of the warp's loads, since it needs what they brought.
-    const int line = __shfl_sync(~0u, column + (total[0] == 1.f) * (p.n < 0), 0) + lane % 4 * 64;
-    for (int first = 0; first < p.top_k; first += 8) {
-      const int row = __shfl_sync(~0u, own, first + lane / 4);
-      if (row >= 0 && line < p.n)
-        asm volatile("discard.global.L2 [%0], 128;" ::"l"(static_cast<const T*>(p.y) + row * p.y_stride + line) : "memory");
-    }
-  }
-  Run<T>::rounded(total).write(static_cast<T*>(p.out.data) + int64_t{token} * p.n + column, p.n - column);
+  Run<T>::rounded(total).write(static_cast<T*>(p.out.data) + int64_t{token} * p.n + column,
+                               p.n - column);
 }
 
 // A block for each 64 columns of a group. Eight lanes share a row.
@@ -96,7 +90,8 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows(const RowSums p) {
   const int group = blockIdx.y, first = blockIdx.x * kSumColumns, own = threadIdx.x % 8 * kRun;
   allow_next_kernel();
   wait_for_previous_kernel();
-  const int begin = p.ends && group > 0 ? p.ends[group - 1] : 0, end = p.ends ? p.ends[group] : p.rows;
+  const int begin = p.ends && group > 0 ? p.ends[group - 1] : 0,
+            end = p.ends ? p.ends[group] : p.rows;
   float total[kRun] = {};
 #pragma unroll 2
   for (int64_t row = int64_t{begin} + threadIdx.x / 8; row < end; row += kSumRows) {
@@ -119,24 +114,30 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows(const RowSums p) {
 
 void launch_gather(const RowGather& p, const Stream& stream) {
   if (p.rows == 0 || p.k == 0) return;
-  launch<gather_rows>(stream, {.blocks = ceil_div(unsigned(p.rows), kWarps), .threads = kThreads, .early = true}, p);
+  launch<gather_rows>(
+      stream, {.blocks = ceil_div(unsigned(p.rows), kWarps), .threads = kThreads, .early = true},
+      p);
 }
 
 void launch_pairing(const void* x, void* out, int64_t runs, const Stream& stream) {
-  launch<pair_values>(stream, {.blocks = ceil_div(runs, kThreads), .threads = kThreads, .early = true},
+  launch<pair_values>(stream,
+                      {.blocks = ceil_div(runs, kThreads), .threads = kThreads, .early = true},
                       static_cast<const Words<4>*>(x), static_cast<Words<4>*>(out), runs);
 }
 
 void launch_combine(const RowCombine& p, const Stream& stream) {
   if (p.tokens == 0 || p.n == 0) return;
   const int warps = ceil_div(p.n, 32 * kRun), parts = ceil_div(warps, kWarps);
-  const Grid grid{.blocks = p.tokens * parts, .threads = 32 * ceil_div(warps, parts), .early = true};
-  with_16_bit_type(p.out.dtype, [&]<class T>() { launch<combine_rows<T>>(stream, grid, p, parts); });
+  const Grid grid{
+      .blocks = p.tokens * parts, .threads = 32 * ceil_div(warps, parts), .early = true};
+  with_16_bit_type(p.out.dtype,
+                   [&]<class T>() { launch<combine_rows<T>>(stream, grid, p, parts); });
 }
 
 void launch_sums(const RowSums& p, const Stream& stream) {
   if (p.groups == 0 || p.n == 0) return;
-  const Grid grid{.blocks = dim3(ceil_div(p.n, kSumColumns), p.groups), .threads = kSumThreads, .early = true};
+  const Grid grid{
+      .blocks = dim3(ceil_div(p.n, kSumColumns), p.groups), .threads = kSumThreads, .early = true};
   with_float_type(p.x.dtype, [&]<class T>() { launch<sum_rows<T>>(stream, grid, p); });
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/layer.h"
 #include "device/launch.cuh"
+#include "device/prefetch.cuh"
 #include "portable/select.cuh"
 
 namespace gmg {
@@ -20,6 +21,8 @@ __global__ void __launch_bounds__(32 * kSelectWarps)
   const int64_t token = blockIdx.x * kSelectWarps + warp;
   allow_next_kernel();
   wait_for_previous_kernel();
+  if (threadIdx.x == 0) prefetch_share(p.weights_to_come);
+  __syncwarp();
   if (token >= p.tokens) return;
   const Choice choice =
       select_experts(p.rule, p.logits, token, memory + warp * p.rule.selection_bytes() / 4);

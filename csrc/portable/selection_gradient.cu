@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kWarps = 8;
 
-__global__ void __launch_bounds__(32 * kWarps) selection_gradient(const __grid_constant__ SelectionGradient p) {
+__global__ void __launch_bounds__(32 * kWarps)
+    selection_gradient(const __grid_constant__ SelectionGradient p) {
   const RoutingRule& rule = p.rule;
   const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
@@ -47,9 +48,12 @@ __global__ void __launch_bounds__(32 * kWarps) selection_gradient(const __grid_c
   const bool dense = softmax && !rule.renormalize && !p.for_scale;
   const float for_score = (rule.renormalize || softmax ? for_share - mean : for_share) / divisor;
   for (int e = lane; e < rule.experts; e += 32)
-    write_float(p.out, token * p.out_stride + e, dense ? -mean * __expf(logit(e) - largest) / total : 0.f);
+    write_float(p.out, token * p.out_stride + e,
+                dense ? -mean * __expf(logit(e) - largest) / total : 0.f);
   __syncwarp();
-  if (real) write_float(p.out, token * p.out_stride + expert, p.for_scale ? given * share : for_score * slope);
+  if (real)
+    write_float(p.out, token * p.out_stride + expert,
+                p.for_scale ? given * share : for_score * slope);
 }
 
 }  // namespace

@@ -64,7 +64,8 @@ __device__ __forceinline__ int warp_scan(int value) {
   return value;
 }
 
-// Turns the sections' counts into sums over the earlier sections, and leaves the totals in `counts`.
+// Turns the sections' counts into sums over the earlier sections, and leaves the totals in
+// `counts`.
 __global__ void sum_sections(const SortedRows rows, int experts, int sections) {
   const int e = blockIdx.x * blockDim.x + threadIdx.x;
   allow_next_kernel();
@@ -104,11 +105,14 @@ __global__ void __launch_bounds__(kThreads)
   const auto read_weights = [&]<class T>(T) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (places && slot_at(i) < slots) weights[i] = static_cast<const T*>(source.weights.data)[slot_at(i)];
+      if (places && slot_at(i) < slots)
+        weights[i] = static_cast<const T*>(source.weights.data)[slot_at(i)];
     }
   };
   const DType dtype = source.weights.dtype;
-  dtype == DType::kFloat32 ? read_weights(float{}) : dtype == DType::kFloat16 ? read_weights(__half{}) : read_weights(__nv_bfloat16{});
+  dtype == DType::kFloat32   ? read_weights(float{})
+  : dtype == DType::kFloat16 ? read_weights(__half{})
+                             : read_weights(__nv_bfloat16{});
   read_experts(source, own);
   if (places) {
     uint32_t peers[kEach];
@@ -134,7 +138,8 @@ __global__ void __launch_bounds__(kThreads)
     const int e = first + threadIdx.x;
     int total = 0, earlier = 0;
     if (e < experts && sections > kMostSummed) {
-      total = __ldcg(rows.counts + e), earlier = __ldcg(rows.section_counts + int64_t{blockIdx.x} * experts + e);
+      total = __ldcg(rows.counts + e),
+      earlier = __ldcg(rows.section_counts + int64_t{blockIdx.x} * experts + e);
     } else if (e < experts && sections > 1) {
 #pragma unroll 8
       for (int section = 0; section < sections; ++section) {
@@ -144,7 +149,8 @@ __global__ void __launch_bounds__(kThreads)
     }
     __syncthreads();
     int* counts = counters + e;
-    if (e < experts && sections == 1) total = counts[0] + counts[experts] + counts[2 * experts] + counts[3 * experts];
+    if (e < experts && sections == 1)
+      total = counts[0] + counts[experts] + counts[2 * experts] + counts[3 * experts];
     const int within_warp = warp_scan(total);
     if (lane == 31) of_warp[warp] = within_warp;
     __syncthreads();
@@ -169,18 +175,24 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_sort(const SlotSource& source, const SortedRows& rows, bool early, const Stream& stream) {
+void launch_sort(const SlotSource& source, const SortedRows& rows, bool early,
+                 const Stream& stream) {
   const int experts = source.local_experts;
   const int64_t slots = std::max(source.tokens * source.rule.top_k, 1);
-  const int sections = ceil_div(slots, kSortSection), parts = std::min<int64_t>(ceil_div(slots, 64 * kEach), kWarps / 2);
+  const int sections = ceil_div(slots, kSortSection),
+            parts = std::min<int64_t>(ceil_div(slots, 64 * kEach), kWarps / 2);
   if (sections > 1) {
-    launch<count_slots>(stream, {.blocks = sections, .threads = kThreads, .early = early}, source, rows.section_counts);
+    launch<count_slots>(stream, {.blocks = sections, .threads = kThreads, .early = early}, source,
+                        rows.section_counts);
   }
   if (sections > kMostSummed) {
-    launch<sum_sections>(stream, {.blocks = experts / 64 + 1, .threads = 64, .early = true}, rows, experts, sections);
+    launch<sum_sections>(stream, {.blocks = experts / 64 + 1, .threads = 64, .early = true}, rows,
+                         experts, sections);
   }
   launch<place_slots>(stream,
-                      {.blocks = dim3(sections, parts), .threads = kThreads, .shared_bytes = 16 * experts,
+                      {.blocks = dim3(sections, parts),
+                       .threads = kThreads,
+                       .shared_bytes = 16 * experts,
                        .early = early || sections > 1},
                       source, rows, Divisor(source.rule.top_k));
 }

@@ -26,7 +26,7 @@ constexpr int kStageK = 64, kMostSplits = 8;
 
 template <int Side>
 struct alignas(1024) Memory {
-  static constexpr int kStages = Side == 64 ? 8 : 6, kPitch = Side + 8;
+  static constexpr int kStages = Side == 64 ? 12 : 6, kPitch = Side + 8;
   union {
     uint8_t stages[kStages][2][Side * 128];
     float sums[Side][kPitch];
@@ -40,7 +40,8 @@ struct Params {
 };
 
 template <class T, int Side>
-__global__ void __launch_bounds__(2 * Side + 32) router_tiles(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(2 * Side + 32)
+    router_tiles(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared[];
   auto& memory = *reinterpret_cast<Memory<Side>*>(shared);
   const RouterProblem& p = params.problem;
@@ -88,13 +89,18 @@ __global__ void __launch_bounds__(2 * Side + 32) router_tiles(const __grid_const
   const auto cluster = cooperative_groups::this_cluster();
   __syncwarp();
   cluster.sync();
-  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < Side * Side / 4; i += gridDim.y * blockDim.x) {
-    const int row = i / (Side / 4), column = i % (Side / 4) * 4, count = p.experts - first_expert - column;
+  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < Side * Side / 4;
+       i += gridDim.y * blockDim.x) {
+    const int row = i / (Side / 4), column = i % (Side / 4) * 4,
+              count = p.experts - first_expert - column;
     if (row >= p.tokens - first_token || count <= 0) continue;
     float total[4] = {};
 #pragma unroll
     for (int split = 0; split < kMostSplits; ++split) {
-      const auto part = split < gridDim.y ? load<float4>(cluster.map_shared_rank(&memory.sums[row][column], split)) : float4{};
+      const auto part =
+          split < gridDim.y
+              ? load<float4>(cluster.map_shared_rank(&memory.sums[row][column], split))
+              : float4{};
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
     with_element_type<T>(p.out, [&]<class Out>(Out* out) {
@@ -115,22 +121,23 @@ template <int Side>
 void launch_router_tiles(const RouterProblem& p, const Stream& stream) {
   if (p.blank.chunks > 0) launch_blanking(p.blank, stream);
   const int64_t across = ceil_div(p.experts, Side), row = 2 * int64_t{p.k};
-  int splits = 1;
-  // Clusters of more than two blocks leave some SMs unused.
-  while (splits < kMostSplits && 8 * splits * kStageK <= p.k &&
-         2 * splits * across * ceil_div(int64_t{p.batch}, Side) <= stream.gpu.sms - (splits > 1) * 12)
-    splits *= 2;
+  // A cluster lies within one group of SMs, so those of more than two blocks leave some unused.
+  const int64_t tiles = across * ceil_div(int64_t{p.batch}, Side), sms = stream.gpu.sms;
+  const int room = std::max(std::min<int64_t>(sms / tiles, 2), sms * 7 / 8 / tiles);
+  const int splits = std::clamp(std::min(room, p.k / (4 * kStageK)), 1, kMostSplits);
   const Params params{box_map({p.x, row, p.tokens, 1, row, 0, true}, Side),
                       box_map({p.weight, row, p.experts, 1, row, 0, true}, Side), p};
   const Grid grid{.blocks = dim3(across * ceil_div(int64_t{p.tokens}, Side), splits),
                   .threads = 2 * Side + 32,
                   .shared_bytes = sizeof(Memory<Side>),
                   .cluster = splits};
-  with_16_bit_type(p.dtype, [&]<class T>() { launch<router_tiles<T, Side>>(stream, grid, params); });
+  with_16_bit_type(p.dtype,
+                   [&]<class T>() { launch<router_tiles<T, Side>>(stream, grid, params); });
 }
 
-const Register<RouterKernel> registered{{"router_tiles_64", 64, 64, INT32_MAX, 3., launch_router_tiles<64>},
-                                        {"router_tiles_128", 128, 128, INT32_MAX, 7., launch_router_tiles<128>}};
+const Register<RouterKernel> registered{
+    {"router_tiles_64", 64, 64, INT32_MAX, 3., launch_router_tiles<64>},
+    {"router_tiles_128", 128, 128, INT32_MAX, 7., launch_router_tiles<128>}};
 
 }  // namespace
 }  // namespace gmg::sm90

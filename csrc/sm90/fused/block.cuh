@@ -21,8 +21,8 @@ __device__ __forceinline__ const Fusion& fusion_of(const Block<S>& block) {
 
 inline constexpr int kGatherers = 64;  // threads
 
-// threadIdx.x, afresh. What follows from it would otherwise be worked out once, and held in registers
-// that the sums need.
+// threadIdx.x, afresh. What follows from it would otherwise be worked out once, and held in
+// registers that the sums need.
 __device__ __forceinline__ uint32_t thread_number() {
   uint32_t number;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
@@ -30,33 +30,49 @@ __device__ __forceinline__ uint32_t thread_number() {
 }
 
 // base + index * stride, in one instruction. The compiler would hold each product in two registers.
-__device__ __forceinline__ const uint8_t* indexed(const void* base, uint32_t index, uint32_t stride) {
+__device__ __forceinline__ const uint8_t* indexed(const void* base, uint32_t index,
+                                                  uint32_t stride) {
   const uint8_t* address;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
   return address;
 }
 
+// Gives `otherwise` unless `real`. The load stays where it is written, far ahead of its use.
+__device__ __forceinline__ int load_token(const int* from, bool real, int otherwise) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.s32 %0, [%1];}"
+               : "+r"(otherwise)
+               : "l"(from), "r"(uint32_t{real}));
+  return otherwise;
+}
+
 // A tile has 256 rows of weights, in four boxes. A stage holds those, their scales or x's, and then
-// one or two blocks of x with lines of 128 bytes.
-template <class E, int Tokens, WeightFormat Format, GemmTeams Teams = GemmTeams::kSharing>
+// blocks of x with lines of 128 bytes.
+template <class E, int Tokens, WeightFormat Format, int XBlocks,
+          GemmTeams Teams = GemmTeams::kSharing>
 struct RowShape : grouped::Shape<E, 2, Tokens, Teams, false, GemmSource::kTma, Format> {
-  static constexpr bool kGathers = true, kSplitsK = false, kDecodes = Format != WeightFormat::kDense;
-  static constexpr bool kScaled = kDecodes;
-  static constexpr int kStageK = kDecodes ? kFragmentK : kGemmStageK / sizeof(E),
-                       kLineBytes = kDecodes ? kFragmentK * bits_of(Format) / 8 : 128,
-                       kXBlocks = kDecodes ? 2 : 1;
+  static constexpr bool kGathers = true, kSplitsK = false,
+                        kDecodes = Format != WeightFormat::kDense;
+  static constexpr bool kScaled = kDecodes, kFp4 = bits_of(Format) == 4;
+  static constexpr int kXBlocks = XBlocks, kStageK = XBlocks * kGemmStageK / sizeof(E),
+                       kLineBytes = kDecodes ? kStageK * bits_of(Format) / 8 : 128;
+  // A weight row's scales for a stage, and their place. FP4's come in whole words or in chunks of
+  // 16 bytes, so they may lie some way into it.
+  static constexpr int kScaleBytes =
+                           kFp4 ? kStageK / (Format == WeightFormat::kNvfp4 ? 16 : 32) : 4,
+                       kScalePitch = kFp4 ? 16 : 4;
+  static constexpr bool kCopiesScales = kFp4 ? XBlocks == 2 : kDecodes || sizeof(E) == 1;
   static constexpr int kScalesAt = 256 * kLineBytes,
-                       kWBytes = kScalesAt + (kDecodes ? 256 * kFragmentScaleBytes : sizeof(E) == 1 ? 1024 : 0);
+                       kWBytes = kScalesAt + (kDecodes || sizeof(E) == 1 ? 256 * kScalePitch : 0);
 };
 
 template <class E>
 struct GradientShape : grouped::Shape<E, 2, 192, GemmTeams::kAlternating, false> {
-  static constexpr bool kGathers = true, kSplitsK = true;
+  static constexpr bool kGathers = true, kSplitsK = true, kFp4 = false, kCopiesScales = false;
   static constexpr int kXBlocks = 1, kKAlignment = 1;
 };
 
-// The first weight row of a box. Where gate and up lie in halves, a tile has 128 rows of each, and a
-// thread gets the same rows of both.
+// The first weight row of a box. Where gate and up lie in halves, a tile has 128 rows of each, and
+// a thread gets the same rows of both.
 template <class S>
 __device__ __forceinline__ int first_row(const Block<S>& block, const Tile& tile, int box) {
   if (!fusion_of(block).activation.halves()) return tile.n + 64 * box;
@@ -67,7 +83,8 @@ __device__ __forceinline__ int first_row(const Block<S>& block, const Tile& tile
 // Where the rows of that box's half end.
 template <class S>
 __device__ __forceinline__ int last_row(const Block<S>& block, int box) {
-  const bool gate = fusion_of(block).activation.halves() && (S::kRowsFirst ? box / 2 : box % 2) == 0;
+  const bool gate =
+      fusion_of(block).activation.halves() && (S::kRowsFirst ? box / 2 : box % 2) == 0;
   return block.p.n >> gate;
 }
 

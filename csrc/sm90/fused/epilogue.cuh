@@ -1,7 +1,7 @@
 // A multiplying warpgroup scales its sums, applies the bias and the activation, and stores.
 //
-// Each step changes the sums in place, so one that the problem lacks costs a single branch. The sums
-// are transposed, since w is wgmma's A, and leave in pieces through shared memory.
+// Each step changes the sums in place, so one that the problem lacks costs a single branch. The
+// sums are transposed, since w is wgmma's A, and leave in pieces through shared memory.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -40,13 +40,14 @@ class Epilogue : Block<S> {
     const Activation& activation = fusion.activation;
     renumber();
     if constexpr (S::kScaled) scale(tile, sum);
-    if (tile.head > 0 || this->s.lab & 8) return;
+    if (tile.head > 0) return;
     if constexpr (S::kSplitsK) return store_both(tile, sum, p.out.data, p.out_row_stride);
 
     const bool linear = activation.kind == Activation::Kind::kNone;
     if (linear && p.bias.data) add_bias(tile, sum);
     if (linear || fusion.preactivation)
-      store_both(tile, sum, linear ? p.out.data : fusion.preactivation, linear ? p.out_row_stride : p.n);
+      store_both(tile, sum, linear ? p.out.data : fusion.preactivation,
+                 linear ? p.out_row_stride : p.n);
     if (linear) return;
 
     if (fusion.weight) weigh(tile, sum);
@@ -57,13 +58,16 @@ class Epilogue : Block<S> {
     } else if (activation.gated()) {
       for_each_value(tile, [&](int i) { set(sum[0][i], gated(activation, sum[0][i], sum[1][i])); });
     } else {
-      for_each_value(tile, [&](int i) { set(sum[0][i], relu2(sum[0][i])), set(sum[1][i], relu2(sum[1][i])); });
+      for_each_value(
+          tile, [&](int i) { set(sum[0][i], relu2(sum[0][i])), set(sum[1][i], relu2(sum[1][i])); });
     }
     const bool gates = activation.gated();
     const auto store_result = [&]<bool Pairs>(std::bool_constant<Pairs>) {
-      store<Pairs>(tile, sum[0], p.out.data, p.out_row_stride, gates ? tile.n / 2 + 64 * team : first_column(tile, 0),
-                   p.n >> gates, activation.interleaved);
-      if (!gates) store<Pairs>(tile, sum[1], p.out.data, p.out_row_stride, first_column(tile, 1), p.n, false);
+      store<Pairs>(tile, sum[0], p.out.data, p.out_row_stride,
+                   gates ? tile.n / 2 + 64 * team : first_column(tile, 0), p.n >> gates,
+                   activation.interleaved);
+      if (!gates)
+        store<Pairs>(tile, sum[1], p.out.data, p.out_row_stride, first_column(tile, 1), p.n, false);
     };
     fusion.pairs_out ? store_result(std::true_type{}) : store_result(std::false_type{});
   }
@@ -100,11 +104,13 @@ class Epilogue : Block<S> {
     float factors[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      factors[i / 2][i % 2] = kFragmentGain<T, S::kFormat> *
+      factors[i / 2][i % 2] =
+          kFragmentGain<T, S::kFormat> *
           (p.w_scale.data ? memory.scales[team].w[i / 2 * 64 + own_column() + i % 2 * 8] : 1.f);
     }
     for_each_value(tile, [&](int i) {
-      set(sum[0][i], sum[0][i] * factors[0][i / 2 % 2]), set(sum[1][i], sum[1][i] * factors[1][i / 2 % 2]);
+      set(sum[0][i], sum[0][i] * factors[0][i / 2 % 2]),
+          set(sum[1][i], sum[1][i] * factors[1][i / 2 % 2]);
     });
   }
 
@@ -113,11 +119,14 @@ class Epilogue : Block<S> {
     with_element_type<T>(p.bias, [&](auto* all) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        biases[i / 2][i % 2] = all[int64_t{tile.group} * p.n + min(first_column(tile, i / 2) + own_column() + i % 2 * 8, p.n - 1)];
+        biases[i / 2][i % 2] =
+            all[int64_t{tile.group} * p.n +
+                min(first_column(tile, i / 2) + own_column() + i % 2 * 8, p.n - 1)];
       }
     });
     for_each_value(tile, [&](int i) {
-      set(sum[0][i], sum[0][i] + biases[0][i / 2 % 2]), set(sum[1][i], sum[1][i] + biases[1][i / 2 % 2]);
+      set(sum[0][i], sum[0][i] + biases[0][i / 2 % 2]),
+          set(sum[1][i], sum[1][i] + biases[1][i / 2 % 2]);
     });
   }
 
@@ -125,12 +134,15 @@ class Epilogue : Block<S> {
     float weights[ceil_div(S::kTokens, 32)];
 #pragma unroll
     for (int i = 0; i < ceil_div(S::kTokens, 32); ++i)
-      weights[i] = __ldcg(fusion_of(*this).weight + tile.row + min(int(32 * i + number % 32), tile.rows - 1));
+      weights[i] = __ldcg(fusion_of(*this).weight + tile.row +
+                          min(int(32 * i + number % 32), tile.rows - 1));
     for_each_value(tile, [&](int i) {
       if (i % 4 >= 2) return;
-      const float weight = __shfl_sync(~0u, weights[i / kValues], i % kValues / 4 * 8 + number % 4 * 2 + i % 2);
+      const float weight =
+          __shfl_sync(~0u, weights[i / kValues], i % kValues / 4 * 8 + number % 4 * 2 + i % 2);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) set(sum[j / 2][i + j % 2 * 2], sum[j / 2][i + j % 2 * 2] * weight);
+      for (int j = 0; j < 4; ++j)
+        set(sum[j / 2][i + j % 2 * 2], sum[j / 2][i + j % 2 * 2] * weight);
     });
   }
 
@@ -148,27 +160,33 @@ class Epilogue : Block<S> {
         b[t] = __shfl_sync(~0u, odd ? sum[t][i] : sum[t][i + 2], even + 4 * !late);
       }
 #pragma unroll
-      for (int t = 0; t < 2; ++t) set(sum[0][i + 2 * t], late ? b[t] : a[t]), set(sum[1][i + 2 * t], late ? a[t] : b[t]);
+      for (int t = 0; t < 2; ++t)
+        set(sum[0][i + 2 * t], late ? b[t] : a[t]), set(sum[1][i + 2 * t], late ? a[t] : b[t]);
     });
   }
 
-  __device__ __forceinline__ void store_both(const Tile& tile, const Sums& sum, void* to, int64_t stride) {
+  __device__ __forceinline__ void store_both(const Tile& tile, const Sums& sum, void* to,
+                                             int64_t stride) {
 #pragma unroll
     for (int t = 0; t < 2; ++t)
-      store<false>(tile, sum[t], to, stride, first_column(tile, t), S::kSplitsK ? p.n : last_row(*this, t), false);
+      store<false>(tile, sum[t], to, stride, first_column(tile, t),
+                   S::kSplitsK ? p.n : last_row(*this, t), false);
   }
 
   // Stores a box's values at the columns from `first` on, as far as `end`.
   template <bool Pairs>
-  __device__ __forceinline__ void store(const Tile& tile, const float (&values)[S::kTokens / 2], void* to,
-                                        int64_t stride, int first, int end, bool deinterleaved) {
+  __device__ __forceinline__ void store(const Tile& tile, const float (&values)[S::kTokens / 2],
+                                        void* to, int64_t stride, int first, int end,
+                                        bool deinterleaved) {
     renumber();
     const int warp = thread() / 32, h = number / 8 % 2, r = thread() / 8, chunk = number % 8;
     const uint32_t pieces = cute::cast_smem_ptr_to_uint(memory.pieces[team]);
-    const uint32_t written = pieces + swizzled(number % 32 / 16 * 8 + number % 8, 16 * (deinterleaved ? 4 * h + warp : 2 * warp + h)),
+    const uint32_t written = pieces + swizzled(number % 32 / 16 * 8 + number % 8,
+                                               16 * (deinterleaved ? 4 * h + warp : 2 * warp + h)),
                    read = pieces + swizzled(r, Pairs ? chunk / 4 * 64 : chunk * 16);
     const int rows = first + 8 * chunk < end ? tile.rows - r : 0;
-    uint16_t* out = static_cast<uint16_t*>(to) + ((S::kSplitsK ? tile.out_row : tile.row) + r) * stride + first + 8 * chunk;
+    uint16_t* out = static_cast<uint16_t*>(to) +
+                    ((S::kSplitsK ? tile.out_row : tile.row) + r) * stride + first + 8 * chunk;
 #pragma unroll
     for (int row = 0; row < S::kTokens; row += kRows) {
       if (row > 0 && row >= tile.rows) break;
@@ -178,7 +196,8 @@ class Epilogue : Block<S> {
         uint32_t packed[4];
         grouped::round_pairs(values + row / 2 + 8 * i, packed, kIsHalf<T>);
         cute::SM90_U16x8_STSM_T::copy(packed[0], packed[1], packed[2], packed[3],
-                                      *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(written + piece + i * 16 * 128)));
+                                      *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(
+                                          written + piece + i * 16 * 128)));
       }
       sync_threads<128>(1 + team);
       Words<4> chunks[2];
@@ -186,7 +205,9 @@ class Epilogue : Block<S> {
       for (int i = 0; i < 2; ++i) {
         const uint32_t offset = piece + i * 16 * 128;
         if constexpr (Pairs) {
-          chunks[i] = paired_chunk(chunk % 4, [&](int c, int word) { return load_shared<uint32_t>((read ^ 16 * c) + offset + 4 * word); });
+          chunks[i] = paired_chunk(chunk % 4, [&](int c, int word) {
+            return load_shared<uint32_t>((read ^ 16 * c) + offset + 4 * word);
+          });
         } else {
           chunks[i] = load_shared<Words<4>>(read + offset);
         }
@@ -197,9 +218,11 @@ class Epilogue : Block<S> {
   }
 
   // Without a branch, which would keep the next piece from starting.
-  __device__ __forceinline__ static void store_if(bool real, void* to, const Words<4>& w) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}"
-                 ::"r"(uint32_t{real}), "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  __device__ __forceinline__ void store_if(bool real, void* to, const Words<4>& w) const {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L2::cache_hint.v4.u32 [%1], {%2, %3, "
+        "%4, %5}, %6;}" ::"r"(uint32_t{real}),
+        "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(this->out_hint()));
   }
 
   const int team;

@@ -1,7 +1,7 @@
 // The two warpgroups that multiply FP8 by FP8, and their epilogue.
 //
-// Here x is wgmma's A. A warpgroup has 64 rows of it and all 256 columns, so four lanes hold a row's
-// 128 activations and can quantise them by themselves. Each warp stores its own 16 rows.
+// Here x is wgmma's A. A warpgroup has 64 rows of it and all 256 columns, so four lanes hold a
+// row's 128 activations and can quantise them by themselves. Each warp stores its own 16 rows.
 #pragma once
 
 #include <cfloat>
@@ -24,7 +24,9 @@ struct Fp8Multiplier : Block<S> {
   uint32_t number = threadIdx.x;
 
   __device__ int first_of_warp() const { return number / 32 * 16; }
-  __device__ uint32_t piece() const { return cute::cast_smem_ptr_to_uint(memory.pieces) + first_of_warp() * 128; }
+  __device__ uint32_t piece() const {
+    return cute::cast_smem_ptr_to_uint(memory.pieces) + first_of_warp() * 128;
+  }
 
   __device__ __forceinline__ void multiply(Half (&sum)[2], int stages) {
     float product[1][kFp8Block / 2] = {};
@@ -38,9 +40,12 @@ struct Fp8Multiplier : Block<S> {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         grouped::start_product<typename S::Element, kFp8Block, true, true>(
-            product, w + (S::kWBytes + team * kBoxBytes) / 16, w + half * (2 * kBoxBytes / 16), never);
-        const float of_w = scaled ? load_shared<float>(stage + S::kScalesAt + 4 * (S::kTokens + half)) : 1.f;
-        float scales[] = {load_shared<float>(stage + own) * of_w, load_shared<float>(stage + own + 32) * of_w};
+            product, w + (S::kWBytes + team * kBoxBytes) / 16, w + half * (2 * kBoxBytes / 16),
+            never);
+        const float of_w =
+            scaled ? load_shared<float>(stage + S::kScalesAt + 4 * (S::kTokens + half)) : 1.f;
+        float scales[] = {load_shared<float>(stage + own) * of_w,
+                          load_shared<float>(stage + own + 32) * of_w};
         pin(scales);
         cute::warpgroup_wait<0>();
         if (half == 1) this->release(at.stage);
@@ -56,7 +61,8 @@ struct Fp8Multiplier : Block<S> {
   }
 
   // Stores the warp's 16 staged lines at the bytes of a row from `first` on, as far as `end`.
-  __device__ __forceinline__ void store_lines(const Tile& tile, void* to, int64_t stride, int first, int end) const {
+  __device__ __forceinline__ void store_lines(const Tile& tile, void* to, int64_t stride, int first,
+                                              int end) const {
     const int own = number % 32 / 8, row = first_of_warp() + own, byte = number % 8 * 16;
     uint8_t* out = static_cast<uint8_t*>(to) + (tile.row + row) * stride + first + byte;
     __syncwarp();
@@ -68,51 +74,62 @@ struct Fp8Multiplier : Block<S> {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void store_16_bits(const Tile& tile, const Half& values, void* to, int64_t stride,
-                                                int first, int end) const {
+  __device__ __forceinline__ void store_16_bits(const Tile& tile, const Half& values, void* to,
+                                                int64_t stride, int first, int end) const {
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       uint32_t pairs[16];
       grouped::round_pairs(values + 32 * part, pairs, fusion_of(*this).dtype == DType::kFloat16);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        cute::SM90_U32x4_STSM_N::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3],
-            *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(piece() + swizzled(number % 16, 32 * i + number % 32 / 16 * 16))));
+        cute::SM90_U32x4_STSM_N::copy(
+            pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3],
+            *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(
+                piece() + swizzled(number % 16, 32 * i + number % 32 / 16 * 16))));
       }
       store_lines(tile, to, 2 * stride, 2 * first + 128 * part, 2 * end);
     }
   }
 
-  __device__ __forceinline__ void store_quantized(const Tile& tile, const Half& values, int first, int end) const {
+  __device__ __forceinline__ void store_quantized(const Tile& tile, const Half& values, int first,
+                                                  int end) const {
     const int g = number % 32 / 4, c = number % 4;
     float largest[2] = {};
 #pragma unroll
     for (int i = 0; i < kFp8Block / 2; ++i) {
-      if (first + i / 8 * 16 < end) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(values[i]));
+      if (first + i / 8 * 16 < end)
+        largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(values[i]));
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       for (int distance = 1; distance < 4; distance *= 2)
         largest[h] = fmaxf(largest[h], __shfl_xor_sync(~0u, largest[h], distance));
-      const float scale = fmaxf(largest[h] * (1.f / 448.f), FLT_MIN), inverse = __fdividef(1.f, scale);
+      const float scale = fmaxf(largest[h] * (1.f / 448.f), FLT_MIN),
+                  inverse = __fdividef(1.f, scale);
       if (const int row = first_of_warp() + 8 * h + g; c == 0 && row < tile.rows && first < end)
-        fusion_of(*this).out_scales[int64_t{tile.row + row} * ceil_div(end, kFp8Block) + first / kFp8Block] = scale;
+        fusion_of(*this)
+            .out_scales[int64_t{tile.row + row} * ceil_div(end, kFp8Block) + first / kFp8Block] =
+            scale;
       const uint32_t own = piece() + swizzled(8 * h + g, 2 * c);
 #pragma unroll
       for (int b = 0; b < kFp8Block / 8; ++b) {
         const float2 two{values[4 * b + 2 * h] * inverse, values[4 * b + 2 * h + 1] * inverse};
-        store_shared<uint16_t>(own ^ 8 * b, __nv_cvt_float2_to_fp8x2(two, __NV_SATFINITE, __NV_E4M3));
+        store_shared<uint16_t>(own ^ 8 * b,
+                               __nv_cvt_float2_to_fp8x2(two, __NV_SATFINITE, __NV_E4M3));
       }
     }
     store_lines(tile, p.out.data, p.out_row_stride, first, end);
   }
 
-  // Calls apply(value, column_value(n)) for all sums. The warp fetches its 256 columns' values once.
+  // Calls apply(value, column_value(n)) for all sums. The warp fetches its 256 columns' values
+  // once.
   template <class Fetch, class Apply>
-  __device__ __forceinline__ void for_columns(const Tile& tile, Half (&sum)[2], Fetch column_value, Apply apply) const {
+  __device__ __forceinline__ void for_columns(const Tile& tile, Half (&sum)[2], Fetch column_value,
+                                              Apply apply) const {
 #pragma unroll 4
     for (int i = number % 32; i < 256; i += 32)
-      store_shared(piece() + 4 * i, column_value(min(first_row(*this, tile, i / 64) + i % 64, p.n - 1)));
+      store_shared(piece() + 4 * i,
+                   column_value(min(first_row(*this, tile, i / 64) + i % 64, p.n - 1)));
     __syncwarp();
 #pragma unroll
     for (int b = 0; b < 32; ++b) {
@@ -127,24 +144,33 @@ struct Fp8Multiplier : Block<S> {
     const Fusion& fusion = fusion_of(*this);
     number = thread_number();
     if (p.w_scale.data) {
-      for_columns(tile, sum, [&](int n) { return p.w_scale.data[tile.group * p.w_scale.group_stride + p.w_scale_run.divide(n)]; },
-                  [](float& value, float scale) { value *= scale; });
+      for_columns(
+          tile, sum,
+          [&](int n) {
+            return p.w_scale.data[tile.group * p.w_scale.group_stride + p.w_scale_run.divide(n)];
+          },
+          [](float& value, float scale) { value *= scale; });
     }
     if (fusion.preactivation) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        store_16_bits(tile, sum[half], fusion.preactivation, p.n, first_row(*this, tile, 2 * half), last_row(*this, 2 * half));
+        store_16_bits(tile, sum[half], fusion.preactivation, p.n, first_row(*this, tile, 2 * half),
+                      last_row(*this, 2 * half));
     }
     if (fusion.weight || p.bias.data) {
       float weights[2] = {1.f, 1.f};
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        if (fusion.weight) weights[h] = __ldcg(fusion.weight + tile.row + min(first_of_warp() + 8 * h + int(number % 32) / 4, tile.rows - 1));
+        if (fusion.weight)
+          weights[h] = __ldcg(fusion.weight + tile.row +
+                              min(first_of_warp() + 8 * h + int(number % 32) / 4, tile.rows - 1));
       }
 #pragma unroll
       for (int i = 0; i < kFp8Block; ++i) sum[i / 64][i % 64] *= weights[i / 2 % 2];
-      for_columns(tile, sum, [&](int n) { return read_float_or(p.bias, int64_t{tile.group} * p.n + n, 0.f); },
-                  [](float& value, float bias) { value += bias; });
+      for_columns(
+          tile, sum,
+          [&](int n) { return read_float_or(p.bias, int64_t{tile.group} * p.n + n, 0.f); },
+          [](float& value, float bias) { value += bias; });
     }
     const bool gated = fusion.activation.gated();
     if (is_silu(fusion.activation)) {
@@ -152,7 +178,8 @@ struct Fp8Multiplier : Block<S> {
       for (int i = 0; i < kFp8Block / 2; ++i) sum[0][i] = silu(sum[0][i]) * sum[1][i];
     } else if (gated) {
 #pragma unroll
-      for (int i = 0; i < kFp8Block / 2; ++i) sum[0][i] = gmg::gated(fusion.activation, sum[0][i], sum[1][i]);
+      for (int i = 0; i < kFp8Block / 2; ++i)
+        sum[0][i] = gmg::gated(fusion.activation, sum[0][i], sum[1][i]);
     }
 #pragma unroll 1
     for (int half = 0; half < 2 - gated; ++half) {
@@ -179,7 +206,7 @@ struct Fp8Multiplier : Block<S> {
       }
       Half sum[2] = {};
       multiply(sum, B::stages_of(tile));
-      if (!(s.lab & 8)) write(tile, sum);
+      write(tile, sum);
     });
   }
 };

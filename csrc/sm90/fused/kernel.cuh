@@ -31,17 +31,18 @@ __device__ __forceinline__ void multiply(const Block<S>& block, int team) {
 }
 
 template <class S, bool WMajorK>
-__global__ void __launch_bounds__(S::kThreads, 1) fused_gemm(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(S::kThreads, 1)
+    fused_gemm(const __grid_constant__ Params params) {
   using Loader = std::conditional_t<S::kSplitsK, GradientLoader<S>, RowLoader<S>>;
   const Block<S> block = grouped::block_of<S>(params);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   grouped::set_up(block, warp, 1 + kGatherers, 1 + kGatherers / 32);
 
   if (warp < 8) {
-    cutlass::arch::warpgroup_reg_alloc<S::kFp8 ? 224 : 232>();
+    cutlass::arch::warpgroup_reg_alloc<S::kScaled && S::kTokens <= 96 ? 232 : 224>();
     multiply<S, WMajorK>(block, warp / 4);
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<S::kFp8 ? 56 : 40>();
+    cutlass::arch::warpgroup_reg_dealloc<S::kScaled && S::kTokens <= 96 ? 40 : 56>();
     if (warp == 8) {
       Loader{block}.load_stages();
     } else if (warp == 9) {
@@ -54,20 +55,24 @@ __global__ void __launch_bounds__(S::kThreads, 1) fused_gemm(const __grid_consta
 }
 
 template <class S>
-void launch_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const GemmSchedule& s, const Stream& stream) {
+void launch_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const GemmSchedule& s,
+                       const Stream& stream) {
   using Element = typename S::Element;
   Params params{{s, p}, fusion};
   const Grid grid = grouped::grid_of<S>(p, s);
   if constexpr (S::kSplitsK) {
-    params.w = box_map(grouped::matrices_of<Element>(s.shares_w ? p.w : p.x, s.shares_w ? p.n : p.rows, p.k, 1), 64 / s.cluster);
+    params.w = box_map(
+        grouped::matrices_of<Element>(s.shares_w ? p.w : p.x, s.shares_w ? p.n : p.rows, p.k, 1),
+        64 / s.cluster);
     launch<fused_gemm<S, false>>(stream, grid, params);
   } else {
     ByteMatrices w = grouped::matrices_of<Element>(p.w, p.n, p.k, p.groups);
     if (S::kDecodes) w.row_bytes = int64_t{p.k} * bits_of(S::kFormat) / 8;
     params.w = box_map(w, 64, S::kLineBytes, true);
-    if (s.loads_scales) {
-      const int64_t row = p.k / std::max(values_per_scale(S::kFormat), 1);
-      params.x[0] = box_map({p.packed.scale, row, p.n, p.groups, row, p.n * row}, 64, kFragmentScaleBytes);
+    if (S::kFp4 && s.loads_scales) {
+      const int64_t row = p.k * S::kScaleBytes / S::kStageK;
+      params.x[0] =
+          box_map({p.packed.scale, row, p.n, p.groups, row, p.n * row}, 64, S::kScalePitch);
     }
     if constexpr (!S::kDecodes && !S::kFp8) {
       if (!p.w.k_major) return launch<fused_gemm<S, false>>(stream, grid, params);
@@ -79,14 +84,34 @@ void launch_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const GemmSch
 template <class S>
 FusedKernel kernel_of() {
   const DType dtype = S::kFp8 ? DType::kE4M3 : kDTypeOf<typename S::Element>;
-  const char* kind = S::kSplitsK ? "gradient" : S::kFormat == WeightFormat::kDense ? "dense" : source_name(GemmSource::kDecoded, S::kFormat);
-  return {concat("fused_", kind, "_", dtype), dtype, S::kFormat, S::kSplitsK, S::kWeightRows, S::kTokens, S::kStep,
-          sizeof(typename Block<S>::Memory), S::kWBytes, 128 * S::kXBlocks, launch_fused_gemm<S>};
+  const char* kind = S::kSplitsK ? "gradient"
+                     : S::kFormat == WeightFormat::kDense
+                         ? "dense"
+                         : source_name(GemmSource::kDecoded, S::kFormat);
+  return {concat("fused_", kind, "_", dtype, "_", S::kTokens),
+          dtype,
+          S::kFormat,
+          S::kSplitsK,
+          S::kFp4 && !S::kCopiesScales,
+          S::kWeightRows,
+          S::kTokens,
+          S::kStep,
+          sizeof(typename Block<S>::Memory),
+          S::kWBytes,
+          128 * S::kXBlocks,
+          launch_fused_gemm<S>};
 }
 
 // The shapes that instances use. FP8 weights need registers for each stage's own sums.
 template <class Element, WeightFormat Format = WeightFormat::kDense>
-using Rows = RowShape<Element, Format == WeightFormat::kFp8 ? 96 : 160, Format>;
-using Fp8Rows = RowShape<__nv_fp8_e4m3, 128, WeightFormat::kDense, GemmTeams::kRowsFirst>;
+using Rows = RowShape<Element,
+                      Format == WeightFormat::kFp8     ? 96
+                      : Format == WeightFormat::kDense ? 160
+                                                       : 144,
+                      Format, Format == WeightFormat::kDense ? 1 : 2>;
+// With few rows there is room for lines of 128 bytes of FP4, which take TMA half as many requests.
+template <class Element, WeightFormat Format>
+using FewRows = RowShape<Element, 64, Format, Format == WeightFormat::kFp8 ? 2 : 4>;
+using Fp8Rows = RowShape<__nv_fp8_e4m3, 128, WeightFormat::kDense, 1, GemmTeams::kRowsFirst>;
 
 }  // namespace gmg::sm90::fused

@@ -114,9 +114,7 @@ struct Block {
     return address(at) / 16 & 0x3FFF;
   }
 
-  __device__ static int first_k(const Tile& tile) {
-    return tile.k_begin & ~(S::kKAlignment - 1);
-  }
+  __device__ static int first_k(const Tile& tile) { return tile.k_begin & ~(S::kKAlignment - 1); }
   __device__ static int stages_of(const Tile& tile) {
     return tile.k_end > tile.k_begin
                ? ceil_div(uint32_t(tile.k_end - first_k(tile)), uint32_t{S::kStageK})
@@ -144,22 +142,25 @@ struct Block {
 
   using Hint = cute::TMA::CacheHintSm90;
   __device__ Hint w_hint() const { return s.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL; }
-
-  // Loads a box to the same place in each block of the cluster.
-  __device__ __forceinline__ void load_for_cluster(const CUtensorMap& map, Barrier& full, uint32_t to,
-                                                   int byte, int line, int matrix, Hint hint = Hint::EVICT_NORMAL) const {
-    void* place = __cvta_shared_to_generic(to);
-    if (s.cluster == 1) return load_box(map, full, place, byte, line, matrix, hint);
-    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, static_cast<uint64_t>(hint), place, byte, line, matrix);
+  __device__ uint64_t out_hint() const {
+    return uint64_t(s.streams_out ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
   }
 
-  // By a multiplying warp. wgmma reads through another proxy than cp.async writes.
+  // Loads a box to the same place in each block of the cluster.
+  __device__ __forceinline__ void load_for_cluster(const CUtensorMap& map, Barrier& full,
+                                                   uint32_t to, int byte, int line, int matrix,
+                                                   Hint hint = Hint::EVICT_NORMAL) const {
+    void* place = __cvta_shared_to_generic(to);
+    if (s.cluster == 1) return load_box(map, full, place, byte, line, matrix, hint);
+    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, static_cast<uint64_t>(hint), place,
+                                           byte, line, matrix);
+  }
+
+  // By a multiplying warp, which may then read the stage. What cp.async brought is in shared memory
+  // by then, so wgmma needs no proxy fence, which would cost FP8 5%.
   __device__ __forceinline__ void wait_for(const Position& at) const {
     memory.full[at.stage].wait(at.phase);
-    if constexpr (S::kGathers) {
-      asm volatile("" ::: "memory");
-      if (s.lab & 1) cutlass::arch::fence_view_async_shared();
-    }
+    if constexpr (S::kGathers) asm volatile("" ::: "memory");
   }
 
   // All blocks of the cluster write to a stage, so all must hear that it is free.
@@ -174,9 +175,13 @@ struct Block {
                                              int thread) const {
     const bool whole = row >= tile.head && row + Rows <= tile.rows;
     if (thread == 0) {
-      if (whole)
-        cute::SM90_TMA_STORE_3D::copy(&params.out, __cvta_shared_to_generic(piece), 2 * n,
-                                      tile.out_row + row, 0);
+      if (whole) {
+        asm volatile(
+            "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, "
+            "%4}], [%1], %5;" ::"l"(&params.out),
+            "r"(piece), "r"(2 * n), "r"(tile.out_row + row), "r"(0), "l"(out_hint())
+            : "memory");
+      }
       cute::tma_store_arrive();
     }
     if (whole) return;
@@ -191,22 +196,27 @@ struct Block {
     }
   }
 
-  // By each warp that follows the tiles: calls visit(tile, i) with the block's i-th.
+  // By each warp that follows the tiles, for i = 0, 1, ... until one has no rows.
+  __device__ __forceinline__ Tile take_tile(uint32_t i) const {
+    const uint32_t slot = i % kTileSlots;
+    memory.tile_full[slot].wait(i / kTileSlots % 2);
+    asm volatile("" ::: "memory");
+    // The shuffles tell the compiler that all lanes agree, and complete the load before the
+    // release.
+    const int own = reinterpret_cast<const int*>(memory.tiles + slot)[lane_id() % 8];
+    const auto field = [&](int index) { return __shfl_sync(~0u, own, index); };
+    const Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
+    if (tile.rows != 0) warp_arrive(memory.tile_empty[slot]);
+    return tile;
+  }
+
+  // Calls visit(tile, i) with the block's i-th.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Visit visit) const {
 #pragma unroll 1
     for (uint32_t i = 0;; ++i) {
-      const uint32_t slot = i % kTileSlots;
-      memory.tile_full[slot].wait(i / kTileSlots % 2);
-      asm volatile("" ::: "memory");
-      // The shuffles tell the compiler that all lanes agree, and complete the load before the
-      // release.
-      const int own = reinterpret_cast<const int*>(memory.tiles + slot)[lane_id() % 8];
-      const auto field = [&](int index) { return __shfl_sync(~0u, own, index); };
-      const Tile tile{field(0), field(1), field(2), field(3),
-                      field(4), field(5), field(6), field(7)};
+      const Tile tile = take_tile(i);
       if (tile.rows == 0) return;
-      warp_arrive(memory.tile_empty[slot]);
       visit(tile, i);
     }
   }

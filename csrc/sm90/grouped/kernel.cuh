@@ -38,7 +38,8 @@ __device__ __forceinline__ Block<S> block_of(const Params& params) {
 
 // A stage is full after `arrivals`. `producers` warps follow the tiles beside the multipliers.
 template <class S>
-__device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arrivals, int producers) {
+__device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arrivals,
+                                       int producers) {
   auto& memory = block.memory;
   if (warp == 8 && cute::elect_one_sync()) {
     if (!S::kFills) cute::prefetch_tma_descriptor(&block.params.w);

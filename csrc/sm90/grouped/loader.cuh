@@ -18,10 +18,12 @@ struct Loader : Block<S> {
   __device__ __forceinline__ void load_w(const Tile& tile, int k, Barrier& full,
                                          uint32_t to) const {
     const int matrix = p.w.group_stride ? tile.group : 0;
-    if (p.w.k_major) return load_box(params.w, full, place(to), k * kSize, tile.n, matrix, this->w_hint());
+    if (p.w.k_major)
+      return load_box(params.w, full, place(to), k * kSize, tile.n, matrix, this->w_hint());
 #pragma unroll
     for (int box = 0; box < S::kWeightRows / 64; ++box) {
-      load_box(params.w, full, place(to + box * kBoxBytes), (tile.n + 64 * box) * kSize, k, matrix, this->w_hint());
+      load_box(params.w, full, place(to + box * kBoxBytes), (tile.n + 64 * box) * kSize, k, matrix,
+               this->w_hint());
     }
   }
 

@@ -102,7 +102,7 @@ struct Multiplier : Block<S> {
       const int stages = B::stages_of(tile);
       if (S::kAlternates && i % 2 != team) return this->skip(at, stages);
       Sums sum = {};
-      pin_all(sum);
+      if constexpr (!S::kGathers || S::kAlternates) pin_all(sum);  // the other would spill
       epilogue.prepare(tile);
       if constexpr (S::kAlternates) memory.turn[team].wait((i / 2 + !team) % 2);
       if (stages == 0) {

@@ -74,8 +74,8 @@ struct Scheduler : Block<S> {
     number -= first * s.n_blocks;
     // Turning the order with each n spreads the wider tiles over all clusters.
     const uint32_t n_block = number / band, place = first + (number + n_block) % band;
-    const uint32_t step = S::kStep * sharers(), steps = ceil_div(rows, step), least = steps / across,
-                   wider = steps - least * across;
+    const uint32_t step = S::kStep * sharers(), steps = ceil_div(rows, step),
+                   least = steps / across, wider = steps - least * across;
     const uint32_t start = (place * least + min(place, wider)) * step;
     const int row = group.row + (zeros ? group.rows : 0) + start;
     return {zeros ? -1 : group.index,

@@ -2,6 +2,7 @@
 
 namespace gmg::sm90::fused {
 
-static const Register<FusedKernel> registered{kernel_of<Rows<__half>>(), kernel_of<GradientShape<__half>>()};
+static const Register<FusedKernel> registered{kernel_of<Rows<__half>>(),
+                                              kernel_of<GradientShape<__half>>()};
 
 }  // namespace gmg::sm90::fused

@@ -1,7 +1,0 @@
-#include "sm90/fused/kernel.cuh"
-
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{kernel_of<Rows<__nv_bfloat16, WeightFormat::kNvfp4>>(), kernel_of<Rows<__half, WeightFormat::kNvfp4>>(), kernel_of<Rows<__nv_bfloat16, WeightFormat::kMxfp4>>()};
-
-}  // namespace gmg::sm90::fused
