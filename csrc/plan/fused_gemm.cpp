@@ -46,7 +46,7 @@ GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const 
                  kernel.step));
     // Two blocks that share the weights move in step, so their tiles are cut more coarsely.
     const bool decodes = p.packed.format != WeightFormat::kDense;
-    s.cluster = !decodes && mean_rows >= 160 ? 2 : 1;
+    s.cluster = !decodes && mean_rows >= kernel.tokens ? 2 : 1;
     s.loads_scales = has_aligned_scales(p.packed);
   }
   choose_l2_hints(p, s);
