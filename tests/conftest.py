@@ -50,3 +50,9 @@ def gmg():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def launch(pytestconfig):
+    """What comes between `python` or `torchrun` and a script that imports the package."""
+    return [str(_source_loader.ROOT / "tests" / "launch.py"), pytestconfig.getoption("--backend")]
