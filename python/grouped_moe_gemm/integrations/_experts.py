@@ -1,0 +1,107 @@
+"""Our implementation of transformers' experts interface."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._autograd import any_autocast
+from .._library import require_tensor
+from .._moe import fused_experts
+from .._weights import Weight
+from ._activation import activation_of, prepare_for_compile
+from ._unfused import unfused_experts
+
+NAME = "grouped_moe_gemm"
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def _compute_dtype(hidden: Tensor) -> torch.dtype:
+    require_tensor("hidden_states", hidden)
+    if any_autocast() and torch.is_autocast_enabled(hidden.device.type):
+        return torch.get_autocast_dtype(hidden.device.type)
+    if hidden.dtype not in _HALVES:
+        raise ValueError(
+            f"hidden_states: dtype must be bfloat16 or float16, so load the model with "
+            f"dtype=torch.bfloat16 or run it under torch.autocast; got {hidden.dtype}"
+        )
+    return hidden.dtype
+
+
+def _weight(module: Any, name: str, dtype: torch.dtype) -> Weight:
+    """[E, N, K]. It is read on every call, since adapters and offloading replace it."""
+    weight = getattr(module, name)
+    if not isinstance(weight, Tensor):
+        return weight.quantized
+    if weight.dtype != dtype:
+        if weight.dtype not in (*_HALVES, torch.float32) or not any_autocast():
+            raise ValueError(f"{name}: dtype must be hidden_states', {dtype}; got {weight.dtype}")
+        weight = weight.to(dtype)
+    return weight.mT if module.is_transposed else weight
+
+
+def _factors(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Biases and routing weights, in a type that the kernels take beside `dtype`."""
+    return tensor if tensor.dtype in (dtype, torch.float32) else tensor.float()
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """[T, H] of `hidden_states`' type. An id that is out of range is an empty slot.
+
+    Each projection of `module` is a tensor, or an object whose `quantized` is a quantised weight
+    [E, N, K], whatever `is_transposed` says.
+    """
+    dtype = _compute_dtype(hidden_states)
+    require_tensor("top_k_index", top_k_index)
+    require_tensor("top_k_weights", top_k_weights)
+    hidden = hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype)
+    weights = _factors(top_k_weights, dtype)
+    gated = module.has_gate
+    interleaved = gated and not module.is_concatenated
+    first = "gate_up_proj" if gated else "up_proj"
+    w13, w2 = _weight(module, first, dtype), _weight(module, "down_proj", dtype)
+    w13_bias = w2_bias = None
+    if module.has_bias:
+        w13_bias = _factors(getattr(module, first + "_bias"), dtype)
+        w2_bias = _factors(module.down_proj_bias, dtype)
+    quantize = getattr(module, "quantize_activations", None)
+    normed = getattr(module, "has_post_expert_norm", False)
+
+    activation = None if normed else activation_of(module, gated, interleaved)
+    if activation is None:
+        out = unfused_experts(
+            hidden, w13, w2, weights, top_k_index,
+            activation=module._apply_gate if gated else module.act_fn,
+            norm=module._apply_post_expert_norm if normed else None,
+            w13_bias=w13_bias, w2_bias=w2_bias, quantize_activations=quantize,
+        )  # fmt: skip
+    else:
+        out = fused_experts(
+            hidden, w13, w2, weights, top_k_index, activation=activation, interleaved=interleaved,
+            w13_bias=w13_bias, w2_bias=w2_bias, quantize_activations=quantize,
+        )  # fmt: skip
+    return out if hidden is hidden_states else out.to(hidden_states.dtype)
+
+
+def _refuse_fp8_module(module: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        f'experts_implementation: "{NAME}" needs an FP8 checkpoint to be loaded by '
+        f"{NAME}.integrations.transformers.from_pretrained; "
+        f"got transformers' own {type(module).__name__}"
+    )
+
+
+def register() -> None:
+    """Makes `experts_implementation="grouped_moe_gemm"` valid. Calling it again does no harm."""
+    try:
+        from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    except ImportError as error:
+        raise ImportError(
+            f'this needs transformers 5.17 or later: pip install "{NAME}[transformers]" ({error})'
+        ) from error
+    prepare_for_compile()
+    ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8_module)
