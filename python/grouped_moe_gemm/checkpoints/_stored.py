@@ -1,0 +1,236 @@
+"""Joins each weight of a checkpoint to its scales, under the name that its 16-bit form has."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .._nvfp4 import BLOCK as NVFP4_BLOCK
+from .._operand import FP8_BLOCK, MX_BLOCK
+from .._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight, Weight
+from ._files import Entry, Files
+from ._scheme import CONFIG, MODELOPT_CONFIG, read_config
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+_EXPONENTS = ("F8_E8M0", "U8")
+_CODES = ("U8", "I8")
+_PACKED = re.compile(r"(?<=weight)_packed$|(?<=_proj)_blocks$")
+# Values converted at a time, so that a large embedding or lm_head needs no large temporary.
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor, or a quantised matrix or stack of matrices, not yet read.
+
+    `format` is "plain", "nvfp4", "mxfp4", or FP8's "tensor", "channel" or "block". A `transposed`
+    stack lies in its file as [E, K, N].
+    """
+
+    data: Entry
+    format: str = "plain"
+    scale: Entry | None = None
+    global_scale: Entry | None = None
+    transposed: bool = False
+
+    @property
+    def quantized(self) -> bool:
+        return self.format != "plain"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.data, self.scale, self.global_scale) if part)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In values, and as [..., N, K] even if it is `transposed`."""
+        shape = self._oriented(self.data)
+        return (*shape[:-1], 2 * shape[-1]) if self.format in ("nvfp4", "mxfp4") else shape
+
+    def _oriented(self, entry: Entry) -> tuple[int, ...]:
+        shape = entry.shape
+        if entry is self.data and entry.key.endswith("_blocks") and self.quantized:
+            return (*shape[:-2], shape[-2] * shape[-1])
+        return (shape[0], shape[2], shape[1]) if self.transposed and len(shape) == 3 else shape
+
+    def flipped(self) -> "Stored":
+        return replace(self, transposed=True)
+
+    def checked(self, shape: tuple[int, ...], transposed: bool = False) -> "Stored":
+        """Itself, known to have `shape` and scales that fit. FP8's granularity is settled here."""
+        stored = replace(self, transposed=transposed)
+        if stored.shape != shape:
+            need, got = list(shape), list(stored.shape)
+            if transposed:
+                need[-2:], got[-2:] = need[:-3:-1], got[:-3:-1]
+            unit = " in values" if self.quantized else ""
+            raise self.data.error(f"shape must be {need}{unit}; got {got}")
+        if self.scale is None:
+            return stored
+        *stack, n, k = shape
+        single = [(), (1,), (*stack,), (*stack, 1), (*stack, 1, 1)]
+        if self.global_scale and self.global_scale.shape not in single:
+            raise self.global_scale.error(
+                f"shape must be {stack}, one value a matrix; got {list(self.global_scale.shape)}"
+            )
+        if block := {"nvfp4": NVFP4_BLOCK, "mxfp4": MX_BLOCK}.get(self.format):
+            if k % block:
+                raise self.data.error(f"K must be a multiple of {block}; got K = {k}")
+            forms = {self.format: [(*stack, n, k // block)]}
+        else:
+            down, across = -(-n // FP8_BLOCK), -(-k // FP8_BLOCK)
+            forms = {
+                "block": [(*stack, down, across), (*stack, down, 1, across, 1)],
+                "channel": [(*stack, n, 1), (*stack, n)],
+                "tensor": [(*stack,), *single],
+            }
+        got = list(stored._oriented(self.scale))
+        for format, shapes in forms.items():
+            if tuple(got) in shapes:
+                return replace(stored, format=format)
+        needs = " or ".join(f"{list(shapes[0])} ({format})" for format, shapes in forms.items())
+        raise self.scale.error(f"shape must be {needs}; got {got}")
+
+    def matrix(self, expert: int = 0, rows: range | None = None) -> Weight:
+        """One expert of a stack, or `rows` of a lone matrix, as [1, N, K] on the CPU."""
+        stacked = len(self.shape) == 3
+        n, k = self.shape[-2:]
+        rows = range(n) if rows is None else rows
+
+        def read(entry: Entry, run: range | None) -> Tensor:
+            if math.prod(entry.shape) == 1:
+                return entry.read()
+            tensor = entry.read(range(expert, expert + 1) if stacked else run)
+            return tensor.mT if self.transposed and tensor.dim() == 3 else tensor
+
+        data = read(self.data, rows).reshape(1, len(rows), -1)
+        if self.scale is None:
+            return data
+        blocks = range(rows.start // FP8_BLOCK, -(-rows.stop // FP8_BLOCK))
+        scale = read(self.scale, blocks if self.format == "block" else rows)
+        factor = None if self.global_scale is None else read(self.global_scale, None)
+        try:
+            if self.format == "mxfp4":
+                return Mxfp4Weight.from_checkpoint(
+                    data.view(torch.uint8), scale.reshape(1, len(rows), k // MX_BLOCK)
+                )
+            if self.global_scale is not None and factor is not None:
+                factor = factor.float().reshape(1)
+                divides = self.global_scale.key.endswith("_global_scale")
+                return Nvfp4Weight.from_checkpoint(
+                    data.view(torch.uint8),
+                    scale.reshape(1, len(rows), k // NVFP4_BLOCK),
+                    1 / factor if divides else factor,
+                )
+            if self.scale.dtype in _EXPONENTS:
+                scale = scale.view(torch.float8_e8m0fnu)
+            form = {"block": (1, len(blocks), -1), "channel": (1, -1), "tensor": (1,)}[self.format]
+            return Fp8Weight.from_checkpoint(
+                data, scale.float().reshape(form), granularity=self.format
+            )
+        except ValueError as error:
+            argument, _, cause = str(error).partition(": ")
+            culprit = self.global_scale if argument == "global_scale" else None
+            raise (culprit or self.scale).error(cause) from None
+
+    def expanded(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """The values, as an ordinary tensor."""
+        shape = self.shape
+        if not self.quantized and (not shape or math.prod(shape) <= _CHUNK):
+            return self.data.read().to(device, dtype)
+        values = torch.empty(shape, dtype=dtype, device=device)
+        step = max(_CHUNK // max(math.prod(shape[1:]), 1), 1)
+        if self.quantized:
+            step = 1 if len(shape) == 3 else -(-step // FP8_BLOCK) * FP8_BLOCK
+        for first in range(0, shape[0], step):
+            run = range(first, min(first + step, shape[0]))
+            if not self.quantized:
+                values[first : run.stop] = self.data.read(run)
+                continue
+            weight = self.matrix(first) if len(shape) == 3 else self.matrix(rows=run)
+            assert isinstance(weight, QuantizedWeight)
+            values[first : run.stop] = weight.to(device).dequantize(dtype)[0]
+        return values
+
+
+def _scale_keys(name: str) -> list[str]:
+    """The names that writers give to a weight's scales."""
+    if name.endswith("weight"):
+        return [f"{name}_scale", f"{name}_scale_inv", f"{name.removesuffix('weight')}scale"]
+    return [f"{name}{end}" for end in ("_scales", "_scale", "_scale_inv", "_weight_scale")]
+
+
+def _global_scale_keys(name: str) -> list[str]:
+    return [f"{name}{end}" for end in ("_scale_2", "_global_scale", "_weight_scale_2")]
+
+
+class Catalogue:
+    """A checkpoint's tensors, with scales and packing out of sight."""
+
+    def __init__(self, folder: Path) -> None:
+        self.config, self._declared = read_config(folder)
+        self.files = Files(folder)
+        self._data = {_PACKED.sub("", key): entry for key, entry in self.files.entries.items()}
+        for name, entry in list(self._data.items()):
+            if entry.dtype in (*_CODES, "F8_E4M3"):
+                for key in (*_scale_keys(name), *_global_scale_keys(name)):
+                    self._data.pop(key, None)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._data)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._data
+
+    def entry(self, name: str) -> Entry:
+        if name not in self._data:
+            raise self.files.missing(name)
+        return self._data[name]
+
+    def _first(self, keys: list[str]) -> Entry | None:
+        return next((self.files.entries[key] for key in keys if key in self.files.entries), None)
+
+    def weight(self, name: str) -> Stored:
+        """The tensor `name`, which stands for real numbers. Its shape is not yet checked."""
+        data = self.entry(name)
+        if data.dtype in FLOATS:
+            if self._declared and (scale := self._first([f"{name}_scale", f"{name}_scale_inv"])):
+                raise data.error(f"has {scale.key}, so must be quantised; got {data.dtype}")
+            return Stored(data)
+        if data.dtype not in (*_CODES, "F8_E4M3"):
+            raise data.error(f"dtype must be BF16, F16, F32, F8_E4M3 or U8; got {data.dtype}")
+        if not self._declared:
+            raise data.error(
+                f"is quantised ({data.dtype}), but neither {CONFIG} nor {MODELOPT_CONFIG} "
+                f"names a quantisation scheme"
+            )
+        if len(data.shape) not in ((3, 4) if data.key.endswith("_blocks") else (2, 3)):
+            raise data.error(f"shape must be a matrix's or a stack's; got {list(data.shape)}")
+        module = name.removesuffix("weight")
+        if extra := self._first([f"{module}pre_quant_scale", f"{module}weight_g_idx"]):
+            raise extra.error("unknown quantisation scheme: inputs are rescaled or reordered")
+
+        def required(keys: list[str]) -> Entry:
+            if (found := self._first(keys)) is None:
+                raise data.error(f"its scale is missing: there is no {' or '.join(keys)}")
+            return found
+
+        def require_dtype(entry: Entry, dtypes: tuple[str, ...]) -> None:
+            if entry.dtype not in dtypes:
+                raise entry.error(f"dtype must be {' or '.join(dtypes)}; got {entry.dtype}")
+
+        scale = required(_scale_keys(name))
+        if data.dtype == "F8_E4M3":
+            require_dtype(scale, (*FLOATS, *_EXPONENTS))
+            return Stored(data, "block", scale)
+        require_dtype(scale, ("F8_E4M3", *_EXPONENTS))
+        if scale.dtype in _EXPONENTS and not self._first(_global_scale_keys(name)):
+            return Stored(data, "mxfp4", scale)
+        global_scale = required(_global_scale_keys(name))
+        require_dtype(scale, ("F8_E4M3", "U8"))
+        require_dtype(global_scale, FLOATS)
+        return Stored(data, "nvfp4", scale, global_scale)
