@@ -121,6 +121,15 @@ class QuantizedWeight:
         moved._arguments = parts
         return moved
 
+    def _part(self: _Weight, arguments: RawWeight) -> _Weight:
+        """A weight of this kind, from slices of this one's tensors. They need no new checks."""
+        part, (experts, n, row_bytes) = copy.copy(self), arguments[0].shape
+        part._arguments = arguments
+        part._shape = torch.Size(
+            (experts, n, row_bytes * (2 if arguments[0].dtype in _CODES else 1))
+        )
+        return part
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={list(self._shape)}, device='{self.device}')"
 

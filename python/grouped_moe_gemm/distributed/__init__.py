@@ -1,0 +1,14 @@
+"""The MoE layer over several processes: expert parallelism and tensor parallelism."""
+
+from ._parallel import expert_parallel, tensor_parallel
+from ._placement import local_experts
+from ._slicing import TensorShard, slice_experts, slice_intermediate
+
+__all__ = [
+    "TensorShard",
+    "expert_parallel",
+    "local_experts",
+    "slice_experts",
+    "slice_intermediate",
+    "tensor_parallel",
+]

@@ -1,0 +1,109 @@
+"""The two ways in which tokens reach their experts' ranks, and the ranks' parts are summed.
+
+Each of `spread` and `collect` is the other's transpose, so a backward pass uses the same two.
+"""
+
+import torch
+from torch import Tensor
+
+from ._group import Group
+from ._local import Layer
+from ._placement import share
+
+
+class Replicated:
+    """Every rank has every token. Nothing here waits for the device."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def dispatch(self, layer: Layer) -> Layer:
+        return layer
+
+    def spread(self, values: Tensor) -> Tensor:
+        return values
+
+    def collect(self, *parts: Tensor) -> list[Tensor]:
+        """The FP32 sum of each over the ranks, in one all-reduce."""
+        sizes = [part.numel() for part in parts]
+        total = parts[0].new_empty(sum(sizes), dtype=torch.float32)
+        pieces = [
+            piece.view(part.shape).copy_(part)
+            for piece, part in zip(total.split(sizes), parts, strict=True)
+        ]
+        self._group.all_reduce(total)
+        return pieces
+
+
+class Destinations:
+    """The ranks that each of this rank's tokens must visit."""
+
+    def __init__(self, layer: Layer, num_experts: int, world_size: int) -> None:
+        ids = layer.topk_ids.reshape(-1, layer.topk_ids.shape[-1]).long()
+        if (table := layer.expert_map) is not None:
+            known = (ids >= 0) & (ids < len(table))
+            ids = torch.cat([table, table.new_full((1,), -1)])[ids.where(known, len(table))].long()
+        ids = ids.where((ids >= 0) & (ids < num_experts), num_experts)
+        ends = [share(num_experts, rank, world_size).stop for rank in range(world_size)]
+        owners = torch.bucketize(ids.contiguous(), ids.new_tensor(ends), right=True)
+        # Empty slots belong to one more rank, which is dropped.
+        visits = ids.new_zeros(world_size + 1, len(ids), dtype=torch.bool)
+        self.visits = visits.scatter_(0, owners.T, True)[:-1]  # [ranks, T]
+        self.counts = self.visits.sum(1)
+        self.ids = ids.int()
+        self.num_experts = num_experts
+
+
+class Sharded:
+    """Each rank has its own tokens, and sends one copy to each rank that holds an expert of it."""
+
+    def __init__(self, group: Group, destinations: Destinations, received: list[int]) -> None:
+        self._group, self._destinations = group, destinations
+        self._sent, self._received = destinations.counts.tolist(), received
+        visits = destinations.visits
+        self._tokens = visits.nonzero()[:, 1]  # of the rows that are sent, by rank
+        # Each token's rows among those, by rank. Where it has fewer, a row of zeros stands in.
+        rows = (visits.flatten().cumsum(0) - 1).view(visits.shape).where(visits, len(self._tokens))
+        self._rows = rows.sort(0).values[: destinations.ids.shape[1]]
+
+    def dispatch(self, layer: Layer) -> Layer:
+        """The call for the tokens that come here."""
+        ids, group = self._destinations.ids, self._group
+        weights = layer.topk_weights.float().reshape(ids.shape).contiguous()
+        slots = self.spread(torch.cat([ids, weights.view(torch.int32)], 1))
+        ids, weights = (half.contiguous() for half in slots.tensor_split(2, 1))
+        return layer._replace(
+            hidden=self.spread(layer.hidden),
+            topk_weights=weights.view(torch.float32),
+            topk_ids=ids,
+            expert_map=local_map(None, self._destinations.num_experts, group, ids.device),
+        )
+
+    def spread(self, values: Tensor) -> Tensor:
+        width = values.shape[-1]
+        rows = values.reshape(self._rows.shape[1], width).index_select(0, self._tokens)
+        out = rows.new_empty(sum(self._received), width)
+        return self._group.all_to_all(rows, self._sent, out, self._received)
+
+    def collect(self, *parts: Tensor) -> list[Tensor]:
+        """Each token's FP32 sum of the rows that come back, in the order of the ranks."""
+        totals = []
+        for part in parts:
+            returned = part.new_empty(len(self._tokens) + 1, part.shape[1])
+            returned[-1].zero_()
+            self._group.all_to_all(part, self._received, returned[:-1], self._sent)
+            total = returned.index_select(0, self._rows[0]).float()
+            for rows in self._rows[1:]:
+                total += returned.index_select(0, rows)
+            totals.append(total)
+        return totals
+
+
+def local_map(
+    expert_map: Tensor | None, num_experts: int, group: Group, device: torch.device
+) -> Tensor:
+    """From an id to this rank's expert. Other ranks' experts come out of range."""
+    first = share(num_experts, group.rank, group.size).start
+    if expert_map is None:
+        return torch.arange(-first, num_experts - first, dtype=torch.int32, device=device)
+    return expert_map - first

@@ -1,0 +1,55 @@
+"""The layer over several ranks as one autograd function.
+
+Being one node, it runs all its collectives in a fixed order, whichever gradients a rank asks for.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autograd import in_places, refuse_second_order
+from .._layer_gradients import layer_gradients, saving_forward
+from ._agreement import Gradients
+from ._exchange import Replicated, Sharded
+from ._local import DIFFERENTIABLE, Layer
+
+
+class ParallelExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        exchange: Replicated | Sharded,
+        anywhere: Gradients,
+        workspace: Tensor | None,
+        anchor: Tensor | None,
+        *arguments: Any,
+    ) -> Tensor:
+        """`anchor` wants a gradient where nothing else does, so that this rank has a backward."""
+        given = Layer(*arguments)
+        layer = exchange.dispatch(given)
+        part, preactivation = saving_forward(*layer, workspace=workspace)
+        ctx.save_for_backward(preactivation, *[x if isinstance(x, Tensor) else None for x in layer])
+        ctx.numbers = [None if isinstance(x, Tensor) else x for x in layer]
+        ctx.exchange = exchange
+        ctx.summed = {
+            name: (getattr(given, name).shape, getattr(given, name).dtype)
+            for name in ("hidden", "topk_weights")
+            if getattr(anywhere, name)
+        }
+        (total,) = exchange.collect(part)
+        return total.view(given.hidden.shape).to(part.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        preactivation, *tensors = ctx.saved_tensors
+        layer = [ctx.numbers[i] if x is None else x for i, x in enumerate(tensors)]
+        needs = dict(zip(Layer._fields, ctx.needs_input_grad[4:], strict=True))
+        wanted = [needs[name] or name in ctx.summed for name in DIFFERENTIABLE]
+        own = layer_gradients(wanted, ctx.exchange.spread(gradient), preactivation, *layer)
+        found = dict(zip(DIFFERENTIABLE, in_places(own, wanted), strict=True))
+        totals = ctx.exchange.collect(*[found[name] for name in ctx.summed])
+        for (name, (shape, dtype)), total in zip(ctx.summed.items(), totals, strict=True):
+            found[name] = total.view(shape).to(dtype, copy=True)
+        return None, None, None, None, *[found[n] if needs[n] else None for n in Layer._fields]

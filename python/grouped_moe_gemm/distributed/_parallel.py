@@ -1,0 +1,166 @@
+"""`fused_experts` with its weights spread over the ranks of a process group."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autograd import wants_gradient
+from .._weights import Weight
+from ._agreement import Gradients, agree, refuse
+from ._exchange import Destinations, Replicated, Sharded, local_map
+from ._gradients import ParallelExperts
+from ._group import Group, ProcessGroup
+from ._local import Layer, layer_of
+from ._placement import require_int, share
+
+
+def expert_parallel(
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    num_experts: int,
+    tokens: str,
+    group: ProcessGroup = None,
+    **options: Any,
+) -> Tensor:
+    """`fused_experts` for this rank's tokens, where each rank holds some of the experts.
+
+    Every rank of the group must make the call, and run backward through it if any rank does.
+
+    Args:
+        hidden: BF16 or FP16 [..., H].
+        w13: this rank's experts, `local_experts(num_experts)`, in any format.
+        w2: likewise.
+        topk_weights: [..., k].
+        topk_ids: [..., k], counted over the experts of all ranks.
+        num_experts: the number of experts of all ranks.
+        tokens: "replicated" if every rank has the same tokens, routing and loss. "sharded" if
+            each has its own, of any number.
+        group: None means the default group.
+        options: those of `fused_experts`. Biases are this rank's. An `expert_map` leads from an
+            id to an expert's number among those of all ranks.
+    """
+    arguments = hidden, w13, w2, topk_weights, topk_ids
+    return _eagerly(group, arguments, options, tokens, (num_experts,))
+
+
+def tensor_parallel(
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    group: ProcessGroup = None,
+    **options: Any,
+) -> Tensor:
+    """`fused_experts`, where each rank holds a part of every expert, from `slice_intermediate`.
+
+    Every rank of the group must make the call with the same tokens and routing, and run backward
+    through it from the same loss if any rank does. The options are those of `fused_experts`, and
+    only rank 0 has a `w2_bias`.
+    """
+    return _eagerly(group, (hidden, w13, w2, topk_weights, topk_ids), options, "replicated", ())
+
+
+def _eagerly(*call: Any) -> Tensor:
+    """torch.compile breaks its graph here. As a decorator, `disable` would slow the import."""
+    return (torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run)(*call)
+
+
+def _check_placement(layer: Layer, group: Group, split: tuple[int, ...]) -> None:
+    group.check_device("hidden", layer.hidden)
+    if split:
+        require_int("num_experts", split[0], 0)
+        held = share(split[0], group.rank, group.size)
+        if layer.w13.shape[:1] != (len(held),):
+            raise ValueError(
+                f"w13: must hold the {len(held)} experts that local_experts({split[0]}) gives "
+                f"rank {group.rank} of {group.size}; got shape {list(layer.w13.shape)}"
+            )
+    elif layer.w2_bias is not None and group.rank > 0:
+        raise ValueError(
+            f"w2_bias: must be None except on rank 0, so that it is added once; "
+            f"got a tensor on rank {group.rank}"
+        )
+
+
+def _facts(layer: Layer, tokens: str, split: tuple[int, ...]) -> list[tuple[str, str]]:
+    """What must be alike on all ranks. The first two settle which others there are."""
+    *leading, width = layer.hidden.shape
+    activation = ("SwiGLU", "gelu_tanh", "relu2")[layer.activation]
+    if layer.activation == 0:
+        activation += str((layer.limit, layer.alpha, layer.up_offset))
+    facts = [
+        ("the function", "expert_parallel" if split else "tensor_parallel"),
+        ("tokens", tokens),
+        ("hidden", f"{layer.hidden.dtype} in {layer.hidden.device.type} memory"),
+        ("hidden", f"H = {width}"),
+        ("topk_ids", f"k = {layer.topk_ids.shape[-1]}"),
+        ("num_experts", str(split[0])) if split else ("w13", f"E = {len(layer.w13)}"),
+        ("activation", activation),
+        ("apply_router_weight_on_input", str(bool(layer.apply_router_weight_on_input))),
+    ]
+    if tokens == "replicated":
+        facts.append(("hidden", f"{math.prod(leading)} tokens"))
+    return facts
+
+
+def _run(
+    process_group: ProcessGroup,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    tokens: str,
+    split: tuple[int, ...],
+) -> Tensor:
+    """`split` holds the number of experts where ranks hold whole experts, and is else empty."""
+    group, sharded = Group(process_group), tokens != "replicated"
+    # Comparing calls makes the host wait, so it is left out where nothing else does.
+    compares, messages = sharded or group.runs_on_host, group.message_device(arguments[0])
+    out, offered = options.get("out"), options.get("workspace")
+    records = out is None and torch.is_grad_enabled()
+    try:
+        if tokens not in ("replicated", "sharded"):
+            raise ValueError(f'tokens: must be "replicated" or "sharded"; got {tokens!r}')
+        layer = layer_of(*arguments, **options)
+        hidden = layer.hidden
+        _check_placement(layer, group, split)
+        result = hidden.new_empty(hidden.shape) if out is None else out
+        workspace = layer.workspace(offered) if sharded or records or offered is None else offered
+        layer.check(workspace, result)
+        destinations = Destinations(layer, split[0], group.size) if sharded else None
+    except Exception as error:
+        if compares:
+            refuse(group, messages, error)
+        raise
+
+    layer = layer.plain_if_empty()
+    inputs = wants_gradient(*layer), hidden.requires_grad, layer.topk_weights.requires_grad
+    wanted = Gradients(*[records and want for want in inputs])
+    if compares:
+        counts = None if destinations is None else destinations.counts
+        facts = _facts(layer, tokens, split)
+        anywhere, received = agree(group, messages, facts, records, wanted, counts)
+    exchange: Replicated | Sharded
+    if destinations is not None:
+        exchange = Sharded(group, destinations, received)
+    else:
+        # With no word from the other ranks, assume that they want everything.
+        exchange, anywhere = Replicated(group), Gradients(records, records, records)
+        if split:
+            expert_map = local_map(layer.expert_map, split[0], group, hidden.device)
+            layer = layer._replace(expert_map=expert_map)
+
+    if anywhere.some:
+        del result, workspace  # a training pass has buffers of its own
+        anchor = None if wanted.some else hidden.new_empty(0, requires_grad=True)
+        return ParallelExperts.apply(exchange, anywhere, offered, anchor, *layer)
+    with torch.no_grad():
+        layer = exchange.dispatch(layer)
+        (total,) = exchange.collect(layer.run(layer.workspace(workspace) if sharded else workspace))
+        return result.copy_(total.view(hidden.shape))
