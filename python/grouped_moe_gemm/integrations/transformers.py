@@ -1,5 +1,6 @@
 """Runs and trains transformers' MoE models on our kernels. It imports transformers only on use."""
 
 from ._experts import register
+from ._loading import from_pretrained
 
-__all__ = ["register"]
+__all__ = ["from_pretrained", "register"]
