@@ -111,12 +111,17 @@ def is_last():
 
 def as_one_process(mode, device, limit=LIMIT, **layer):
     problem = Problem.random(mode, device, **layer)
+    problem.assert_as_one_process(*problem.step(), limit)
+
+
+def same_bits_again_and_without_gradients(mode, device, **layer):
+    problem = Problem.random(mode, device, **layer)
     y, gradients = problem.step()
     dirty_allocator(device)
     again, gradients_again = problem.step()
     with torch.no_grad():
         inferred = problem.run(**problem.share_of(problem.whole))
-    problem.assert_as_one_process(y, gradients, limit)
+    problem.assert_as_one_process(y, gradients)
     assert {"hidden", "topk_weights"} <= gradients.keys() and not inferred.requires_grad
     assert_same_bits(again, y), assert_same_bits(inferred, y)
     for name, gradient in gradients.items():
@@ -311,13 +316,13 @@ def never_waits_for_the_device(mode, device):
 
 def cases(ranks, device, backend):
     """By name, each as a function of the device."""
-    layers = {
+    batches = {
         "a_rank_without_tokens": {"counts": (11, 0, 6, 3), "bias": "16-bit"},
         "no_tokens_at_all": {"counts": (0, 0, 0, 0)},
         "one_token": {"counts": (1, 0, 0, 0), "format": "nvfp4"},
         "many_tokens": {"counts": (300, 170, 0, 40), "experts": 7, "dtype": torch.float16},
     }
-    checks = [views_buffers_and_batch_axes]
+    layers, checks = {}, [views_buffers_and_batch_axes]
     if backend == "nccl":
         found = {f"no_waiting-{m}": partial(never_waits_for_the_device, m) for m in MODES[::2]}
     else:
@@ -343,9 +348,12 @@ def cases(ranks, device, backend):
             nan_spoils_only_its_token,
             one_ranks_fault_raises_on_all,
         ]
-        if device == "cpu":  # the first two take seconds to import torch's compiler
-            checks += [checkpointed, compiled] if ranks == 2 else [in_subgroups]
+        if device == "cpu":  # checkpointing and compiling take seconds to import
+            checks.append(checkpointed if ranks == 2 else in_subgroups)
+            found |= {"compiled": partial(compiled, "sharded")} if ranks == 2 else {}
     for mode in MODES:
+        repeated = partial(same_bits_again_and_without_gradients, mode)
+        found |= {f"{n}-{mode}": partial(repeated, **v) for n, v in batches.items()}
         found |= {f"{n}-{mode}": partial(as_one_process, mode, **v) for n, v in layers.items()}
         found |= {f"{check.__name__}-{mode}": partial(check, mode) for check in checks}
     return found
