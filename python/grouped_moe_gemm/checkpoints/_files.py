@@ -102,7 +102,7 @@ def _entries(path: Path) -> dict[str, Entry]:
         ) from error
     try:
         # This checks the header against the file's size, and each shape against its bytes.
-        with safetensors.safe_open(path, "pt", backend="pread"):
+        with safetensors.safe_open(path, "pt"):
             pass
     except safetensors.SafetensorError as error:
         raise ValueError(
