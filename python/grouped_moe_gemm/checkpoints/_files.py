@@ -98,11 +98,11 @@ def _entries(path: Path) -> dict[str, Entry]:
         import safetensors
     except ImportError as error:
         raise ImportError(
-            "reading a checkpoint needs safetensors: pip install safetensors"
+            "reading a checkpoint needs safetensors 0.8 or later: pip install safetensors"
         ) from error
     try:
         # This checks the header against the file's size, and each shape against its bytes.
-        with safetensors.safe_open(path, "pt"):
+        with safetensors.safe_open(path, "pt", backend="pread"):
             pass
     except safetensors.SafetensorError as error:
         raise ValueError(
