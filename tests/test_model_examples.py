@@ -98,7 +98,7 @@ def test_the_benchmark_outlives_a_failure_and_notices_wrong_logits(
     def failing(*_):
         raise RuntimeError("no kernel")
 
-    wrong = {"grouped_mm": failing, "batched_mm": lambda module, hidden, *_: hidden}
+    wrong = {"grouped_mm": failing, "batched_mm": lambda module, hidden, *_: -hidden}
     monkeypatch.setattr(ALL_EXPERTS_FUNCTIONS, "_local_mapping", wrong)
     assert bench.main([*dry_run, "--jobs", "1", "--modes", "eager", "--parts", "prefill"]) == 1
     ours, grouped, batched = capsys.readouterr().out.splitlines()[2:]
