@@ -107,7 +107,7 @@ def _empty_model(
     if model_class is None:
         named = (getattr(transformers, one, None) for one in config.architectures or ())
         model_class = next(filter(None, named), transformers.AutoModelForCausalLM)
-    if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
+    if transformers.PreTrainedModel in getattr(model_class, "__mro__", ()):
         config = text_config if model_class.config_class is type(text_config) else config
         build = model_class._from_config
     elif hasattr(model_class, "from_config"):
