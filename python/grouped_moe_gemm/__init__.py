@@ -1,6 +1,6 @@
 """Compiled Mixture-of-Experts kernels for PyTorch."""
 
-from . import compat, ops
+from . import checkpoints, compat, distributed, integrations, ops
 from ._explain import Explanation, explain
 from ._gemm import moe_group_gemm
 from ._grouped_mm import grouped_mm
@@ -22,14 +22,17 @@ __all__ = [
     "Nvfp4Weight",
     "Routing",
     "SwiGLU",
+    "checkpoints",
     "compat",
     "concat_gate_up",
+    "distributed",
     "dsv3_router_gemm",
     "explain",
     "fused_experts",
     "fused_moe",
     "grouped_mm",
     "grouped_nvfp4_gemm_bf16",
+    "integrations",
     "moe_group_gemm",
     "ops",
     "quantize_fp8",
