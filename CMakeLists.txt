@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(grouped_moe_gemm LANGUAGES CXX)
 
 option(GMG_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
+set(GMG_ALSO_NATIVE "" CACHE STRING "Capabilities, such as 90, to compile for in any case")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
@@ -13,21 +14,38 @@ include(cmake/dependencies.cmake)
 # Kernels and operators register themselves, so every source goes straight into the module: a
 # static archive would drop them.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS csrc/sm90/*.cu)
+list(REMOVE_ITEM sources ${hopper_sources})
 pybind11_add_module(_C MODULE NO_EXTRAS ${sources})
-target_include_directories(_C PRIVATE csrc)
-target_include_directories(_C SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR}
-                                             ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(_C PRIVATE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
-  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
-target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
-if(GMG_STRICT)
-  target_compile_options(_C PRIVATE
-    $<$<COMPILE_LANGUAGE:CXX>:-Werror>
-    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-local-memory-usage,--warning-as-error>)
-  set_target_properties(_C PROPERTIES CUDA_COMPILER_LAUNCHER
-                        "${Python_EXECUTABLE};${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.py")
+set(targets _C)
+if(90 IN_LIST GMG_NATIVE)
+  add_library(hopper OBJECT ${hopper_sources})
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(_C PRIVATE hopper)
+  list(APPEND targets hopper)
 endif()
+
+string(REPLACE ";" "," native "${GMG_NATIVE}")
+string(REPLACE ";" "," ptx "${GMG_PTX}")
+set_source_files_properties(csrc/plan/support.cpp PROPERTIES COMPILE_DEFINITIONS
+                            "GMG_NATIVE_ARCHITECTURES=${native};GMG_PTX_ARCHITECTURES=${ptx}")
+
+foreach(target IN LISTS targets)
+  target_include_directories(${target} PRIVATE csrc)
+  target_include_directories(${target} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR}
+                                                      ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
+  if(GMG_STRICT)
+    target_compile_options(${target} PRIVATE
+      $<$<COMPILE_LANGUAGE:CXX>:-Werror>
+      $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-local-memory-usage,--warning-as-error>)
+    set_target_properties(${target} PROPERTIES CUDA_COMPILER_LAUNCHER
+                          "${Python_EXECUTABLE};${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.py")
+  endif()
+endforeach()
 
 # An empty libtorch.so records the dependency. At run time the loader matches that name to the
 # real library, which `import torch` has loaded, and finds the stable C functions through it.

@@ -1,4 +1,6 @@
-# Finds nvcc, Python, pybind11 and CUTLASS, and enables CUDA.
+# Finds nvcc, Python, pybind11 and CUTLASS, and enables CUDA for the chosen GPUs.
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(GMG_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
@@ -9,7 +11,7 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   endif()
   set(CMAKE_CUDA_COMPILER ${GMG_NVCC})
 endif()
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_ARCHITECTURES 80-real)  # for CMake's own trial
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
@@ -17,7 +19,19 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
                       "${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}.")
 endif()
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/architectures.py ${CMAKE_CUDA_COMPILER}
+          ${GMG_ALSO_NATIVE}
+  OUTPUT_VARIABLE chosen ERROR_VARIABLE reason RESULT_VARIABLE failed)
+if(failed OR NOT chosen MATCHES "(.*)\\|(.*)")
+  message(FATAL_ERROR "${reason}")
+endif()
+set(GMG_NATIVE "${CMAKE_MATCH_1}")
+set(GMG_PTX "${CMAKE_MATCH_2}")
+list(TRANSFORM GMG_NATIVE APPEND -real OUTPUT_VARIABLE real)
+list(TRANSFORM GMG_PTX APPEND -virtual OUTPUT_VARIABLE virtual)
+set(CMAKE_CUDA_ARCHITECTURES ${real} ${virtual})
+message(STATUS "grouped_moe_gemm: compiling for ${CMAKE_CUDA_ARCHITECTURES}")
 
 # The folder of an installed Python package, found without importing it.
 function(python_package_dir package result)

@@ -54,6 +54,7 @@ def build():
             options = [
                 "-DCMAKE_BUILD_TYPE=Release",
                 f"-DPython_EXECUTABLE={sys.executable}",
+                "-DGMG_ALSO_NATIVE=90",  # on any machine, tests ask what an H100 would run
                 f"-DGMG_STRICT={os.environ.get('GMG_STRICT', '0')}",
             ]
             cache = folder / "CMakeCache.txt"

@@ -26,6 +26,7 @@ def llama(rows, dtype=torch.bfloat16):
 OFFS = meta(16, dtype=torch.int32)
 
 
+@pytest.mark.hopper
 def test_meta_tensors_are_planned_for_an_h100_and_the_text_gives_the_reason():
     plan = gmg.explain(gmg.grouped_mm, *llama(16640), OFFS)
     best, times = plan.candidates[0], [candidate.microseconds for candidate in plan.candidates]
@@ -49,6 +50,7 @@ def test_no_work_has_no_kernel():
     assert plan.kernel is None and "no work" in str(plan)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("fast", [False, True])
 def test_sums_are_promoted_unless_fast_accumulation_is_asked_for(fast):
     scales = meta(16640, dtype=torch.float32), meta(16, 8192, dtype=torch.float32)
@@ -87,7 +89,7 @@ def test_many_rows_an_expert_take_a_many_row_kernel(format):
     for choice in (None, False):
         given = meta(16384, 1024), weight, OFFS[:4]
         plan = gmg.explain(gmg.moe_group_gemm, *given, quantize_activations=choice)
-        in_fp8 = format.startswith("fp8") and choice is None
+        in_fp8 = format.startswith("fp8") and choice is None and not _C.portable_forced()
         assert KERNELS[plan.kernel].dtype == ("float8_e4m3fn" if in_fp8 else "bfloat16")
         assert ("quantised to FP8" in str(plan)) == in_fp8
 

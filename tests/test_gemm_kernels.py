@@ -11,7 +11,7 @@ import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
 from grouped_moe_gemm._library import forced_kernel
 
-WIDTH_STEP, STAGE_BYTES, MOST_STAGES, BAND, SCAN = 16, 128, 8, 12, 32
+WIDTH_STEP, STAGE_BYTES, MOST_STAGES, BAND, SCAN = 16, 128, 8, 16, 32
 
 
 def on(kernels):
@@ -50,6 +50,9 @@ def variants(kernel, form):
     dtype = getattr(torch, kernel.dtype)
     narrow, other = DTYPES if dtype == E4M3 else (dtype, dtype)
     kinds = [{}]
+    lines = ["aligned"] if kernel.source == "tma" else ["odd"]
+    if not kernel.needs_hopper:
+        lines = ["aligned", "aligned", "odd", "aligned", "odd"]
     if dtype == E4M3:
         kinds = [{"use_fast_accum": not kernel.promotes}]
         kinds += [{"blocks": True}] if kernel.promotes and form == "m" else []
@@ -58,15 +61,13 @@ def variants(kernel, form):
         {"out_dtype": torch.float32, "bias": narrow},
         {"out_dtype": other, "bias": torch.float32},
     ]
-    for kind, result in zip(cycle(kinds), cycle(results)):
-        yield {"dtype": dtype, "lines": "aligned" if kernel.source == "tma" else "odd"} | (
-            kind | result
-        )
+    for kind, result, line in zip(cycle(kinds), cycle(results), cycle(lines)):
+        yield {"dtype": dtype, "lines": line} | kind | result
 
 
 def check(kernel, case):
-    assert kernel.name in [candidate.kernel for candidate in case.explain().candidates], case
     with forced_kernel(kernel.name):
+        assert kernel.name in [candidate.kernel for candidate in case.explain().candidates], case
         case.check()
 
 
@@ -139,6 +140,8 @@ def test_edges_of_the_kernel_for_block_scales(kernel, device):
 def formats_of(kernel):
     if kernel.source != "fp8":
         return [kernel.source]
+    if not kernel.needs_hopper:
+        return ["fp8", "fp8_channel", "fp8", "fp8_tensor"]
     return ["fp8"] if kernel.promotes else ["fp8_channel", "fp8_tensor"]
 
 
@@ -147,9 +150,9 @@ def check_decoding(kernel, format, counts, n, k, device, padded):
     weight = random_weight(format, len(counts), n, k, device, dtype)
     x = torch.empty(sum(counts), k, dtype=dtype, device=device)
     given = x, weight.given, torch.tensor(counts, device=device)
-    plan = gmg.explain(gmg.moe_group_gemm, *given, quantize_activations=False)
-    assert kernel.name in [candidate.kernel for candidate in plan.candidates], plan
     with forced_kernel(kernel.name):
+        plan = gmg.explain(gmg.moe_group_gemm, *given, quantize_activations=False)
+        assert kernel.name in [candidate.kernel for candidate in plan.candidates], plan
         check_group_gemm(weight, counts, device, dtype, padded)
 
 
@@ -176,6 +179,6 @@ def test_edges_of_bands_and_scans_with_quantised_weights(kernel, device):
 
 @pytest.mark.gpu
 def test_a_forced_kernel_that_cannot_run_the_problem_raises():
-    kernel = next(k for k in _C.gemm_kernels() if (k.source, k.dtype) == ("tma", "float16"))
+    kernel = next(k for k in _C.gemm_kernels() if k.dtype == "float16")
     with forced_kernel(kernel.name), pytest.raises(ValueError, match="cannot run"):
         Case.small("k", "cuda").run()

@@ -28,6 +28,7 @@ from weight_cases import (
 )
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm import _C
 from grouped_moe_gemm._library import forced_kernel
 
 FP8 = ["fp8", "fp8_channel", "fp8_tensor"]
@@ -86,14 +87,15 @@ def test_fp8_activations_with_every_option(format, dtype, option, device, forced
 
 
 @pytest.mark.parametrize("format", FP8)
-def test_none_takes_fp8_activations_only_for_many_rows_on_the_gpu(format, device):
+def test_none_takes_fp8_activations_only_for_many_rows_on_hopper(format, device):
     layer = layer_of(format, 256, 128, 4, device, quantize_activations=None)
     for tokens in (16, 1000):
         inputs = layer.inputs(tokens, 2)
         chosen = check_result(layer, *inputs)
         kept, rounded = (layer.experts(*inputs, quantize_activations=q) for q in (False, True))
         assert 0.01 < relative_error(rounded, kept) < 0.07
-        assert_same_bits(chosen, rounded if tokens > 16 and device == "cuda" else kept)
+        in_fp8 = tokens > 16 and device == "cuda" and not _C.portable_forced()
+        assert_same_bits(chosen, rounded if in_fp8 else kept)
 
 
 @pytest.mark.parametrize("format", [*FP8, "nvfp4", "mxfp4"])

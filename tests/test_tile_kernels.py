@@ -75,6 +75,7 @@ def test_offsets_past_32_bits():
     assert_rows_close(gmg.grouped_nvfp4_gemm_bf16(**case.arguments())[-64:], last.exact())
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("tile_rows", [16, 64])
 def test_the_planner_spreads_little_work_and_widens_for_much(tile_rows):
     one, many = (_C.select_tile_kernel(tiles, tile_rows, 1024, 2048, 256) for tiles in (1, 4096))
@@ -91,4 +92,6 @@ def test_every_kernel_is_chosen_for_some_problem():
         for n in (512, 1024, 2048)
         for k in (512, 2048, 7168)
     }
-    assert chosen == {kernel.name for kernel in _C.tile_kernels()}
+    assert chosen == {
+        kernel.name for kernel in _C.tile_kernels() if kernel.needs_hopper != _C.portable_forced()
+    }

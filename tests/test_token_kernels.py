@@ -51,7 +51,7 @@ def test_edges_of_pieces_tiles_and_slots_with_every_option(kernel):
 
 
 @every_kernel
-@pytest.mark.parametrize("router", ["router_dot", "router_cluster", None])
+@pytest.mark.parametrize("router", [*(kernel.name for kernel in _C.router_kernels()), None])
 def test_no_call_sees_what_the_last_left_in_the_workspace(kernel, router):
     format, dtype = kind_of(kernel)
     layer = Layer.random(format, 2048, 512, 8, "cuda", dtype)

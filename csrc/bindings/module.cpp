@@ -6,37 +6,78 @@
 
 #include "bindings/op.h"
 #include "core/expert_gemm.h"
-#include "core/grouped_gemm.h"
+#include "core/fused_gemm.h"
 #include "core/registry.h"
 #include "core/token_layer.h"
 #include "plan/nvfp4_tiles.h"
+#include "plan/support.h"
 #include "plan/training.h"
 
 namespace py = pybind11;
 using namespace gmg;
 using namespace py::literals;
 
+namespace {
+
+template <class Kernel>
+bool needs_hopper(const Kernel& kernel) {
+  if constexpr (std::is_same_v<Kernel, ExpertKernel>) {
+    return kernel.persistent;
+  } else if constexpr (std::is_same_v<Kernel, TokenKernel>) {
+    return false;
+  } else {
+    return kernel.home == Home::kHopper;
+  }
+}
+
+// `function` lists the family, less Hopper's kernels while the portable ones are forced.
+template <class Kernel>
+py::class_<Kernel> define_family(py::module_& module, const char* name, const char* function) {
+  py::class_<Kernel> family(module, name);
+  module.def(function, [] {
+    std::vector<Kernel> listed = kernels<Kernel>();
+    if (portable_forced) std::erase_if(listed, needs_hopper<Kernel>);
+    return listed;
+  });
+  return family.def_readonly("name", &Kernel::name)
+      .def_property_readonly("needs_hopper", needs_hopper<Kernel>);
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_C, module) {
   define_ops();
   module.attr("LAYOUT_REFUSAL") = kLayoutRefusal;
   module.def("force_kernel", [](const std::string& name) { forced_kernel = name; });
+  module.def("force_portable", [](bool forced) { return portable_forced.exchange(forced); });
+  module.def("portable_forced", [] { return portable_forced.load(); });
+  module.def("runs_hopper_kernels", [](bool cuda, int index) {
+    return gpu_of({cuda ? Device::kCuda : Device::kCpu, index}).hopper;
+  });
+  module.attr("NATIVE_ARCHITECTURES") = built_architectures().native;
+  module.attr("PTX_ARCHITECTURES") = built_architectures().ptx;
+  module.def("refusal",
+             [](const std::string& name, int capability, const std::vector<int>& native,
+                const std::vector<int>& ptx) { return refusal(name, capability, {native, ptx}); });
+  module.def("describe_gpu", [](const std::string& name, int capability, int sms) {
+    described_gpu = Gpu{name, capability, sms};
+  });
+  module.def("forget_described_gpu", [] { described_gpu.reset(); });
   module.def("saving_workspace_bytes", saving_workspace_bytes);
   module.def("backward_workspace_bytes", backward_workspace_bytes);
 
-  py::class_<TileKernel>(module, "TileKernel")
-      .def_readonly("name", &TileKernel::name)
+  define_family<TileKernel>(module, "TileKernel", "tile_kernels")
       .def_readonly("tokens", &TileKernel::tokens)
       .def_readonly("weight_rows", &TileKernel::weight_rows)
       .def_readonly("splits", &TileKernel::splits);
-  py::class_<ExpertKernel>(module, "ExpertKernel")
-      .def_readonly("name", &ExpertKernel::name)
+  define_family<ExpertKernel>(module, "ExpertKernel", "expert_kernels")
       .def_readonly("tokens", &ExpertKernel::tokens)
       .def_readonly("weight_rows", &ExpertKernel::weight_rows)
       .def_readonly("persistent", &ExpertKernel::persistent);
-  py::class_<RouterKernel>(module, "RouterKernel").def_readonly("name", &RouterKernel::name);
-  py::class_<TokenKernel>(module, "TokenKernel").def_readonly("name", &TokenKernel::name);
-  py::class_<GemmKernel>(module, "GemmKernel")
-      .def_readonly("name", &GemmKernel::name)
+  define_family<RouterKernel>(module, "RouterKernel", "router_kernels");
+  define_family<TokenKernel>(module, "TokenKernel", "token_kernels");
+  define_family<FusedKernel>(module, "FusedKernel", "fused_kernels");
+  define_family<GemmKernel>(module, "GemmKernel", "gemm_kernels")
       .def_readonly("tokens", &GemmKernel::tokens)
       .def_readonly("weight_rows", &GemmKernel::weight_rows)
       .def_readonly("promotes", &GemmKernel::promotes)
@@ -56,18 +97,15 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("gpu", &Plan::gpu)
       .def_readonly("candidates", &Plan::candidates);
   module.def("last_plan", [] { return last_plan; });
-  module.def("gemm_kernels", [] { return kernels<GemmKernel>(); });
-  module.def("expert_kernels", [] { return kernels<ExpertKernel>(); });
-  module.def("token_kernels", [] { return kernels<TokenKernel>(); });
-  module.def("router_kernels", [] { return kernels<RouterKernel>(); });
-  module.def("tile_kernels", [] { return kernels<TileKernel>(); });
   module.def(
       "select_tile_kernel",
       [](int tiles, int tile_rows, int n, int k, int experts, int sms) {
         TileProblem problem{};
         problem.tiles = tiles, problem.tile_rows = tile_rows;
         problem.n = n, problem.k = k, problem.experts = experts;
-        return select_tile_kernel(problem, {"described", 90, sms});
+        Gpu gpu = imagined_gpu();
+        gpu.sms = sms;
+        return select_tile_kernel(problem, gpu);
       },
       "tiles"_a, "tile_rows"_a, "n"_a, "k"_a, "experts"_a, "sms"_a = 132);
 }

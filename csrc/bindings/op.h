@@ -125,9 +125,7 @@ void define_explained_op(const std::string& name, const std::string& arguments) 
                    Call call(stack, names);
                    Device device;
                    const auto problem = detail::validate_call(Validate, call, device);
-                   last_plan = Explain(problem, device.type == Device::kCuda
-                                                    ? OnDevice(device.index).stream().gpu
-                                                    : Gpu{"an H100", 90, 132});
+                   last_plan = Explain(problem, gpu_of(device));
                  });
 }
 

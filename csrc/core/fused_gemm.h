@@ -2,8 +2,8 @@
 //
 // Where the groups split the rows, the epilogue may also apply the activation:
 //
-//   z[row, :] = x[token[row], :] * w[g]^T        out[row, :] = activation(weight[row] * z +
-//   bias[g])
+//   z[row, :] = x[token[row], :] * w[g]^T
+//   out[row, :] = activation(weight[row] * z + bias[g])
 //
 // Where they split k, the result is a weight's gradient, and `token` leads from k to a line of the
 // gathered operand.
@@ -37,6 +37,7 @@ struct FusedKernel {
   int weight_rows, tokens, step;
   int fixed_bytes, stage_bytes, token_bytes;  // a stage has stage_bytes, and token_bytes for each
   void (*launch)(const GroupedGemm&, const Fusion&, const GemmSchedule&, const Stream&);
+  Home home = Home::kHopper;
 };
 
 }  // namespace gmg

@@ -1,10 +1,11 @@
-// GEMM over groups of any size, on the warpgroup-wide tensor cores:
+// GEMM over groups of any size:
 //
 //   out[row, n] = x_scale[row] * w_scale[g, n] * sum over k of x[row, k] * w[g, n, k] + bias[g, n]
 //
 // All of grouped_mm's forms, and moe_group_gemm, are this with different strides.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "core/array.h"
@@ -20,7 +21,10 @@ struct Operand {
   int64_t group_stride, row_stride, k_stride;
   bool k_major;  // k is the contiguous axis, and not the rows
 
-  int64_t line_stride() const { return k_major ? row_stride : k_stride; }
+  GMG_HOST_DEVICE int64_t line_stride() const { return k_major ? row_stride : k_stride; }
+  bool has_aligned_lines() const {
+    return (reinterpret_cast<uintptr_t>(data) | group_stride | line_stride()) % 16 == 0;
+  }
 };
 
 // FP32 scales, absent where `data` is null. Strides are in elements.
@@ -64,6 +68,11 @@ struct GroupedGemm {
   GMG_HOST_DEVICE int64_t out_rows() const {
     return int64_t{rows} * (split == Split::kRows ? 1 : groups);
   }
+  // However the groups' sizes turn out.
+  int64_t most_row_tiles(int tile_rows) const {
+    return split == Split::kRows ? rows / tile_rows + std::min(groups, rows) + 1
+                                 : int64_t{groups} * (rows / tile_rows + 2);
+  }
 };
 
 // How a stage gets its operands.
@@ -97,6 +106,7 @@ struct GemmKernel {
   int weight_rows, tokens, step;  // a tile has up to `tokens` rows of x, in multiples of `step`
   int fixed_bytes;                // of shared memory, beside the ring
   void (*launch)(const GroupedGemm&, const GemmSchedule&, const Stream&);
+  Home home = Home::kHopper;
 };
 
 inline constexpr int kGemmStageK = 128;  // bytes
@@ -108,9 +118,9 @@ struct GemmSchedule {
   bool shares_w;           // or they share a tile of w, and split the rows
   int clusters, n_blocks;  // in the grid; along n
   int stages, stage_bytes;
-  bool streams_w, streams_out;  // L2 should give these up first
-  bool loads_scales;            // FP4's suit TMA
-  bool stores_boxes;            // the result suits TMA
+  bool streams_w;     // L2 should give it up first
+  bool loads_scales;  // FP4's suit TMA
+  bool stores_boxes;  // the result suits TMA
 };
 
 }  // namespace gmg

@@ -6,6 +6,7 @@
 namespace gmg {
 
 struct LayerProblem {
+  const Gpu* gpu;
   RouterProblem router;           // without experts where ids and weights are given
   ExpertGemm up, down;            // their `slots` and `table` agree
   std::optional<bool> quantizes;  // the activations of FP8 weights; absent for the faster

@@ -25,6 +25,7 @@ struct TileKernel {
   int tokens, weight_rows;  // what one block multiplies at a time
   int splits;               // blocks, in a cluster, that share K
   void (*launch)(const TileProblem&, const Stream&);
+  Home home = Home::kHopper;
 };
 
 }  // namespace gmg

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "core/gpu.h"
 
 namespace gmg {
 
@@ -33,6 +34,12 @@ template <class Kernel>
 bool is_forced() {
   return !forced_kernel.empty() &&
          std::ranges::count(kernels<Kernel>(), forced_kernel, &Kernel::name) > 0;
+}
+
+// Portable kernels also run on Hopper, where they are forced.
+template <class Kernel>
+bool is_candidate(const Kernel& kernel, const Gpu& gpu) {
+  return is_home(kernel.home, gpu) || (gpu.hopper && kernel.name == forced_kernel);
 }
 
 inline constexpr double kUnsupported = std::numeric_limits<double>::infinity();

@@ -34,6 +34,7 @@ struct RouterKernel {
   int most_tokens;
   double extra_microseconds;  // beyond the time that its loads take
   void (*launch)(const RouterProblem&, const Stream&);
+  Home home = Home::kHopper;
 };
 
 enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus };

@@ -24,6 +24,13 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t set, uin
   return result;
 }
 
+// PTX's own, in which the top bit of a selector's nibble spreads that byte's sign.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
+  return result;
+}
+
 // The same bits in every lane.
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll

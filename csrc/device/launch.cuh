@@ -1,6 +1,6 @@
 // Kernel launches.
 //
-// A kernel that is launched `early` may start while the stream's previous kernel still runs. It
+// On Hopper, a kernel that is launched `early` may start while the previous one still runs. It
 // must call wait_for_previous_kernel() before it touches memory that an unfinished kernel may use;
 // an L2 prefetch is always safe. After a kernel that never calls allow_next_kernel(), as most of a
 // caller's do not, launching early costs 0.3 us. So it is for the later kernels of our own chains.
@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <stdexcept>
 
 #include "device/runtime.h"
 
@@ -39,29 +40,38 @@ struct Grid {
 };
 
 // Lifts a kernel's limit on dynamic shared memory to all that it can have, once for each device.
+// Returns the bytes of its static shared memory.
 template <auto Kernel>
-void allow_all_shared_memory(int device) {
+int allow_all_shared_memory(int device) {
   static std::atomic<uint64_t> done;
+  static std::atomic<int> static_bytes;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if (done.load() & bit) return;
+  if (done.load() & bit) return static_bytes;
   int most = 0;
   cudaFuncAttributes attributes;
   check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
              "read the GPU's properties");
   check_cuda(cudaFuncGetAttributes(&attributes, Kernel), "load a kernel");
+  static_bytes = attributes.sharedSizeBytes;
   check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  most - static_cast<int>(attributes.sharedSizeBytes)),
+                                  most - static_bytes),
              "reserve shared memory");
   done |= bit;
+  return static_bytes;
 }
 
 template <auto Kernel, class... Args>
 void launch(const Stream& stream, const Grid& grid, const Args&... args) {
-  if (grid.shared_bytes > 0) allow_all_shared_memory<Kernel>(stream.device);
+  const int shared_bytes = grid.shared_bytes > 0
+                               ? grid.shared_bytes + allow_all_shared_memory<Kernel>(stream.device)
+                               : 0;
+  // So that what other GPUs would refuse also fails where the portable kernels are forced.
+  if (!stream.gpu.hopper && (shared_bytes > kPortableSharedBytes || grid.cluster > 1))
+    throw std::logic_error("a kernel was planned with more than this GPU has");
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{grid.blocks,   dim3(grid.threads), size_t(grid.shared_bytes),
                             stream.handle, attributes,         0};
-  if (grid.early) {
+  if (grid.early && stream.gpu.hopper) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;

@@ -28,7 +28,15 @@ inline constexpr float kHalfGain = 0x1p14f;
 
 // Two E4M3 scales, from the low 16 bits.
 __device__ __forceinline__ __half2 scales_to_half(uint32_t bytes) {
+#if __CUDA_ARCH__ >= 890
   return __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(bytes), __NV_E4M3);
+#else
+  // A byte with its sign spread, shifted, is its value * 2^-8. That makes 1.875 of NaN, which alone
+  // overflows in the product, and infinity times zero is NaN again.
+  const auto small = bit_cast<__half2>(permute_bytes(bytes, 0, 0x9180) << 7 & 0xBF80BF80);
+  const auto zero = __hmul2(__hmul2(small, __float2half2_rn(36000.f)), __float2half2_rn(0.f));
+  return __hfma2(small, __float2half2_rn(256.f), zero);
+#endif
 }
 
 // code * scale / kHalfGain. Exact for every E4M3 scale: a product has at most six significant

@@ -29,8 +29,7 @@ struct Fp8 : MatrixLoads {
       return bit_cast<uint32_t>(e2m1::scales_to_half(word >> 16 * Pair));
     } else {
       // Hopper has no conversion to BF16. A sign-extended byte, shifted, is its value * 2^-120.
-      uint32_t extended;
-      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "n"(Pair ? 0xB3A2 : 0x9180));
+      const uint32_t extended = permute_bytes(word, 0, Pair ? 0xB3A2 : 0x9180);
       return times_bfloat(extended << 4 & 0x87F087F0, bfloat_power_of_two(120));
     }
   }

@@ -1,4 +1,5 @@
-// Quantised weights as wgmma's A, decoded exactly in registers from the checkpoint's own layout.
+// Quantised weights as the tensor cores' A, decoded exactly in registers from the checkpoint's own
+// layout.
 //
 // Of each run of 32 values in a row, lane c takes the c-th eight and decodes them to four pairs
 // (j, j + 4). Putting those in the order of k would take half as many instructions again. So x is
@@ -19,19 +20,25 @@ __device__ __forceinline__ Words<4> paired_chunk(int j, Word word) {
   return chunk;
 }
 
-// PTX's own, in which the top bit of a selector's nibble spreads that byte's sign.
-__device__ __forceinline__ uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
-  uint32_t result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
-  return result;
-}
-
 // What decoded values must be multiplied by.
 template <class T, WeightFormat Format>
 inline constexpr float kFragmentGain =
     Format == WeightFormat::kNvfp4 ? (kIsHalf<T> ? e2m1::kHalfGain : e2m1::kBfloatGain)
     : Format == WeightFormat::kFp8 && kIsHalf<T> ? 0x1p8f
                                                  : 1.f;
+
+// Eight codes times their scale, as `Fp4Scales` has it.
+template <WeightFormat Format, class T>
+__device__ __forceinline__ e2m1::Pairs decode_fp4(uint32_t codes, T scale) {
+  if constexpr (Format == WeightFormat::kNvfp4) {
+    return e2m1::decode(codes, scale);
+  } else {
+    e2m1::Pairs values = e2m1::decode_unscaled<T>(codes);
+#pragma unroll
+    for (uint32_t& pair : values.pair) pair = times_bfloat(pair, scale);
+    return values;
+  }
+}
 
 // One lane's scales for two runs of a row of FP4, ready to multiply by.
 template <class T, WeightFormat Format>
@@ -68,28 +75,23 @@ struct Fp4Scales {
 
   // The lane's eight values of the stage's `run`-th 32.
   __device__ __forceinline__ e2m1::Pairs decode(uint32_t codes, int run) const {
-    const auto scale = run % 2 ? two.y : two.x;
-    if constexpr (kNvfp4) {
-      return e2m1::decode(codes, scale);
-    } else {
-      e2m1::Pairs values = e2m1::decode_unscaled<T>(codes);
-#pragma unroll
-      for (uint32_t& pair : values.pair) pair = times_bfloat(pair, scale);
-      return values;
-    }
+    return decode_fp4<Format>(codes, run % 2 ? two.y : two.x);
   }
 };
 
 // A byte with its sign spread, shifted, is its value * 2^-8 in FP16 and * 2^-120 in BF16.
 template <class T>
+__device__ __forceinline__ uint32_t widen_spread(uint32_t two) {
+  return kIsHalf<T> ? two << 7 & 0xBF80BF80
+                    : times_bfloat(two << 4 & 0x87F087F0, bfloat_power_of_two(120));
+}
+
+template <class T>
 __device__ __forceinline__ e2m1::Pairs decode_fp8(uint2 bytes) {
   e2m1::Pairs values;
 #pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    const uint32_t two = permute_bytes(bytes.x, bytes.y, 0xC480 + 0x1111 * j);
-    values.pair[j] = kIsHalf<T> ? two << 7 & 0xBF80BF80
-                                : times_bfloat(two << 4 & 0x87F087F0, bfloat_power_of_two(120));
-  }
+  for (int j = 0; j < 4; ++j)
+    values.pair[j] = widen_spread<T>(permute_bytes(bytes.x, bytes.y, 0xC480 + 0x1111 * j));
   return values;
 }
 

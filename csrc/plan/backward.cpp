@@ -102,7 +102,7 @@ class Backward {
   bool gathers(const GroupedGemm& gemm) const {
     const bool faster = slots_ < int64_t{kRowsForCopy} * std::max(up_.slots.map_size, experts_);
     return (faster || forced_kernel == "gathered_rows") && forced_kernel != "copied_rows" &&
-           find_fused_kernel(gemm);
+           find_fused_kernel(gemm, stream_.gpu);
   }
 
   // out = x * w, where x is the rows of `tokens`, or else `sorted`.

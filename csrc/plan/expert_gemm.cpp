@@ -18,8 +18,8 @@ bool suits_persistent(const ExpertGemm& gemm, const Gpu& gpu) {
   const Weights& w = gemm.weights;
   const int part_rows = w.n >> gemm.activation.halves();
   const bool block_scaled = w.format == WeightFormat::kFp8 && w.scale;
-  return gemm.slots.tokens > 0 && gemm.slots.rule.top_k <= gpu.sms && w.experts > 0 && w.n > 0 &&
-         w.k > 0 && w.k % 8 == 0 &&
+  return gpu.hopper && gemm.slots.tokens > 0 && gemm.slots.rule.top_k <= gpu.sms && w.experts > 0 &&
+         w.n > 0 && w.k > 0 && w.k % 8 == 0 &&
          (reinterpret_cast<uintptr_t>(w.data) | w.expert_stride | w.line_stride) % 16 == 0 &&
          w.line_stride >= row_bytes(w) && (w.expert_stride > 0 || w.experts == 1) &&
          (!block_scaled || (part_rows | w.scale_rows) % 16 == 0);
@@ -81,7 +81,7 @@ const ExpertKernel& select_expert_kernel(const ExpertGemm& gemm, const RowLoad& 
 ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm,
                                     const RowLoad& load, int group_rows, int groups,
                                     const Gpu& gpu) {
-  ExpertSchedule s = tile_geometry(gemm, kernel, group_rows);
+  ExpertSchedule s = tile_geometry(gemm, kernel, group_rows, gpu);
   s.groups = groups, s.first_wave = 2 * gpu.sms;
 
   // A run of tiles should be long enough to be worth starting, and short enough to even out the

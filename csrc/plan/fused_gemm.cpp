@@ -3,13 +3,13 @@
 #include "core/registry.h"
 #include "plan/expert_gemm.h"
 #include "plan/grouped_gemm.h"
+#include "plan/portable_gemm.h"
 
 namespace gmg {
 namespace {
 
 bool has_aligned_lines(const Operand& of) {
-  return (reinterpret_cast<uintptr_t>(of.data) | of.group_stride | of.line_stride()) % 16 == 0 &&
-         of.line_stride() > 0 && of.line_stride() <= UINT32_MAX;
+  return of.has_aligned_lines() && of.line_stride() > 0 && of.line_stride() <= UINT32_MAX;
 }
 
 // For TMA.
@@ -25,11 +25,13 @@ bool can_run(const FusedKernel& kernel, const GroupedGemm& p) {
          kernel.splits_k == (p.split == Split::kK) && p.groups > 0 && p.rows > 0 && p.n > 0 &&
          p.k > 0 && p.n % 8 == 0 && p.k % k_unit == 0 && has_aligned_lines(p.x) &&
          has_aligned_lines(p.w) && (!kernel.splits_k || p.rows % 8 == 0) &&
-         (!kernel.needs_aligned_scales || has_aligned_scales(p.packed));
+         (!kernel.needs_aligned_scales || has_aligned_scales(p.packed)) &&
+         (kernel.home == Home::kHopper || suits_portable_gemm(p));
 }
 
 GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const Fusion& fusion,
                          const Gpu& gpu) {
+  if (!gpu.hopper) return portable_schedule(p, kernel.weight_rows, kernel.tokens, gpu);
   GemmSchedule s{};
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
   s.shares_w = !fusion.gathers_w;
@@ -49,7 +51,7 @@ GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const 
     s.cluster = !decodes && mean_rows >= kernel.tokens ? 2 : 1;
     s.loads_scales = has_aligned_scales(p.packed);
   }
-  choose_l2_hints(p, s);
+  s.streams_w = streams_weights(p, s.tokens);
   s.n_blocks = s.shares_w ? n_tiles : ceil_div(n_tiles, s.cluster);
   s.clusters = gpu.sms / s.cluster;
   s.stage_bytes = kernel.stage_bytes + s.tokens * kernel.token_bytes;
@@ -71,7 +73,7 @@ GroupedGemm gemm_over(const SortedRows& sorted, int rows, const Weights& w, DTyp
   return p;
 }
 
-const FusedKernel* find_fused_kernel(const GroupedGemm& p) {
+const FusedKernel* find_fused_kernel(const GroupedGemm& p, const Gpu& gpu) {
   // The narrowest tile that holds twice the mean of an expert's rows, or else the widest.
   const int64_t wanted = 2 * int64_t{p.rows} / std::max(p.groups, 1);
   const auto cost = [&](const FusedKernel& k) {
@@ -79,13 +81,14 @@ const FusedKernel* find_fused_kernel(const GroupedGemm& p) {
   };
   const FusedKernel* best = nullptr;
   for (const FusedKernel& kernel : kernels<FusedKernel>()) {
-    if (can_run(kernel, p) && (!best || cost(kernel) < cost(*best))) best = &kernel;
+    if (is_home(kernel.home, gpu) && can_run(kernel, p) && (!best || cost(kernel) < cost(*best)))
+      best = &kernel;
   }
   return best;
 }
 
 void run_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const Stream& stream) {
-  const FusedKernel* kernel = find_fused_kernel(p);
+  const FusedKernel* kernel = find_fused_kernel(p, stream.gpu);
   if (!kernel) throw std::logic_error("this build has no kernel for the problem");
   kernel->launch(p, fusion, schedule_of(*kernel, p, fusion, stream.gpu), stream);
 }

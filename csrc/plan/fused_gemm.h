@@ -10,7 +10,7 @@ namespace gmg {
 GroupedGemm gemm_over(const SortedRows& sorted, int rows, const Weights& weights, DType dtype);
 
 // Null where none can run the problem.
-const FusedKernel* find_fused_kernel(const GroupedGemm& problem);
+const FusedKernel* find_fused_kernel(const GroupedGemm& problem, const Gpu& gpu);
 
 void run_fused_gemm(const GroupedGemm& problem, const Fusion& fusion, const Stream& stream);
 

@@ -4,6 +4,7 @@
 
 #include "core/registry.h"
 #include "plan/expert_gemm.h"
+#include "plan/portable_gemm.h"
 
 namespace gmg {
 namespace {
@@ -17,8 +18,7 @@ bool has_work(const GroupedGemm& p) { return p.out_rows() > 0 && p.n > 0; }
 
 // A line of stride 0 must be the only one.
 bool suits_tma(const Operand& of, int rows, int k) {
-  return (reinterpret_cast<uintptr_t>(of.data) | of.group_stride | of.line_stride()) % 16 == 0 &&
-         (of.line_stride() > 0 || (of.k_major ? rows : k) <= 1);
+  return of.has_aligned_lines() && (of.line_stride() > 0 || (of.k_major ? rows : k) <= 1);
 }
 
 bool stores_boxes(const GroupedGemm& p) {
@@ -26,10 +26,14 @@ bool stores_boxes(const GroupedGemm& p) {
          (reinterpret_cast<uintptr_t>(p.out.data) | 2 * p.out_row_stride) % 16 == 0;
 }
 
-bool can_run(const GemmKernel& kernel, const GroupedGemm& p) {
+bool is_portable(const GemmKernel& kernel) { return kernel.home != Home::kHopper; }
+
+bool can_run(const GemmKernel& kernel, const GroupedGemm& p, const Gpu& gpu) {
   const Weights& w = p.packed;
-  if (kernel.dtype != p.dtype || kernel.format != w.format || kernel.promotes != p.promotes)
+  if (kernel.dtype != p.dtype || kernel.format != w.format || !is_candidate(kernel, gpu))
     return false;
+  if (is_portable(kernel)) return suits_portable_gemm(p);
+  if (kernel.promotes != p.promotes) return false;
   if (kernel.teams == GemmTeams::kRowsFirst &&
       (!p.x_blocks.data || !stores_boxes(p) || p.bias.data || p.w_scale.data))
     return false;
@@ -62,6 +66,7 @@ struct Load {
 
 GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const Load& load,
                          const Gpu& gpu) {
+  if (is_portable(kernel)) return portable_schedule(p, kernel.weight_rows, kernel.tokens, gpu);
   GemmSchedule s{};
   // Narrow tiles leave room for more stages. Where x's rows are contiguous, boxes are 64 of them
   // wide and start up to seven early.
@@ -75,15 +80,11 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
           ? 2
           : 1;
   s.n_blocks = ceil_div(n_tiles, s.cluster);
-  const int64_t most_tiles =
-      (p.split == Split::kRows ? p.rows / s.tokens + std::min(p.groups, p.rows) + 1
-                               : int64_t{p.groups} * (p.rows / s.tokens + 2)) *
-      s.n_blocks;
-  s.clusters = std::min<int64_t>(gpu.sms / s.cluster, most_tiles);
+  s.clusters = std::min<int64_t>(gpu.sms / s.cluster, p.most_row_tiles(s.tokens) * s.n_blocks);
   s.stage_bytes = (kernel.weight_rows + s.tokens) * kGemmStageK;
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
   s.stores_boxes = stores_boxes(p);
-  if (p.early) choose_l2_hints(p, s);
+  s.streams_w = p.early && streams_weights(p, s.tokens);
   return s;
 }
 
@@ -116,7 +117,11 @@ Estimate estimate(const GemmKernel& kernel, const GroupedGemm& p, const Load& lo
                          : kernel.source == GemmSource::kDecoded ? 700
                                                                  : 0;
   const double storing = 300 + kernel.weight_rows * width / 24;
-  const double loop = stages * std::max({tensor + 0.25 * from_l2, from_l2, filling});
+  // mma.sync has about half the rate, and multiplies FP8 as FP16.
+  const double loop =
+      is_portable(kernel)
+          ? 2000 + stages * kernel.weight_rows / 8. / size * std::max<double>(width, kernel.step)
+          : stages * std::max({tensor + 0.25 * from_l2, from_l2, filling});
   const double tile =
       kernel.teams == GemmTeams::kAlternating ? std::max(loop + 100, storing) : loop + storing;
   const double rounds = load.ragged && waves > 1 ? waves + 0.5 : std::ceil(waves);
@@ -132,7 +137,7 @@ Estimate estimate(const GemmKernel& kernel, const GroupedGemm& p, const Load& lo
 
 double microseconds(const GemmKernel& kernel, const GroupedGemm& p, const Load& load,
                     const Gpu& gpu) {
-  return can_run(kernel, p)
+  return can_run(kernel, p, gpu)
              ? estimate(kernel, p, load, schedule_of(kernel, p, load, gpu), gpu).microseconds()
              : kUnsupported;
 }
@@ -145,15 +150,13 @@ std::string describe(const GroupedGemm& p) {
 
 }  // namespace
 
-void choose_l2_hints(const GroupedGemm& p, GemmSchedule& s) {
+bool streams_weights(const GroupedGemm& p, int tile_rows) {
   // About what L2 holds of data that all SMs use.
   constexpr int64_t kKeptBytes = 24 << 20;
-  const int64_t out_bytes = p.out_rows() * p.n * size_of(p.out.dtype);
-  s.streams_out = out_bytes > 8 * kKeptBytes;
   // Weights must not leave before all of their readers have come, as they would among many stores.
   // With FP4 that is several stages, whose lines are fetched together.
-  s.streams_w = p.split == Split::kRows && out_bytes < kKeptBytes && bits_of(p.packed.format) > 4 &&
-                RowLoad{p.rows, p.groups, p.rows}.likely_most <= s.tokens;
+  return p.split == Split::kRows && p.out_rows() * p.n * size_of(p.out.dtype) < kKeptBytes &&
+         bits_of(p.packed.format) > 4 && RowLoad{p.rows, p.groups, p.rows}.likely_most <= tile_rows;
 }
 
 void set_weights(GroupedGemm& p, const Weights& w) {
@@ -194,16 +197,18 @@ Plan explain_grouped_gemm(const GroupedGemm& p, const Gpu& gpu) {
   if (!has_work(p)) return plan;
   const Load load(p);
   for (const GemmKernel& kernel : kernels<GemmKernel>()) {
-    if (!can_run(kernel, p)) continue;
+    if (!can_run(kernel, p, gpu)) continue;
     const GemmSchedule s = schedule_of(kernel, p, load, gpu);
     const Estimate e = estimate(kernel, p, load, s, gpu);
-    const char* bound = e.memory > e.multiplying                 ? "memory"
-                        : kernel.source == GemmSource::kElements ? "unaligned loads"
-                                                                 : "the SMs";
-    plan.candidates.push_back({kernel.name, e.microseconds(),
-                               concat("tiles of ", kernel.weight_rows, " columns by about ",
-                                      std::lround(e.width), " rows, ", s.stages, " stages, ",
-                                      std::round(10 * e.waves) / 10, " waves; bound by ", bound)});
+    const char* bound = e.memory > e.multiplying ? "memory"
+                        : kernel.source == GemmSource::kElements && !is_portable(kernel)
+                            ? "unaligned loads"
+                            : "the SMs";
+    plan.candidates.push_back(
+        {kernel.name, e.microseconds(),
+         concat("tiles of ", kernel.weight_rows, " columns by about ", std::lround(e.width),
+                " rows, ", is_portable(kernel) ? "on mma.sync, " : concat(s.stages, " stages, "),
+                std::round(10 * e.waves) / 10, " waves; bound by ", bound)});
   }
   std::ranges::stable_sort(plan.candidates, {}, &Candidate::microseconds);
   return plan;

@@ -9,8 +9,8 @@ namespace gmg {
 // Fills in all that follows from the weights and from x's dtype.
 void set_weights(GroupedGemm& problem, const Weights& weights);
 
-// For a layer's GEMMs, whose results the next kernel reads.
-void choose_l2_hints(const GroupedGemm& problem, GemmSchedule& schedule);
+// Whether L2 should give up the weights first, in a layer's GEMM, whose result the next one reads.
+bool streams_weights(const GroupedGemm& problem, int tile_rows);
 
 // The time on the kernel that would run, or kUnsupported.
 double estimated_microseconds(const GroupedGemm& problem, const Gpu& gpu);

@@ -78,7 +78,7 @@ LayerProblem check_layer(const Tensor& hidden, const WeightArguments& w13,
   up.x = hidden.as<uint8_t>(), up.slots_per_x_row = Divisor(slots.rule.top_k);
   up.weight_on_input = down.weight_on_input = a.apply_router_weight_on_input;
 
-  p.batch = slots.tokens;
+  p.batch = slots.tokens, p.gpu = &gpu_of(hidden.device);
   return p;
 }
 

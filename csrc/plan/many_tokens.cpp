@@ -17,17 +17,17 @@ constexpr int kRowsForFp8 = 64;
 // The values of a row that share a scale, where it is quantised for these weights.
 int block_of(const Weights& w) { return w.scale ? kFp8Block : w.k; }
 
-bool has_kernel(const ExpertGemm& gemm, DType dtype) {
-  return find_fused_kernel(gemm_over({}, 1, gemm.weights, dtype));
+bool has_kernel(const ExpertGemm& gemm, DType dtype, const Gpu& gpu) {
+  return find_fused_kernel(gemm_over({}, 1, gemm.weights, dtype), gpu);
 }
 
 // Each 128 weight rows of a tile must lie in one block of scales.
-bool suits_fp8(const ExpertGemm& gemm) {
+bool suits_fp8(const ExpertGemm& gemm, const Gpu& gpu) {
   const Weights& w = gemm.weights;
   const int part = w.n >> gemm.activation.halves();
   const bool whole_blocks = w.scale_rows == part || (part | w.scale_rows) % kFp8Block == 0;
   return w.format == WeightFormat::kFp8 && !gemm.activation.interleaved &&
-         (!w.scale || whole_blocks) && has_kernel(gemm, DType::kE4M3);
+         (!w.scale || whole_blocks) && has_kernel(gemm, DType::kE4M3, gpu);
 }
 
 // The mean over all experts, on this GPU or not.
@@ -37,8 +37,8 @@ int64_t rows_of_expert(const LayerProblem& p) {
 }
 
 bool multiplies_in_fp8(const LayerProblem& p) {
-  return p.quantizes.value_or(rows_of_expert(p) >= kRowsForFp8) && suits_fp8(p.up) &&
-         suits_fp8(p.down);
+  return p.quantizes.value_or(rows_of_expert(p) >= kRowsForFp8) && suits_fp8(p.up, *p.gpu) &&
+         suits_fp8(p.down, *p.gpu);
 }
 
 // The start of the weights, where reading them binds.
@@ -122,13 +122,16 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedG
   const Weights &first = p.up.weights, &second = p.down.weights;
   const int tokens = p.up.slots.tokens;
   up.x.data = p.up.x, down.x.data = scratch.h;
-  if (first.is_quantized()) {
+  const bool pairs = stream.gpu.hopper;  // the portable kernel pairs x in registers
+  if (first.is_quantized() && pairs) {
     launch_pairing(p.up.x, scratch.x, int64_t{tokens} * first.k / 32, stream);
     up.x.data = scratch.x;
   }
-  if (p.rounds(first))
-    round_through_fp8({scratch.x, scratch.x, up.dtype, tokens, first.k, block_of(first)}, stream);
-  fusion.pairs_out = second.is_quantized();
+  if (p.rounds(first)) {
+    round_through_fp8({up.x.data, scratch.x, up.dtype, tokens, first.k, block_of(first)}, stream);
+    up.x.data = scratch.x;
+  }
+  fusion.pairs_out = second.is_quantized() && pairs;
   run_fused_gemm(up, fusion, stream);
   if (p.rounds(second)) {
     round_through_fp8({scratch.h, scratch.h, up.dtype, up.rows, second.k, block_of(second)},
@@ -158,7 +161,8 @@ bool prefers_many_tokens(const LayerProblem& p) {
       rows_of_expert(p) >= least_rows || int64_t{p.batch} * p.up.slots.rule.top_k >= least_slots;
   if (!faster && forced_kernel != "many_tokens") return false;
   return p.down.weights.k % 8 == 0 &&
-         (multiplies_in_fp8(p) || (has_kernel(p.up, p.up.dtype) && has_kernel(p.down, p.up.dtype)));
+         (multiplies_in_fp8(p) ||
+          (has_kernel(p.up, p.up.dtype, *p.gpu) && has_kernel(p.down, p.up.dtype, *p.gpu)));
 }
 
 int64_t many_tokens_bytes(const LayerProblem& p, int tokens) {

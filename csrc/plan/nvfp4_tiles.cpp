@@ -49,7 +49,7 @@ void check_weight_scale_size(const Tensor& scale, int64_t experts, int64_t bytes
 
 // Fitted to an H100. It leaves out what all kernels share: the launch and the memory's time.
 double estimated_us(const TileKernel& kernel, const TileProblem& problem, const Gpu& gpu) {
-  if (kernel.tokens != problem.tile_rows) return kUnsupported;
+  if (kernel.tokens != problem.tile_rows || !is_candidate(kernel, gpu)) return kUnsupported;
   const int multipliers = kernel.weight_rows / 64;
   const double stage_us =
       kernel.tokens == 64 ? 0.42 + 0.31 * multipliers : 0.22 + 0.215 * multipliers;

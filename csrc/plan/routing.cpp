@@ -5,7 +5,9 @@
 
 #include "core/check.h"
 #include "core/registry.h"
+#include "core/token_layer.h"
 #include "plan/expert_gemm.h"
+#include "plan/grouped_gemm.h"
 
 namespace gmg {
 namespace {
@@ -35,16 +37,32 @@ void check_select_layout(const Tensor& logits, const RoutingArguments& routing,
   routing.check_layout();
 }
 
-// The bytes that pass through L2 are what differs between the kernels.
-double estimated_cost(const RouterKernel& kernel, const RouterProblem& p) {
-  if (p.batch > kernel.most_tokens) return kUnsupported;
+// The bytes that pass through L2 are what differs between the kernels. Without clusters, a tile's
+// all go to one SM.
+double estimated_cost(const RouterKernel& kernel, const RouterProblem& p, const Gpu& gpu) {
+  if (p.batch > kernel.most_tokens || !is_candidate(kernel, gpu)) return kUnsupported;
   const double tiles =
       double(ceil_div(p.batch, kernel.tokens)) * ceil_div(p.experts, kernel.experts);
-  const double traffic_us =
-      tiles * (std::min(kernel.tokens, p.batch) + std::min(kernel.experts, p.experts)) * p.k * 2 /
-      8e6;
-  return traffic_us + kernel.extra_microseconds;
+  const double bytes =
+      2. * (std::min(kernel.tokens, p.batch) + std::min(kernel.experts, p.experts)) * p.k;
+  return bytes * (gpu.hopper ? tiles / 8e6 : std::ceil(tiles / gpu.sms) / 6e4) +
+         kernel.extra_microseconds;
 }
+
+void run_as_grouped_gemm(const RouterProblem& p, const Stream& stream) {
+  const auto rows = [&](const void* data) {
+    return Operand{static_cast<const uint8_t*>(data), 0, 2 * int64_t{p.k}, 2, true};
+  };
+  GroupedGemm gemm{};
+  gemm.groups = 1, gemm.rows = p.tokens, gemm.n = p.experts, gemm.k = p.k, gemm.dtype = p.dtype;
+  gemm.x = rows(p.x), gemm.w = rows(p.weight);
+  gemm.out = p.out, gemm.out_row_stride = p.experts, gemm.out_n_stride = 1;
+  if (p.blank.chunks > 0) launch_blanking(p.blank, stream);
+  run_grouped_gemm(gemm, stream);
+}
+
+const Register<RouterKernel> registered{
+    {"router_grouped", 128, 256, INT32_MAX, 12., run_as_grouped_gemm, Home::kElsewhere}};
 
 }  // namespace
 
@@ -196,7 +214,7 @@ void run_router(const RouterProblem& p, const Stream& stream) {
   if (p.tokens == 0 || p.experts == 0) return;
   if (p.k % 8 == 0 && p.k > 0 && p.experts <= kMostRouterExperts) {
     return cheapest<RouterKernel>(
-               [&](const RouterKernel& kernel) { return estimated_cost(kernel, p); })
+               [&](const RouterKernel& kernel) { return estimated_cost(kernel, p, stream.gpu); })
         .launch(p, stream);
   }
   ExpertGemm gemm{};

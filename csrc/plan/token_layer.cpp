@@ -77,7 +77,7 @@ bool lay_out(const LayerProblem& p, const Gpu& gpu, TokenLayer& layer) {
   layer.sums = take(std::max(up_pieces, down_pieces) * kSumsPitch);
   layer.selection = take(slots.logits ? slots.rule.selection_bytes() : 0);
   layer.shared_bytes = used, layer.tickets = p.up.table.counters;
-  return used <= kMostSharedBytes;
+  return used <= (gpu.hopper ? kMostSharedBytes : kPortableSharedBytes);
 }
 
 }  // namespace

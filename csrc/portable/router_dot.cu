@@ -59,7 +59,8 @@ void launch_router_dot(const RouterProblem& p, const Stream& stream) {
   });
 }
 
-const Register<RouterKernel> registered{{"router_dot", 1, 1, 128, 0., launch_router_dot}};
+const Register<RouterKernel> registered{
+    {"router_dot", 1, 1, 128, 0., launch_router_dot, Home::kAnywhere}};
 
 }  // namespace
 }  // namespace gmg

@@ -54,7 +54,8 @@ void lay_out_ring(ExpertSchedule& s, const ExpertGemm& gemm) {
 
 }  // namespace
 
-ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel, int group_rows) {
+ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel, int group_rows,
+                             const Gpu& gpu) {
   using namespace expert_stage;
   const Weights& w = gemm.weights;
   const int tile_rows = kernel.weight_rows;
@@ -94,7 +95,7 @@ ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel,
     s.half_scale_offset = int64_t{tile.weight_row(0, tile_rows / 2)} * s.scales_of_row;
     s.scale_steps = steps(s.stage_k / values, s.scales_of_row);
   }
-  s.group_rows = group_rows, s.shared_bytes = kBudget;
+  s.group_rows = group_rows, s.shared_bytes = gpu.hopper ? kHopperBudget : kBudget;
   if (kernel.persistent) {
     lay_out_ring(s, gemm);
   }

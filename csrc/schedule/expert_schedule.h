@@ -84,6 +84,7 @@ struct ExpertSchedule {
 };
 
 // Fills in what follows from the kernel's tile, for groups of up to `group_rows` rows.
-ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel, int group_rows);
+ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel, int group_rows,
+                             const Gpu& gpu);
 
 }  // namespace gmg

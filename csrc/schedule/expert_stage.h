@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "core/gpu.h"
 #include "core/math.h"
 #include "core/weights.h"
 
@@ -49,8 +50,9 @@ GMG_HOST_DEVICE constexpr int bytes(WeightFormat format, int tile_rows, int acro
   return round_up(operands > sums ? operands : sums, 128);
 }
 
-// What a block may have of an H100's shared memory when two share an SM.
-inline constexpr int kBudget = (228 << 10) / 2 - kOverheadBytes;
+// What a block may have of an H100's shared memory when two share an SM, and of any GPU's.
+inline constexpr int kHopperBudget = (228 << 10) / 2 - kOverheadBytes,
+                     kBudget = kPortableSharedBytes + 1024 - kOverheadBytes;
 
 constexpr bool fits(WeightFormat format, int tile_rows, int tokens) {
   return kLeastStages * bytes(format, tile_rows, slices_across(tile_rows), tokens) + kSlackBytes <=

@@ -1,12 +1,26 @@
 LAYOUT_REFUSAL: str
+NATIVE_ARCHITECTURES: list[int]
+PTX_ARCHITECTURES: list[int]
 
-class TileKernel:
+class _Kernel:
     name: str
+    needs_hopper: bool
+
+class FusedKernel(_Kernel): ...
+
+class TileKernel(_Kernel):
     tokens: int
     weight_rows: int
     splits: int
 
 def force_kernel(name: str) -> None: ...
+def force_portable(forced: bool, /) -> bool: ...
+def portable_forced() -> bool: ...
+def runs_hopper_kernels(cuda: bool, index: int, /) -> bool: ...
+def refusal(name: str, capability: int, native: list[int], ptx: list[int], /) -> str: ...
+def describe_gpu(name: str, capability: int, sms: int, /) -> None: ...
+def forget_described_gpu() -> None: ...
+def fused_kernels() -> list[FusedKernel]: ...
 def saving_workspace_bytes(
     tokens: int, top_k: int, hidden_size: int, intermediate_size: int, local_experts: int, /
 ) -> int: ...
@@ -25,23 +39,19 @@ def select_tile_kernel(
     tiles: int, tile_rows: int, n: int, k: int, experts: int, sms: int = 132
 ) -> TileKernel: ...
 
-class ExpertKernel:
-    name: str
+class ExpertKernel(_Kernel):
     persistent: bool
     tokens: int
     weight_rows: int
 
-class RouterKernel:
-    name: str
+class RouterKernel(_Kernel): ...
 
 def expert_kernels() -> list[ExpertKernel]: ...
 def router_kernels() -> list[RouterKernel]: ...
 
-class TokenKernel:
-    name: str
+class TokenKernel(_Kernel): ...
 
-class GemmKernel:
-    name: str
+class GemmKernel(_Kernel):
     tokens: int
     weight_rows: int
     dtype: str

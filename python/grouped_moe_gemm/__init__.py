@@ -9,6 +9,7 @@ from ._moe import SwiGLU, fused_experts, fused_moe
 from ._quantize import quantize_fp8, quantize_nvfp4, swizzle_scales
 from ._routing import Routing, dsv3_router_gemm, route, select_experts
 from ._scaled_grouped_mm import scaled_grouped_mm
+from ._support import is_supported
 from ._tiles import grouped_nvfp4_gemm_bf16
 from ._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
 
@@ -33,6 +34,7 @@ __all__ = [
     "grouped_mm",
     "grouped_nvfp4_gemm_bf16",
     "integrations",
+    "is_supported",
     "moe_group_gemm",
     "ops",
     "quantize_fp8",

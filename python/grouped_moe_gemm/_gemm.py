@@ -9,6 +9,7 @@ from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
 from ._no_gradient import without_gradient
 from ._operand import FP8_BLOCK
 from ._quantize import quantize_fp8
+from ._support import has_fp8_products
 from ._weights import Fp8Weight, QuantizedWeight, RawWeight, Weight, operand_of
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
@@ -38,7 +39,12 @@ def fp8_is_faster(input: Tensor, weight: Fp8Weight) -> bool:
         many = input.numel() >= _MANY_ROWS * experts * k > 0
     except AttributeError:  # not a tensor, which the operator will report
         return False
-    return many and input.dim() == 2 and multiplies_in_fp8(weight._arguments)
+    return (
+        many
+        and input.dim() == 2
+        and multiplies_in_fp8(weight._arguments)
+        and has_fp8_products(input.device)
+    )
 
 
 def activation_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
@@ -92,7 +98,8 @@ def moe_group_gemm(
         expert_counts: [E], not cumulative, of any integer dtype. Counts are clamped to the rows
             that there are. With input [E, rows, K], None means that all rows count.
         quantize_activations: for FP8 weights, True quantises the input to FP8 first, and False
-            keeps its 16 bits. None quantises an input [M, K] from 128 rows an expert on average.
+            keeps its 16 bits. On Hopper, None quantises an input [M, K] from 128 rows an expert
+            on average.
         out: [M, N] or [E, rows, N] to write into.
     """
     if isinstance(weight, QuantizedWeight):  # spelled out, to stay within the wrapper's allowance

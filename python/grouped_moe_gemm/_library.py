@@ -185,3 +185,13 @@ def forced_kernel(name: str) -> Iterator[None]:
         yield
     finally:
         _C.force_kernel("")
+
+
+@contextmanager
+def portable_kernels(forced: bool = True) -> Iterator[None]:
+    """For tests and benchmarks: every thread plans for Hopper as for any other GPU."""
+    before = _C.force_portable(forced)
+    try:
+        yield
+    finally:
+        _C.force_portable(before)

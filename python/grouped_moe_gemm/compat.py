@@ -10,6 +10,7 @@ from . import _gemm
 from ._library import require_tensor
 from ._linear_experts import linear_moe
 from ._moe import fused_experts
+from ._support import is_supported
 from ._weights import Weight
 
 
@@ -50,8 +51,8 @@ def moe_ffn_forward_grouped(
 
 
 def available() -> bool:
-    """Whether calls work on `get_backend()`: on the CPU, and on a GPU of compute capability 9.0."""
-    return not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
+    """Whether calls work on `get_backend()`."""
+    return is_supported()
 
 
 def moe_group_gemm(input: Tensor, weight: Weight, counts: Tensor, n: int | None = None) -> Tensor:

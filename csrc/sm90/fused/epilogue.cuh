@@ -220,9 +220,9 @@ class Epilogue : Block<S> {
   // Without a branch, which would keep the next piece from starting.
   __device__ __forceinline__ void store_if(bool real, void* to, const Words<4>& w) const {
     asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L2::cache_hint.v4.u32 [%1], {%2, %3, "
-        "%4, %5}, %6;}" ::"r"(uint32_t{real}),
-        "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(this->out_hint()));
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(
+            uint32_t{real}),
+        "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   }
 
   const int team;

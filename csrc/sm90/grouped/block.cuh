@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "core/grouped_gemm.h"
-#include "device/array.cuh"
+#include "device/groups.cuh"
 #include "device/sync.cuh"
 #include "formats/slice.cuh"
 #include "sm90/pipeline.cuh"
@@ -20,13 +20,7 @@ struct Params {
   CUtensorMap x[16];
 };
 
-struct alignas(16) Tile {
-  int group;   // negative for rows that are only to be zeroed
-  int n, row;  // where it starts in w and in x
-  int out_row;
-  int head, rows;  // its rows [head, rows) count, if any; past the last tile there are none
-  int k_begin, k_end;
-};
+using Tile = GemmTile;
 
 // A piece of the result on its way out: 32 rows by 64 columns.
 inline constexpr int kPieceTokens = 32, kPieceBytes = kPieceTokens * 128;
@@ -142,9 +136,6 @@ struct Block {
 
   using Hint = cute::TMA::CacheHintSm90;
   __device__ Hint w_hint() const { return s.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL; }
-  __device__ uint64_t out_hint() const {
-    return uint64_t(s.streams_out ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-  }
 
   // Loads a box to the same place in each block of the cluster.
   __device__ __forceinline__ void load_for_cluster(const CUtensorMap& map, Barrier& full,
@@ -176,11 +167,8 @@ struct Block {
     const bool whole = row >= tile.head && row + Rows <= tile.rows;
     if (thread == 0) {
       if (whole) {
-        asm volatile(
-            "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, "
-            "%4}], [%1], %5;" ::"l"(&params.out),
-            "r"(piece), "r"(2 * n), "r"(tile.out_row + row), "r"(0), "l"(out_hint())
-            : "memory");
+        cute::SM90_TMA_STORE_3D::copy(&params.out, __cvta_shared_to_generic(piece), 2 * n,
+                                      tile.out_row + row, 0);
       }
       cute::tma_store_arrive();
     }

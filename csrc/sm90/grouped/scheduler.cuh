@@ -1,4 +1,4 @@
-// One warp finds its block's tiles from the groups' sizes, which it scans 32 at a time.
+// One warp finds its block's tiles from the groups' sizes.
 //
 // A group's rows are cut evenly, so that 1,040 become five tiles of 208 and none is nearly empty.
 // Its tiles are numbered band by band, with the rows changing fastest within a band. The clusters
@@ -17,46 +17,6 @@ struct Scheduler : Block<S> {
 
   static constexpr uint32_t kBand = 12;
 
-  // One lane's group. After the last comes one that has the rows of no other.
-  struct Group {
-    int index, row, head, rows, zero_rows, k_begin, k_end;
-  };
-
-  template <class T, class Combine>
-  __device__ __forceinline__ static T scan(T value, Combine combine) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const T other = __shfl_up_sync(~0u, value, distance);
-      if (lane_id() >= distance) value = combine(value, other);
-    }
-    return value;
-  }
-
-  __device__ int limit() const { return p.split == Split::kK ? p.k : p.rows; }
-
-  __device__ __forceinline__ int64_t size_of(int group) const {
-    return p.sizes.data && group < p.groups ? read_integer(p.sizes, group) : limit();
-  }
-
-  // `last_end` is that of the group before lane 0's, and becomes that of lane 31's.
-  __device__ __forceinline__ Group group_at(int index, int64_t given, int& last_end) const {
-    const int size = min(max(given, int64_t{0}), int64_t{limit()});
-    if (p.split <= Split::kPadded)
-      return index < p.groups ? Group{index, 0, 0, size, p.rows - size, 0, p.k} : Group{};
-    const auto combine = [&](int a, int b) {
-      return p.cumulative ? max(a, b) : min(a + b, limit());
-    };
-    const int end = combine(last_end, scan(size, combine)), before = __shfl_up_sync(~0u, end, 1);
-    const int begin = lane_id() > 0 ? before : last_end;
-    last_end = __shfl_sync(~0u, end, 31);
-    if (p.split == Split::kK)
-      return index < p.groups ? Group{index, 0, 0, p.rows, 0, begin, end} : Group{};
-    if (index >= p.groups) return {index, begin, 0, 0, p.leaves_rest ? 0 : end - begin};
-    // Where x's rows are contiguous, TMA must start at a multiple of eight.
-    const int head = p.x.k_major || end == begin ? 0 : begin % 8;
-    return {index, begin - head, head, end - begin + head, 0, 0, p.k};
-  }
-
   // The blocks of a cluster that split a tile's rows.
   __device__ uint32_t sharers() const { return S::kGathers && s.shares_w ? s.cluster : 1; }
 
@@ -64,7 +24,7 @@ struct Scheduler : Block<S> {
     return ceil_div(rows, s.tokens * sharers());
   }
 
-  __device__ __forceinline__ Tile tile_of(const Group& group, uint32_t number) const {
+  __device__ __forceinline__ Tile tile_of(const GemmGroup& group, uint32_t number) const {
     const uint32_t real = tiles_across(group.rows) * s.n_blocks;
     const bool zeros = number >= real;
     if (zeros) number -= real;
@@ -119,18 +79,19 @@ struct Scheduler : Block<S> {
 
   __device__ __forceinline__ void run() const {
     uint32_t published = 0, number = blockIdx.x;  // among the tiles of the current 32 groups
-    const int groups = p.groups + (p.split == Split::kRows);
+    const GroupScanner scanner{p};
+    const int groups = scanner.count();
     // The other warps do nothing without a tile, so this wait serves them too.
     wait_for_previous_kernel();
     allow_next_kernel();
     int last_end = p.first_row ? *p.first_row : 0;
-    int64_t next = size_of(lane_id());
+    int64_t next = scanner.size_of(lane_id());
 #pragma unroll 1
     for (int first = 0; first < groups; first += 32) {
-      const Group group = group_at(first + lane_id(), next, last_end);
-      next = size_of(first + 32 + lane_id());
+      const GemmGroup group = scanner.group_at(first + lane_id(), next, last_end);
+      next = scanner.size_of(first + 32 + lane_id());
       const uint32_t own = (tiles_across(group.rows) + tiles_across(group.zero_rows)) * s.n_blocks;
-      const uint32_t end = scan(own, [](uint32_t a, uint32_t b) { return a + b; }),
+      const uint32_t end = scan_lanes(own, [](uint32_t a, uint32_t b) { return a + b; }),
                      all = __shfl_sync(~0u, end, 31);
       const bool last = first + 32 >= groups;
 #pragma unroll 1

@@ -1,0 +1,63 @@
+#include "plan/support.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
+#include "core/check.h"
+
+namespace gmg {
+namespace {
+
+constexpr int kOldest = 80, kHopper = 90;
+
+std::string dotted(int capability) { return concat(capability / 10, ".", capability % 10); }
+
+bool is_set(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value && std::string_view(value) != "" && std::string_view(value) != "0";
+}
+
+}  // namespace
+
+const Architectures& built_architectures() {
+  static const Architectures built{{GMG_NATIVE_ARCHITECTURES}, {GMG_PTX_ARCHITECTURES}};
+  return built;
+}
+
+std::atomic<bool> portable_forced = is_set("GMG_PORTABLE");
+
+std::string refusal(const std::string& name, int capability, const Architectures& built) {
+  const std::string gpu = concat(name, ", of compute capability ", dotted(capability));
+  if (capability < kOldest)
+    return concat("grouped_moe_gemm needs a GPU of compute capability 8.0 or later; got ", gpu);
+  // Machine code serves later GPUs of its own generation, and PTX all later ones.
+  const auto runs = [&](int of) { return of / 10 == capability / 10 && of <= capability; };
+  const auto compiles = [&](int of) { return of <= capability; };
+  if (std::ranges::any_of(built.native, runs) || std::ranges::any_of(built.ptx, compiles))
+    return "";
+  std::string list;
+  for (int of : built.native) list += concat(list.empty() ? "" : ", ", dotted(of));
+  for (int of : built.ptx) list += concat(list.empty() ? "" : ", ", dotted(of), " PTX");
+  return concat("grouped_moe_gemm was built for ", list, ", and has no kernels for ", gpu,
+                ". In its source folder, run: TORCH_CUDA_ARCH_LIST=", dotted(capability),
+                " pip install --force-reinstall --no-deps .");
+}
+
+ServedGpu::ServedGpu(const std::string& name, int capability, int sms)
+    : portable_{name, capability, sms}, own_(portable_) {
+  if (const std::string why = refusal(name, capability); !why.empty())
+    throw std::runtime_error(why);
+  own_.hopper = capability == kHopper && std::ranges::count(built_architectures().native, kHopper);
+}
+
+const Gpu& imagined_gpu() {
+  thread_local Gpu gpu;
+  if (described_gpu)
+    return gpu = ServedGpu(described_gpu->name, described_gpu->capability, described_gpu->sms)
+                     .current();
+  const bool built = std::ranges::count(built_architectures().native, kHopper);
+  return gpu = {"an H100", kHopper, 132, built && !portable_forced.load()};
+}
+
+}  // namespace gmg

@@ -1,0 +1,40 @@
+// Which GPUs this build serves, and with which kernels.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "core/gpu.h"
+
+namespace gmg {
+
+// Compute capabilities, such as 86, for which the build has machine code, and PTX.
+struct Architectures {
+  std::vector<int> native, ptx;
+};
+const Architectures& built_architectures();
+
+// While this is set, in every thread, Hopper is planned for like any other GPU. GMG_PORTABLE=1 sets
+// it at first.
+extern std::atomic<bool> portable_forced;
+
+// Why a build cannot serve a GPU, and how to make one that does; or empty.
+std::string refusal(const std::string& name, int capability,
+                    const Architectures& built = built_architectures());
+
+// Both ways to plan for one GPU. Throws its refusal.
+class ServedGpu {
+ public:
+  ServedGpu(const std::string& name, int capability, int sms);
+  const Gpu& current() const { return portable_forced.load() ? portable_ : own_; }
+
+ private:
+  Gpu portable_, own_;
+};
+
+// For tensors that are on no GPU, this thread plans for the described one, or else for an H100.
+inline thread_local std::optional<Gpu> described_gpu;
+const Gpu& imagined_gpu();
+
+}  // namespace gmg

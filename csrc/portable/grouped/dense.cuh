@@ -1,0 +1,107 @@
+// The main loop for 16-bit operands, each with either axis contiguous. All orders sum alike.
+//
+// A stage has 32 of k. A warp multiplies 64 weight rows by 32 of each 64 tokens, and loads the next
+// step's fragments while it does.
+#pragma once
+
+#include "portable/grouped/loader.cuh"
+
+namespace gmg::portable {
+
+template <class T>
+struct DenseLoop {
+  using Element = T;
+  static constexpr WeightFormat kFormat = WeightFormat::kDense;
+  static constexpr float kGain = 1.f;
+  static constexpr int kRowTiles = 4, kTokenTiles = 8, kStageK = 32, kLeastWidth = 64;
+  using Sums = float[kRowTiles][kTokenTiles][4];
+
+  __device__ static int first_row() { return Block::warp() % 4 * 64; }
+  __device__ static int first_token() { return Block::warp() / 4 * 32; }
+
+  template <int Rows, bool KMajor>
+  using LinesOf = Lines<16, Rows, kStageK, KMajor, KMajor ? 3 : 7, KMajor ? 1 : 0>;
+
+  template <int Width, bool WMajorK, bool XMajorK>
+  struct Stage {
+    using W = LinesOf<kWeightRows, WMajorK>;
+    using X = LinesOf<Width, XMajorK>;
+    static constexpr int kBytes = W::kBytes + X::kBytes, kPairs = Width / 32;
+
+    Loader<W, true, true> w;
+    Loader<X, false, true> x;
+
+    __device__ __forceinline__ void load(uint32_t stage, bool wanted) {
+      w.load(stage, wanted), x.load(stage + W::kBytes, wanted);
+    }
+
+    // For 16 of k: mma's A for each 16 rows, and B for each two tiles of tokens.
+    struct Fragments {
+      Words<4> a[kRowTiles], b[kPairs];
+
+      __device__ __forceinline__ void read(uint32_t stage, int step) {
+        const uint32_t lane = lane_id(), spread = lane / 16 * 8 + lane % 8;
+        const uint32_t own_w = WMajorK ? W::offset(first_row() + lane % 16, lane / 16)
+                                       : W::offset(spread, first_row() / 8 + lane / 8 % 2),
+                       own_x = XMajorK ? X::offset(first_token() + spread, lane / 8 % 2)
+                                       : X::offset(lane % 16, first_token() / 8 + lane / 16);
+#pragma unroll
+        for (int m = 0; m < kRowTiles; ++m) {
+          a[m] = load_matrices<!WMajorK>(stage + (own_w ^ 32 * (WMajorK ? step : m)) +
+                                         16 * W::kPitch * (WMajorK ? m : step));
+        }
+#pragma unroll
+        for (int n = 0; n < kPairs; ++n) {
+          b[n] = load_matrices<!XMajorK>(
+              stage + W::kBytes +
+              (XMajorK ? (own_x ^ 32 * step) + (n / 2 * 64 + n % 2 * 16) * X::kPitch
+                       : (own_x ^ 32 * (n % 2)) + n / 2 * 128 + 16 * step * X::kPitch));
+        }
+      }
+
+      __device__ __forceinline__ void multiply(Sums& sum) const {
+#pragma unroll
+        for (int m = 0; m < kRowTiles; ++m) {
+#pragma unroll
+          for (int n = 0; n < 2 * kPairs; ++n) {
+            mma<T>(sum[m][n], a[m][0], a[m][1], a[m][2], a[m][3], b[n / 2][n % 2 * 2],
+                   b[n / 2][n % 2 * 2 + 1]);
+          }
+        }
+      }
+    };
+  };
+
+  template <class S>
+  __device__ __forceinline__ static void run(const Block& block, Sums& sum) {
+    S filler{decltype(S::w)(block), decltype(S::x)(block)};
+    Ring<S::kBytes> ring(block, kStageK, filler);
+    typename S::Fragments even, odd;
+    ring.wait();
+    even.read(ring.stage, 0);
+    bool more;
+#pragma unroll 1
+    do {
+      ring.refill(filler);
+      odd.read(ring.stage, 1);
+      even.multiply(sum);
+      ring.wait();
+      more = ring.advance();
+      even.read(ring.stage, 0);  // after the last stage, for nothing
+      odd.multiply(sum);
+    } while (more);
+  }
+
+  template <bool WMajorK>
+  __device__ __forceinline__ static void multiply_by(const Block& block, Sums& sum) {
+    if (!block.p.x.k_major) return run<Stage<128, WMajorK, false>>(block, sum);
+    block.tile.rows > 64 ? run<Stage<128, WMajorK, true>>(block, sum)
+                         : run<Stage<64, WMajorK, true>>(block, sum);
+  }
+
+  __device__ __forceinline__ static void multiply(const Block& block, Sums& sum) {
+    block.p.w.k_major ? multiply_by<true>(block, sum) : multiply_by<false>(block, sum);
+  }
+};
+
+}  // namespace gmg::portable

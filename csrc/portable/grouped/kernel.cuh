@@ -1,0 +1,73 @@
+// The grouped GEMM on mma.sync, for GPUs other than Hopper. It computes what core/grouped_gemm.h
+// says, and of core/fused_gemm.h the part where the groups split the rows and x has 16 bits.
+//
+// Blocks are persistent, and a tile has 256 weight rows by up to 128 tokens. All eight warps load
+// by cp.async, multiply and store. Weights are mma's A, and each width of tile has a loop of its
+// own.
+#pragma once
+
+#include "core/registry.h"
+#include "device/elements.cuh"
+#include "device/launch.cuh"
+#include "portable/grouped/decoding.cuh"
+#include "portable/grouped/dense.cuh"
+#include "portable/grouped/epilogue.cuh"
+#include "portable/grouped/scheduler.cuh"
+
+namespace gmg::portable {
+
+template <class Loop>
+__global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) uint8_t ring[];
+  __shared__ Scheduler scheduler;
+  __shared__ GemmTile tiles[2];
+  const GroupedGemm& p = params.gemm;
+  const bool schedules = Block::warp() == 0;
+  if (threadIdx.x == 0) scheduler = {0, p.first_row ? *p.first_row : 0, blockIdx.x};
+#pragma unroll 1
+  for (int i = -1;; ++i) {
+    __syncthreads();
+    if (i >= 0 && tiles[i & 1].rows == 0) return;
+    if (schedules) scheduler.take(params, tiles[~i & 1]);
+    if (i < 0) continue;
+    const Block block{p, params.fusion, tiles[i & 1], uint32_t(__cvta_generic_to_shared(ring))};
+    typename Loop::Sums sum = {};
+    if (block.tile.k_end > block.tile.k_begin) Loop::multiply(block, sum);
+    Epilogue<Loop>(block).write(sum);
+  }
+}
+
+// It is never launched early, and so need not wait for the previous kernel.
+template <class Loop>
+void launch_fused(const GroupedGemm& p, const Fusion& fusion, const GemmSchedule& s,
+                  const Stream& stream) {
+  launch<grouped_gemm<Loop>>(stream, {s.clusters, kThreads, kRingBytes},
+                             Params{p, fusion, s.n_blocks});
+}
+
+// One compiled kernel serves both families.
+template <class Loop>
+struct RegisterLoop {
+  static constexpr bool kFp8 = sizeof(typename Loop::Element) == 1,
+                        kDecodes = Loop::kFormat != WeightFormat::kDense;
+
+  RegisterLoop() {
+    const DType dtype = kFp8 ? DType::kE4M3 : kDTypeOf<typename Loop::Element>;
+    const GemmSource source = kDecodes ? GemmSource::kDecoded : GemmSource::kElements;
+    const std::string name =
+        concat("portable_", kDecodes ? source_name(source, Loop::kFormat) : "dense", "_", dtype);
+    const int step = Loop::kLeastWidth;
+    Register<GemmKernel>{{"gemm_" + name, dtype, source, Loop::kFormat,
+                          kFp8 || Loop::kFormat == WeightFormat::kFp8, GemmTeams::kSharing,
+                          kWeightRows, kTokens, step, 0,
+                          [](const GroupedGemm& p, const GemmSchedule& s, const Stream& stream) {
+                            launch_fused<Loop>(p, {}, s, stream);
+                          },
+                          Home::kElsewhere}};
+    if (kFp8) return;
+    Register<FusedKernel>{{"fused_" + name, dtype, Loop::kFormat, false, false, kWeightRows,
+                           kTokens, step, 0, 0, 0, launch_fused<Loop>, Home::kElsewhere}};
+  }
+};
+
+}  // namespace gmg::portable
