@@ -78,6 +78,7 @@ struct DecodingLoop {
   static constexpr WeightFormat kFormat = Format;
   static constexpr float kGain = kFragmentGain<T, Format>;
   static constexpr int kRowTiles = 2, kTokenTiles = 16, kStageK = 64, kLeastWidth = 32;
+  static constexpr int kMostWidth = kFp8X ? 96 : kTokens;  // widening x takes registers
   static_assert(Format != WeightFormat::kMxfp4 || !kIsHalf<T>, "FP16 lacks the range of E8M0");
   using Sums = float[kRowTiles][kTokenTiles][4];
   using W = Lines<kFp4 ? 4 : 8, kWeightRows, kStageK, true>;
@@ -216,7 +217,7 @@ struct DecodingLoop {
 
   __device__ __forceinline__ static void multiply(const Block& block, Sums& sum) {
     const int rows = block.tile.rows;
-    rows > 64 ? run<128>(block, sum) : rows > 32 ? run<64>(block, sum) : run<32>(block, sum);
+    rows > 64 ? run<kMostWidth>(block, sum) : rows > 32 ? run<64>(block, sum) : run<32>(block, sum);
   }
 };
 

@@ -13,7 +13,8 @@ struct DenseLoop {
   using Element = T;
   static constexpr WeightFormat kFormat = WeightFormat::kDense;
   static constexpr float kGain = 1.f;
-  static constexpr int kRowTiles = 4, kTokenTiles = 8, kStageK = 32, kLeastWidth = 64;
+  static constexpr int kRowTiles = 4, kTokenTiles = 8, kStageK = 32, kLeastWidth = 64,
+                       kMostWidth = kTokens;
   using Sums = float[kRowTiles][kTokenTiles][4];
 
   __device__ static int first_row() { return Block::warp() % 4 * 64; }

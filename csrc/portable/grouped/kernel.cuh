@@ -19,7 +19,7 @@ namespace gmg::portable {
 template <class Loop>
 __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) uint8_t ring[];
-  __shared__ Scheduler scheduler;
+  __shared__ Scheduler<Loop::kMostWidth> scheduler;
   __shared__ GemmTile tiles[2];
   const GroupedGemm& p = params.gemm;
   const bool schedules = Block::warp() == 0;
@@ -59,14 +59,14 @@ struct RegisterLoop {
     const int step = Loop::kLeastWidth;
     Register<GemmKernel>{{"gemm_" + name, dtype, source, Loop::kFormat,
                           kFp8 || Loop::kFormat == WeightFormat::kFp8, GemmTeams::kSharing,
-                          kWeightRows, kTokens, step, 0,
+                          kWeightRows, Loop::kMostWidth, step, 0,
                           [](const GroupedGemm& p, const GemmSchedule& s, const Stream& stream) {
                             launch_fused<Loop>(p, {}, s, stream);
                           },
                           Home::kElsewhere}};
     if (kFp8) return;
     Register<FusedKernel>{{"fused_" + name, dtype, Loop::kFormat, false, false, kWeightRows,
-                           kTokens, step, 0, 0, 0, launch_fused<Loop>, Home::kElsewhere}};
+                           Loop::kMostWidth, step, 0, 0, 0, launch_fused<Loop>, Home::kElsewhere}};
   }
 };
 

@@ -53,10 +53,11 @@ class Loader {
   __device__ __forceinline__ void load(uint32_t to, bool wanted) {
     if (!whole && wanted) load_piecemeal(to);
     to += L::offset(line(), chunk());
-    wanted &= whole && (L::kLines >= kLineStep || line() < L::kLines);
+    wanted &= whole;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i, to += kLineStep * L::kPitch) {
       if constexpr (L::kKMajor) {
+        if ((i + 1) * kLineStep > L::kLines) wanted &= line() + i * kLineStep < L::kLines;
         copy16_if(wanted, to, from[i], in_range(past_begin, length));
         from[i] += L::kPitch;
       } else {
