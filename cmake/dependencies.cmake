@@ -2,15 +2,32 @@
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+# has_toolkit() in toolkit.py looks in the same places.
+if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
   find_program(GMG_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
                PATH_SUFFIXES bin)
-  if(NOT GMG_NVCC)
-    message(FATAL_ERROR "grouped_moe_gemm compiles CUDA kernels and found no nvcc. Install the "
-                        "CUDA toolkit (a GPU is not needed), or set CUDA_HOME to its folder.")
+  if(GMG_NVCC)
+    set(CMAKE_CUDA_COMPILER ${GMG_NVCC})
+  else()
+    execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/toolkit.py
+                    OUTPUT_VARIABLE CMAKE_CUDA_COMPILER ERROR_VARIABLE reason RESULT_VARIABLE failed)
+    if(failed)
+      message(FATAL_ERROR "${reason}")
+    endif()
   endif()
-  set(CMAKE_CUDA_COMPILER ${GMG_NVCC})
 endif()
+
+# The wheels keep their libraries in lib, but their nvcc looks in lib64.
+set(nvcc "$ENV{CUDACXX}")
+if(CMAKE_CUDA_COMPILER)
+  set(nvcc "${CMAKE_CUDA_COMPILER}")
+endif()
+if(nvcc MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
+  add_link_options("-L${CMAKE_MATCH_1}/lib")
+  string(JOIN ":" folders "${CMAKE_MATCH_1}/lib" $ENV{LIBRARY_PATH})
+  set(ENV{LIBRARY_PATH} "${folders}")  # for CMake's own trial
+endif()
+
 set(CMAKE_CUDA_ARCHITECTURES 80-real)  # for CMake's own trial
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
