@@ -14,6 +14,7 @@ from weight_cases import (
 )
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm import _C
 
 both_layouts = pytest.mark.parametrize("padded", [False, True], ids=["sorted", "padded"])
 
@@ -123,7 +124,7 @@ def test_gate_and_up_keep_their_own_scales_with_many_rows(format, i, device):
     assert_quantised_product(both, [500, 140], x, device, 0.008)
     check_group_gemm(both, [500, 140], device)
     given = x.to(device), both.given, torch.tensor([500, 140], device=device)
-    in_fp8 = (format, i) != ("fp8", 80)
+    in_fp8 = (format, i) != ("fp8", 80) and not _C.portable_forced()
     want = gmg.moe_group_gemm(*given, quantize_activations=in_fp8)
     assert_same_bits(gmg.moe_group_gemm(*given), want)
 
@@ -134,9 +135,8 @@ def test_the_default_quantises_from_128_rows_an_expert_unless_they_may_be_paddin
     counts = torch.tensor([100, 9], device=device)
     for rows in (127, 128):
         x = torch.randn((2, rows, 64) if padded else (2 * rows, 64), device=device).bfloat16()
-        want = gmg.moe_group_gemm(
-            x, weight, counts, quantize_activations=rows == 128 and not padded
-        )
+        in_fp8 = rows == 128 and not padded and not _C.portable_forced()
+        want = gmg.moe_group_gemm(x, weight, counts, quantize_activations=in_fp8)
         assert_same_bits(gmg.moe_group_gemm(x, weight, counts), want)
 
 

@@ -6,6 +6,7 @@
 #include "plan/expert_gemm.h"
 #include "plan/fused_gemm.h"
 #include "plan/grouped_gemm.h"
+#include "plan/layer.h"
 #include "plan/routing.h"
 
 namespace gmg {
@@ -155,10 +156,12 @@ bool prefers_many_tokens(const LayerProblem& p) {
   if (forced_kernel == "few_tokens" || is_forced<ExpertKernel>() || is_forced<TokenKernel>())
     return false;
   // Measured: the other chain's GEMMs are bound by mma.sync from about this many rows, and its sort
-  // and its sums in FP32 grow dear with the slots.
+  // and its sums in FP32 grow dear with the slots. The portable GEMM for many rows gains less on
+  // it.
   const int least_rows = bits_of(p.up.weights.format) == 4 ? 12 : 20, least_slots = 2560;
-  const bool faster =
-      rows_of_expert(p) >= least_rows || int64_t{p.batch} * p.up.slots.rule.top_k >= least_slots;
+  const bool faster = p.gpu->hopper ? rows_of_expert(p) >= least_rows ||
+                                          int64_t{p.batch} * p.up.slots.rule.top_k >= least_slots
+                                    : rows_of_expert(p) >= 32 || p.batch > kFewTokensChunk;
   if (!faster && forced_kernel != "many_tokens") return false;
   return p.down.weights.k % 8 == 0 &&
          (multiplies_in_fp8(p) ||

@@ -146,7 +146,7 @@ void register_expert_kernels(const char* format_name) {
   for (int weight_rows = 32; weight_rows <= 128; weight_rows *= 2) {
     int tokens = 8 * TokenTiles;
     while (!expert_stage::fits(Format::kFormat, weight_rows, tokens)) tokens -= 8;
-    if (TokenTiles > 1 && tokens == 8) continue;
+    if (tokens <= (TokenTiles > 1 ? 8 : 0)) continue;
     Register<ExpertKernel>{
         {concat("experts_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),
          Format::kFormat, kDTypeOf<T>, tokens, weight_rows, false, launcher}};

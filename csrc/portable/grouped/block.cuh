@@ -3,6 +3,7 @@
 
 #include "core/fused_gemm.h"
 #include "device/groups.cuh"
+#include "device/launch.cuh"
 #include "formats/slice.cuh"
 
 namespace gmg::portable {
@@ -43,6 +44,16 @@ struct Block {
   __device__ __forceinline__ int source_in_x(int row) const {
     const int sorted = tile.row + min(row, tile.rows - 1);
     return fusion.token ? fusion.token[sorted] : sorted;
+  }
+
+  // The start of each row, while the tile before this one is stored.
+  __device__ __forceinline__ void prefetch() const {
+    if (tile.rows == 0 || tile.k_end <= tile.k_begin || tile.k_begin > 0) return;
+    const auto start = [&](const Operand& of, int row) {
+      if (of.k_major) prefetch_l2(of.data + tile.group * of.group_stride + row * of.row_stride);
+    };
+    start(p.w, source_in_w(threadIdx.x));
+    if (threadIdx.x < kTokens) start(p.x, source_in_x(threadIdx.x));
   }
 
   // Copies start at multiples of 16 bytes, so the first stage may begin before the tile's k does.

@@ -91,14 +91,14 @@ struct DecodingLoop {
   template <int Width>
   struct Stage {
     using X = Lines<8 * sizeof(E), Width, kStageK, true, kFp8X ? 0 : 1>;
-    static constexpr int kBytes = kXAt + X::kBytes;
+    static constexpr int kXAt = DecodingLoop::kXAt, kBytes = kXAt + X::kBytes;
 
     Loader<W, true, kFp8X> w;
     Loader<X, false, kFp8X> x;
     ScaleLoader scales;
 
-    __device__ __forceinline__ void load(uint32_t stage, bool wanted) {
-      scales.load(stage + kScalesAt, wanted), w.load(stage, wanted), x.load(stage + kXAt, wanted);
+    __device__ __forceinline__ void load_scales(uint32_t stage, bool wanted) {
+      scales.load(stage + kScalesAt, wanted);
     }
   };
 
@@ -116,8 +116,9 @@ struct DecodingLoop {
 
   // `scale_at` is where this lane's scale lies among those that were copied for its rows.
   template <int Width>
-  __device__ __forceinline__ static void multiply_fp4(uint32_t stage, uint32_t scale_at,
+  __device__ __forceinline__ static void multiply_fp4(Ring<Stage<Width>>& ring, uint32_t scale_at,
                                                       Sums& sum) {
+    const uint32_t stage = ring.stage;
     const uint32_t g = lane_id() / 4, c = lane_id() % 4, row = first_row() + g;
     Words<2> codes[4];
     T scales[4];
@@ -134,24 +135,32 @@ struct DecodingLoop {
         scales[r] = e2m1::spaced_scales_to_bfloat(byte).x;
       }
     }
+    // x is read two steps ahead, since a load cannot pass a copy.
+    constexpr int kTiles = Width / 8;
+    const auto read_x = [&](int step) {
+      return load_shared<uint4>(stage + kXAt + Stage<Width>::X::offset(g, 2 * c + step / kTiles) +
+                                step % kTiles * 8 * 128);
+    };
+    uint4 ahead[] = {read_x(0), read_x(1)};
+    e2m1::Pairs a[4];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      e2m1::Pairs a[4];
+    for (int step = 0; step < 2 * kTiles; ++step) {
 #pragma unroll
-      for (int r = 0; r < 4; ++r) a[r] = decode_fp4<Format>(codes[r][half], scales[r]);
-      const uint32_t own = stage + kXAt + Stage<Width>::X::offset(g, 2 * c + half);
-#pragma unroll
-      for (int n = 0; n < Width / 8; ++n) {
-        const e2m1::Pairs x = fp4::paired(load_shared<uint4>(own + n * 8 * 128));
-        fp4::mma_pairs<T>(sum[0][n], a[0], a[1], x);
-        fp4::mma_pairs<T>(sum[1][n], a[2], a[3], x);
-      }
+      for (int r = 0; r < 4 && step % kTiles == 0; ++r)
+        a[r] = decode_fp4<Format>(codes[r][step / kTiles], scales[r]);
+      const e2m1::Pairs x = fp4::paired(ahead[step % 2]);
+      if (step + 2 < 2 * kTiles) ahead[step % 2] = read_x(step + 2);
+      ring.refill(step, 2 * kTiles * 3 / 4);
+      fp4::mma_pairs<T>(sum[0][step % kTiles], a[0], a[1], x);
+      fp4::mma_pairs<T>(sum[1][step % kTiles], a[2], a[3], x);
     }
   }
 
   // Block scales apply to each stage's FP32 sums.
   template <int Width>
-  __device__ __forceinline__ static void multiply_fp8(uint32_t stage, bool scaled, Sums& sum) {
+  __device__ __forceinline__ static void multiply_fp8(Ring<Stage<Width>>& ring, bool scaled,
+                                                      Sums& sum) {
+    const uint32_t stage = ring.stage;
     using X = typename Stage<Width>::X;
     const uint32_t g = lane_id() / 4, c = lane_id() % 4;
     e2m1::Pairs a[4][2];
@@ -163,20 +172,28 @@ struct DecodingLoop {
     const float4 of_w =
         scaled ? load_shared<float4>(stage + kScalesAt + first_row() / 2) : float4{1, 1, 1, 1};
     const float scales[] = {of_w.x, of_w.y, of_w.z, of_w.w};
+    // x is read a step ahead, since a load cannot pass a copy.
+    Words<4> ahead[sizeof(E)];
+    const auto read_x = [&](int n) {
+#pragma unroll
+      for (int i = 0; i < sizeof(E); ++i)
+        ahead[i] = load_shared<Words<4>>(stage + kXAt + n * 8 * X::kPitch +
+                                         X::offset(g, sizeof(E) * c + i));
+    };
+    read_x(0);
 #pragma unroll
     for (int n = 0; n < Width / 8; ++n) {
-      const uint32_t lines = stage + kXAt + n * 8 * X::kPitch;
       e2m1::Pairs x[2];
       float2 of_x{1, 1};
       if constexpr (kFp8X) {
-        const auto bytes = load_shared<Words<4>>(lines + X::offset(g, c));
-        x[0] = widen(bytes[0], bytes[1]), x[1] = widen(bytes[2], bytes[3]);
+        x[0] = widen(ahead[0][0], ahead[0][1]), x[1] = widen(ahead[0][2], ahead[0][3]);
         if (scaled)
           of_x = load_shared<float2>(stage + kScalesAt + ScaleLoader::kOfX + 32 * n + 8 * c);
       } else {
-        x[0] = bit_cast<e2m1::Pairs>(load_shared<uint4>(lines + X::offset(g, 2 * c)));
-        x[1] = bit_cast<e2m1::Pairs>(load_shared<uint4>(lines + X::offset(g, 2 * c + 1)));
+        x[0] = bit_cast<e2m1::Pairs>(ahead[0]), x[1] = bit_cast<e2m1::Pairs>(ahead[1]);
       }
+      if (n + 1 < Width / 8) read_x(n + 1);
+      ring.refill(n, Width / 8 * 3 / 4);
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
         float product[4] = {};
@@ -195,8 +212,8 @@ struct DecodingLoop {
   template <int Width>
   __device__ __forceinline__ static void run(const Block& block, Sums& sum) {
     using S = Stage<Width>;
-    S filler{decltype(S::w)(block), decltype(S::x)(block), ScaleLoader(block)};
-    Ring<S::kBytes> ring(block, kStageK, filler);
+    S loaders{decltype(S::w)(block), decltype(S::x)(block), ScaleLoader(block)};
+    Ring<S> ring(block, kStageK, loaders);
     [[maybe_unused]] uint32_t first_scale = 0;
     if constexpr (kFp4)
       first_scale =
@@ -204,14 +221,13 @@ struct DecodingLoop {
 #pragma unroll 1
     do {
       ring.wait();
-      ring.refill(filler);
       if constexpr (kFp4) {
-        multiply_fp4<Width>(ring.stage, first_scale % 4 + lane_id() % 4 * ScaleLoader::kEach / 4,
-                            sum);
+        multiply_fp4<Width>(ring, first_scale % 4 + lane_id() % 4 * ScaleLoader::kEach / 4, sum);
         first_scale += ScaleLoader::kEach;
       } else {
-        multiply_fp8<Width>(ring.stage, block.p.packed.scale || block.p.w_blocks.data, sum);
+        multiply_fp8<Width>(ring, block.p.packed.scale || block.p.w_blocks.data, sum);
       }
+      ring.finish_refill();
     } while (ring.advance());
   }
 

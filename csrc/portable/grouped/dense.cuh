@@ -27,14 +27,12 @@ struct DenseLoop {
   struct Stage {
     using W = LinesOf<kWeightRows, WMajorK>;
     using X = LinesOf<Width, XMajorK>;
-    static constexpr int kBytes = W::kBytes + X::kBytes, kPairs = Width / 32;
+    static constexpr int kXAt = W::kBytes, kBytes = kXAt + X::kBytes, kPairs = Width / 32;
 
     Loader<W, true, true> w;
     Loader<X, false, true> x;
 
-    __device__ __forceinline__ void load(uint32_t stage, bool wanted) {
-      w.load(stage, wanted), x.load(stage + W::kBytes, wanted);
-    }
+    __device__ static void load_scales(uint32_t, bool) {}
 
     // For 16 of k: mma's A for each 16 rows, and B for each two tiles of tokens.
     struct Fragments {
@@ -60,14 +58,15 @@ struct DenseLoop {
         }
       }
 
-      __device__ __forceinline__ void multiply(Sums& sum) const {
+      // Calls between(part, parts) after each four products.
+      template <class Between>
+      __device__ __forceinline__ void multiply(Sums& sum, Between between) const {
 #pragma unroll
-        for (int m = 0; m < kRowTiles; ++m) {
-#pragma unroll
-          for (int n = 0; n < 2 * kPairs; ++n) {
-            mma<T>(sum[m][n], a[m][0], a[m][1], a[m][2], a[m][3], b[n / 2][n % 2 * 2],
-                   b[n / 2][n % 2 * 2 + 1]);
-          }
+        for (int i = 0; i < kRowTiles * 2 * kPairs; ++i) {
+          const int m = i / (2 * kPairs), n = i % (2 * kPairs);
+          mma<T>(sum[m][n], a[m][0], a[m][1], a[m][2], a[m][3], b[n / 2][n % 2 * 2],
+                 b[n / 2][n % 2 * 2 + 1]);
+          if (i % 4 == 3) between(i / 4, 2 * kPairs);
         }
       }
     };
@@ -75,21 +74,21 @@ struct DenseLoop {
 
   template <class S>
   __device__ __forceinline__ static void run(const Block& block, Sums& sum) {
-    S filler{decltype(S::w)(block), decltype(S::x)(block)};
-    Ring<S::kBytes> ring(block, kStageK, filler);
+    S loaders{decltype(S::w)(block), decltype(S::x)(block)};
+    Ring<S> ring(block, kStageK, loaders);
     typename S::Fragments even, odd;
     ring.wait();
     even.read(ring.stage, 0);
     bool more;
 #pragma unroll 1
     do {
-      ring.refill(filler);
       odd.read(ring.stage, 1);
-      even.multiply(sum);
+      even.multiply(sum, [&](int part, int parts) { ring.refill(part, parts); });
+      ring.finish_refill();
       ring.wait();
       more = ring.advance();
       even.read(ring.stage, 0);  // after the last stage, for nothing
-      odd.multiply(sum);
+      odd.multiply(sum, [](int, int) {});
     } while (more);
   }
 

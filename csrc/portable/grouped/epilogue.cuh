@@ -2,6 +2,7 @@
 // them, applies the bias and the activation, rounds once and stores.
 #pragma once
 
+#include "device/elements.cuh"
 #include "portable/activation.cuh"
 #include "portable/grouped/block.cuh"
 
@@ -10,6 +11,7 @@ namespace gmg::portable {
 template <class Loop>
 class Epilogue : Block {
   static constexpr int kRows = 64, kPitch = 4 * (kWeightRows + 4), kWarps = kThreads / 32;
+  using Out = std::conditional_t<kIsHalf<typename Loop::Element>, __half, __nv_bfloat16>;
   static_assert(kRows * kPitch <= kRingBytes);
 
  public:
@@ -28,13 +30,26 @@ class Epilogue : Block {
     if (fusion.weight) weight = fusion.weight[tile.row + row];
   }
 
+  // All warps must be done with the ring.
   __device__ __forceinline__ void write(const typename Loop::Sums& sum) const {
-#pragma unroll 1
-    for (int first = 0; first < tile.rows; first += kRows) {
-      __syncthreads();
+    const Activation& activation = fusion.activation;
+    const bool plain = p.out.dtype == kDTypeOf<Out> && p.out_n_stride == 1 &&
+                       !fusion.preactivation && activation.kind != Activation::Kind::kRelu2 &&
+                       (reinterpret_cast<uintptr_t>(p.out.data) / 2 | p.out_row_stride |
+                        p.n >> activation.gated()) %
+                               4 ==
+                           0;
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kRows) {
+      if (first >= tile.rows) break;
+      if (first > 0) __syncthreads();
       first == 0 ? deposit<0>(sum) : deposit<1>(sum);
       __syncthreads();
-#pragma unroll 2
+      if (plain) {
+        fusion.activation.gated() ? write_plain<true>(first) : write_plain<false>(first);
+        continue;
+      }
+#pragma unroll 1
       for (int row = first + warp(); row < min(tile.rows, first + kRows); row += kWarps) {
         if (row >= tile.head) write_row(row);
       }
@@ -62,6 +77,17 @@ class Epilogue : Block {
     }
   }
 
+  template <class T>
+  __device__ __forceinline__ static uint2 rounded(const float* v) {
+    if constexpr (kIsHalf<T>) {
+      return {bit_cast<uint32_t>(__floats2half2_rn(v[0], v[1])),
+              bit_cast<uint32_t>(__floats2half2_rn(v[2], v[3]))};
+    } else {
+      return {bit_cast<uint32_t>(__floats2bfloat162_rn(v[0], v[1])),
+              bit_cast<uint32_t>(__floats2bfloat162_rn(v[2], v[3]))};
+    }
+  }
+
   // The first `count` of four values.
   __device__ __forceinline__ static void store_run(const Array& to, int64_t index, int64_t step,
                                                    const float* v, int count) {
@@ -73,12 +99,8 @@ class Epilogue : Block {
         write_float(to, index + i * step, i == 0 ? v[0] : i == 1 ? v[1] : i == 2 ? v[2] : v[3]);
     } else if (size == 4) {
       store(address, float4{v[0], v[1], v[2], v[3]});
-    } else if (to.dtype == DType::kFloat16) {
-      store(address, uint2{bit_cast<uint32_t>(__floats2half2_rn(v[0], v[1])),
-                           bit_cast<uint32_t>(__floats2half2_rn(v[2], v[3]))});
     } else {
-      store(address, uint2{bit_cast<uint32_t>(__floats2bfloat162_rn(v[0], v[1])),
-                           bit_cast<uint32_t>(__floats2bfloat162_rn(v[2], v[3]))});
+      store(address, to.dtype == DType::kFloat16 ? rounded<__half>(v) : rounded<__nv_bfloat16>(v));
     }
   }
 
@@ -91,36 +113,69 @@ class Epilogue : Block {
     }
   }
 
-  __device__ __forceinline__ void write_row(int row) const {
-    const Activation& activation = fusion.activation;
-    const float of_x = __shfl_sync(~0u, x_scale, row / kWarps),
-                of_slot = __shfl_sync(~0u, weight, row / kWarps);
-    const int64_t out_row = tile.out_row + row;
-    float v[8];
+  __device__ __forceinline__ void read_scaled(int row, float (&v)[8]) const {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const auto four = load_shared<float4>(ring + row % kRows * kPitch + 4 * column(run));
-      v[4 * run] = four.x, v[4 * run + 1] = four.y, v[4 * run + 2] = four.z,
-            v[4 * run + 3] = four.w;
-    }
+      const auto four = load_shared<Words<4>>(ring + row % kRows * kPitch + 4 * column(run));
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      v[i] = (sizeof(typename Loop::Element) == 1 ? v[i] * of_x : v[i]) * scale[i];
-    if (fusion.preactivation) store_both({fusion.preactivation, fusion.dtype}, out_row * p.n, 1, v);
+      for (int i = 0; i < 4; ++i) v[4 * run + i] = __uint_as_float(four[i]);
+    }
+    const float of_x =
+        sizeof(typename Loop::Element) == 1 ? __shfl_sync(~0u, x_scale, row / kWarps) : 1.f;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[i] = __fmul_rn(v[i] * of_x, scale[i]);
+  }
+
+  __device__ __forceinline__ void weigh_and_add_bias(int row, float (&v)[8]) const {
+    const float of_slot = __shfl_sync(~0u, weight, row / kWarps);
 #pragma unroll
     for (int i = 0; i < 8; ++i) v[i] = fmaf(v[i], of_slot, bias[i]);
+  }
 
-    if (activation.gated()) {
-      float results[4];
+  // Leaves four results.
+  __device__ __forceinline__ void apply_gates(float (&v)[8]) const {
+    const Activation& activation = fusion.activation;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        results[i] = gated(activation, activation.interleaved ? v[2 * i] : v[i],
-                           activation.interleaved ? v[2 * i + 1] : v[4 + i]);
-      }
-      const int n = tile.n / 2 + 4 * lane_id();
-      return store_run(p.out, out_row * p.out_row_stride + n, 1, results, p.n / 2 - n);
+    for (int i = 0; i < 4; ++i)
+      v[i] = gated(activation, activation.interleaved ? v[2 * i] : v[i],
+                   activation.interleaved ? v[2 * i + 1] : v[4 + i]);
+  }
+
+  // The usual case, without a branch, so that the warp's rows overlap.
+  template <bool Gated>
+  __device__ __forceinline__ void write_plain(int first) const {
+    const int n = (tile.n >> Gated) + 4 * lane_id(), head = tile.head, rows = tile.rows;
+    Out* out =
+        static_cast<Out*>(p.out.data) + (tile.out_row + first + warp()) * p.out_row_stride + n;
+    uint2 results[kRows / kWarps][2];
+#pragma unroll
+    for (int i = 0; i < kRows / kWarps; ++i) {
+      float v[8];
+      read_scaled(first + warp() + i * kWarps, v);
+      weigh_and_add_bias(first + warp() + i * kWarps, v);
+      if (Gated) apply_gates(v);
+      results[i][0] = rounded<Out>(v), results[i][1] = rounded<Out>(v + 4);
     }
-    if (activation.kind == Activation::Kind::kRelu2) {
+#pragma unroll
+    for (int i = 0; i < kRows / kWarps; ++i, out += kWarps * p.out_row_stride) {
+      const bool real = in_range(first + warp() + i * kWarps - head, rows - head);
+      if (real && n < p.n >> Gated) store(out, results[i][0]);
+      if (real && !Gated && n + 128 < p.n) store(out + 128, results[i][1]);
+    }
+  }
+
+  __device__ __forceinline__ void write_row(int row) const {
+    const int64_t out_row = tile.out_row + row;
+    float v[8];
+    read_scaled(row, v);
+    if (fusion.preactivation) store_both({fusion.preactivation, fusion.dtype}, out_row * p.n, 1, v);
+    weigh_and_add_bias(row, v);
+    if (fusion.activation.gated()) {
+      apply_gates(v);
+      const int n = tile.n / 2 + 4 * lane_id();
+      return store_run(p.out, out_row * p.out_row_stride + n, 1, v, p.n / 2 - n);
+    }
+    if (fusion.activation.kind == Activation::Kind::kRelu2) {
 #pragma unroll
       for (float& value : v) value = relu2(value);
     }

@@ -33,6 +33,8 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
     const Block block{p, params.fusion, tiles[i & 1], uint32_t(__cvta_generic_to_shared(ring))};
     typename Loop::Sums sum = {};
     if (block.tile.k_end > block.tile.k_begin) Loop::multiply(block, sum);
+    __syncthreads();  // for the next tile, and for the ring
+    Block{p, params.fusion, tiles[~i & 1], 0}.prefetch();
     Epilogue<Loop>(block).write(sum);
   }
 }

@@ -21,12 +21,23 @@ struct Lines {
   }
 };
 
+// As copy16_if. A stage takes only a little of each line, so L2 also fetches what follows.
+__device__ __forceinline__ void copy16_of_line(bool wanted, uint32_t to, const void* from,
+                                               bool real) {
+  asm volatile(
+      "{.reg .pred p, skip; setp.ne.u32 p, %3, 0; setp.eq.u32 skip, %2, 0;"
+      "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{real}), "r"(uint32_t{wanted}));
+}
+
 // Unless `AnyLayout`, the planner has made sure that every chunk is aligned and whole.
 template <class L, bool IsW, bool AnyLayout>
 class Loader {
-  static constexpr int kLineStep = kThreads / L::kChunks, kCopies = ceil_div(L::kLines, kLineStep);
+  static constexpr int kLineStep = kThreads / L::kChunks;
 
  public:
+  static constexpr int kCopies = ceil_div(L::kLines, kLineStep);
+
   __device__ __forceinline__ explicit Loader(const Block& block) : block(block) {
     const GemmTile& tile = block.tile;
     const Operand& of = operand();
@@ -49,22 +60,22 @@ class Loader {
     }
   }
 
-  // Each call copies the next stage, if there is one.
-  __device__ __forceinline__ void load(uint32_t to, bool wanted) {
-    if (!whole && wanted) load_piecemeal(to);
-    to += L::offset(line(), chunk());
-    wanted &= whole;
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i, to += kLineStep * L::kPitch) {
-      if constexpr (L::kKMajor) {
-        if ((i + 1) * kLineStep > L::kLines) wanted &= line() + i * kLineStep < L::kLines;
-        copy16_if(wanted, to, from[i], in_range(past_begin, length));
-        from[i] += L::kPitch;
-      } else {
-        copy16_if(wanted, to, from[0], in_range(past_begin + i * kLineStep, length));
-        from[0] += kLineStep * operand().k_stride;
-      }
+  // A stage takes copy(i) for each i, and then finish().
+  __device__ __forceinline__ void copy(int i, uint32_t to, bool wanted) {
+    to += L::offset(line(), chunk()) + i * kLineStep * L::kPitch;
+    wanted &= whole && ((i + 1) * kLineStep <= L::kLines || line() + i * kLineStep < L::kLines);
+    if constexpr (L::kKMajor) {
+      copy16_of_line(wanted, to, from[i], in_range(past_begin, length));
+      from[i] += L::kPitch;
+    } else {
+      copy16_of_line(wanted, to, from[0], in_range(past_begin + i * kLineStep, length));
+      from[0] += kLineStep * operand().k_stride;
     }
+  }
+
+  __device__ __forceinline__ void finish(uint32_t to, bool wanted) {
+    if (!whole && wanted) [[unlikely]]
+      load_piecemeal(to);
     past_begin += L::kStageK;
   }
 
@@ -110,26 +121,26 @@ class Loader {
   bool whole = true;
 };
 
-// A ring of stages in shared memory, which `Filler::load(stage, wanted)` fills ahead of their use.
-template <int StageBytes>
+// A ring of stages in shared memory. `S` has the loaders `w` and `x`, x's place `kXAt` in a stage
+// of `kBytes`, and load_scales(stage, wanted).
+template <class S>
 class Ring {
-  static constexpr int kStages = stages_of(StageBytes);
-  static_assert(kStages >= 3 && StageBytes % 128 == 0);
+  static constexpr int kStages = stages_of(S::kBytes), kOfW = decltype(S::w)::kCopies,
+                       kCopies = kOfW + decltype(S::x)::kCopies;
+  static_assert(kStages >= 3 && S::kBytes % 128 == 0);
 
  public:
   uint32_t stage;
 
-  template <class Filler>
-  __device__ __forceinline__ Ring(const Block& block, int stage_k, Filler& filler)
+  __device__ __forceinline__ Ring(const Block& block, int stage_k, S& loaders)
       : stage(block.ring),
+        loaders(loaders),
         first(block.ring),
         previous(block.ring),
-        left(ceil_div(block.tile.k_end - block.first_k(), stage_k)) {
+        left(ceil_div(block.tile.k_end - block.first_k(), stage_k) + kStages - 1) {
 #pragma unroll 1
-    for (int i = 0; i < kStages - 1; ++i, previous += StageBytes) {
-      filler.load(previous, i < left);
-      commit_copies();
-    }
+    for (int i = 0; i < kStages - 1; ++i, previous += S::kBytes, --left)
+      refill(0, 1), finish_refill();
   }
 
   // Until the oldest stage that is on its way has landed, and all have read the stage before that.
@@ -138,22 +149,36 @@ class Ring {
     __syncthreads();
   }
 
-  template <class Filler>
-  __device__ __forceinline__ void refill(Filler& filler) const {
-    filler.load(previous, left >= kStages);
+  // One part of the copies into the free stage. Copies are slow to issue, and hold up the loads
+  // from shared memory behind them, so a main loop spreads them among its products.
+  __device__ __forceinline__ void refill(int part, int parts) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (i * parts / kCopies != part) continue;
+      if (i < kOfW) loaders.w.copy(i, previous, wanted());
+      if (i >= kOfW) loaders.x.copy(i - kOfW, previous + S::kXAt, wanted());
+    }
+  }
+
+  __device__ __forceinline__ void finish_refill() {
+    loaders.load_scales(previous, wanted());
+    loaders.w.finish(previous, wanted()), loaders.x.finish(previous + S::kXAt, wanted());
     commit_copies();
   }
 
   // Returns whether there is another stage.
   __device__ __forceinline__ bool advance() {
     previous = stage;
-    stage = stage == first + (kStages - 1) * StageBytes ? first : stage + StageBytes;
+    stage = stage == first + (kStages - 1) * S::kBytes ? first : stage + S::kBytes;
     return --left > 0;
   }
 
  private:
+  __device__ bool wanted() const { return left >= kStages; }
+
+  S& loaders;
   uint32_t first, previous;
-  int left;
+  int left;  // stages to multiply
 };
 
 }  // namespace gmg::portable
