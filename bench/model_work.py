@@ -82,6 +82,10 @@ class Work:
 
     def _start(self) -> None:
         self.model.set_experts_implementation(self.cell.implementation)
+        # cuDNN's attention plans for each new length, and the first cell would pay for all.
+        torch.backends.cuda.enable_cudnn_sdp(
+            (self.cell.part, self.cell.mode) != ("decode", "eager")
+        )
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
 
