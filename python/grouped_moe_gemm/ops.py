@@ -11,7 +11,7 @@ from torch import sym_max as _sym_max
 from torch import sym_min as _sym_min
 from torch.compiler import is_dynamo_compiling as _is_dynamo_compiling
 
-from . import _cpu
+from . import _check_mode, _cpu
 from ._library import raw_op as _raw_op
 
 grouped_nvfp4_gemm_bf16_out = _raw_op("grouped_nvfp4_gemm_bf16_out", _cpu.grouped_nvfp4_gemm_bf16)
@@ -30,6 +30,7 @@ _round_through_fp8_out = _raw_op("_round_through_fp8_out", _cpu.round_through_fp
 _fused_experts_saving_out = _raw_op("_fused_experts_saving_out", _cpu.fused_experts)
 _fused_experts_backward_out = _raw_op("_fused_experts_backward_out", _cpu.fused_experts_backward)
 _select_experts_backward_out = _raw_op("_select_experts_backward_out", _cpu.select_experts_backward)
+_check_mode.follow_environment()
 
 
 def moe_workspace_bytes(

@@ -1,0 +1,169 @@
+"""The values that `GMG_CHECK=1` refuses. Each check takes a raw op's valid arguments, by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _nvfp4
+from ._cpu.tiles import expert_rows
+
+Arguments = dict[str, Any]
+_E4M3 = torch.float8_e4m3fn
+_LARGEST_SCALE, _FP8_NAN = 0x7E, 0x7F
+
+
+def _refusal(name: str, need: str, value: object, place: object) -> ValueError:
+    return ValueError(f"{name}: {need}; got {value} at {place} (found by GMG_CHECK)")
+
+
+def _first(wrong: Tensor) -> list[int] | None:
+    """The first place that is set. Unlike `nonzero`, this needs no memory for the others."""
+    if not wrong.any():
+        return None
+    place = []
+    while wrong.dim():
+        lines = wrong.flatten(1).any(1) if wrong.dim() > 1 else wrong
+        place.append(int(lines.to(torch.uint8).argmax()))
+        wrong = wrong[place[-1]]
+    return place
+
+
+def _refuse(name: str, need: str, values: Tensor, wrong: Tensor) -> None:
+    if (place := _first(wrong)) is not None:
+        value = "nan" if values.dtype == _E4M3 else values[tuple(place)].item()
+        raise _refusal(name, need, value, place)
+
+
+def _finite(given: Arguments, name: str, counted: Tensor | None = None) -> None:
+    """`counted` leaves out padding. A backward pass is left out too: loss scaling overflows."""
+    if torch._C._current_graph_task_id() != -1:
+        return
+    values = given[name]
+    if values.dtype == _E4M3:
+        wrong = values.view(torch.uint8) & _FP8_NAN == _FP8_NAN
+    else:
+        wrong = ~values.isfinite()
+    _refuse(name, "must be finite", values, wrong if counted is None else wrong & counted)
+
+
+def _not_nan(given: Arguments, *names: str) -> None:
+    """Minus infinity is how callers bar an expert."""
+    for name in names:
+        if (values := given[name]) is not None:
+            _refuse(name, "must not be NaN", values, values.isnan())
+
+
+def _scale_bytes(name: str, linear: Tensor, axes: str, counted: Tensor | None = None) -> None:
+    wrong = linear > _LARGEST_SCALE
+    if (place := _first(wrong if counted is None else wrong & counted)) is not None:
+        need = f"a scale byte must be from 0x00 to 0x{_LARGEST_SCALE:02X}"
+        raise _refusal(name, need, f"0x{int(linear[tuple(place)]):02X}", f"[{axes}] = {place}")
+
+
+def _weight_scales(given: Arguments, *names: str) -> None:
+    """Among the formats, only NVFP4 has scales of type E4M3."""
+    for name in names:
+        if (scale := given[name]) is not None and scale.dtype == _E4M3:
+            _scale_bytes(name, scale.view(torch.uint8), "expert, row, block")
+
+
+def _first_rows(of: Tensor, counts: list[int]) -> Tensor:
+    """A mask for `of`, which is [M, K] with one count, or [E, rows, K] with one for each."""
+    ends = torch.tensor(counts, dtype=torch.int64, device=of.device).view(*of.shape[:-2], 1, 1)
+    return torch.arange(of.shape[-2], device=of.device)[:, None] < ends
+
+
+def _tiles(given: Arguments) -> None:
+    ids, (experts, n, row_bytes) = given["tile_expert"], given["weight"].shape
+    need = f"must be from 0 to E - 1 = {experts - 1}, or -1 for a skipped tile"
+    _refuse("tile_expert", need, ids, (ids < -1) | (ids >= experts))
+    rows, k = len(given["input"]), 2 * row_bytes
+    linear = _nvfp4.unswizzle(given["input_scale"].view(torch.uint8).flatten(), rows, k)
+    counted = (ids >= 0)[:, None].expand(-1, given["tile_rows"]).reshape(rows, 1)
+    _scale_bytes("input_scale", linear, "row, block", counted)
+    size = _nvfp4.swizzled_bytes(n, k)
+    scales = expert_rows(given["weight_scale"], experts, size, given["weight_scale_stride"])
+    _scale_bytes("weight_scale", _nvfp4.unswizzle(scales, n, k), "expert, row, block")
+
+
+def _grouped(given: Arguments) -> None:
+    a, b, offs = given["a"], given["b"], given["offs"]
+    if offs is None:
+        return
+    axis = "M" if b.dim() == 3 else "N" if a.dim() == 3 else "K"
+    size, last = {"M": a.shape[-2], "N": b.shape[-1], "K": a.shape[-1]}[axis], 0
+    for group, end in enumerate(offs.tolist()):
+        if not 0 <= end <= size:
+            raise _refusal("offs", f"must be from 0 to {axis} = {size}", end, [group])
+        if end < last:
+            raise _refusal("offs", f"must not fall below the end before it, {last}", end, [group])
+        last = end
+    if axis == "M":
+        _finite(given, "a", _first_rows(a, [last]))
+
+
+def _group_gemm(given: Arguments) -> None:
+    input, counts, counted = given["input"], given["expert_counts"], None
+    if counts is not None:
+        counts, left, padded = counts.tolist(), input.shape[-2], input.dim() == 3
+        for expert, count in enumerate(counts):
+            if not 0 <= count <= left:
+                rows = "of an expert" if padded else "that the experts before it leave"
+                need = f"must be from 0 to the {left} rows {rows}"
+                raise _refusal("expert_counts", need, count, [expert])
+            left -= 0 if padded else count
+        counted = _first_rows(input, counts if padded else [sum(counts)])
+    _finite(given, "input", counted)
+    _weight_scales(given, "weight_scale")
+
+
+def _router_gemm(given: Arguments) -> None:
+    _finite(given, "hidden_states")
+    _finite(given, "router_weights")
+
+
+def _select(given: Arguments) -> None:
+    _not_nan(given, "logits", "expert_scale", "selection_bias", "logit_bias")
+
+
+def _route(given: Arguments) -> None:
+    _finite(given, "hidden")
+    _finite(given, "router_weight")
+    _not_nan(given, "expert_scale", "selection_bias", "logit_bias")
+
+
+def _experts(given: Arguments) -> None:
+    ids, table, local = given["topk_ids"], given["expert_map"], len(given["w13"])
+    experts = local if table is None else len(table)
+    need = f"must be from 0 to {experts - 1}, or -1 or {experts} for an empty slot"
+    _refuse("topk_ids", need, ids, (ids < -1) | (ids > experts))
+    if table is not None:  # both marks of an empty slot index the entry that is added
+        ids = torch.cat([table, table.new_full((1,), -1)])[ids.long() % (experts + 1)]
+    filled = (ids >= 0) & (ids < local)
+    _finite(given, "hidden", filled.any(-1).reshape(*given["hidden"].shape[:-1], 1))
+    _finite(given, "topk_weights", filled)
+    _weight_scales(given, "w13_scale", "w2_scale")
+
+
+def _moe(given: Arguments) -> None:
+    _route(given)
+    _weight_scales(given, "w13_scale", "w2_scale")
+
+
+# The quantisers cannot tell padding from tokens, and keep a NaN for the GEMM that can. The backward
+# operators take what their forward operators have passed.
+CHECKS: dict[str, Callable[[Arguments], None]] = {
+    "grouped_nvfp4_gemm_bf16_out": _tiles,
+    "grouped_mm_out": _grouped,
+    "scaled_grouped_mm_out": _grouped,
+    "moe_group_gemm_out": _group_gemm,
+    "_moe_group_gemm_fp8_out": _group_gemm,
+    "dsv3_router_gemm_out": _router_gemm,
+    "select_experts_out": _select,
+    "route_out": _route,
+    "fused_experts_out": _experts,
+    "_fused_experts_saving_out": _experts,
+    "fused_moe_out": _moe,
+}
