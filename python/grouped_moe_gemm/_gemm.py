@@ -1,11 +1,14 @@
 """Grouped GEMM over rows that are sorted by expert."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import ops
 from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
+from ._limits import is_large, require_rows, require_weight
 from ._no_gradient import without_gradient
 from ._operand import FP8_BLOCK
 from ._quantize import quantize_fp8
@@ -23,7 +26,11 @@ _MANY_ROWS = 128
 
 def new_result(input: Tensor, data: Tensor) -> Tensor:
     require_tensor("input", input)
-    return input.new_empty(input.shape[:-1] + data.shape[1:2])
+    shape = input.shape[:-1] + data.shape[1:2]
+    if is_large(math.prod(shape)):
+        require_rows("input", input, "K")
+        require_weight("weight", data)
+    return input.new_empty(shape)
 
 
 def multiplies_in_fp8(weight: RawWeight) -> bool:

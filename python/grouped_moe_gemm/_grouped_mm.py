@@ -7,9 +7,19 @@ from torch import Tensor, is_grad_enabled
 
 from . import ops
 from ._library import any_layout, require_tensor
+from ._limits import is_large, require_experts, require_size
 
 _multiply = any_layout(ops.grouped_mm_out)
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _require_limits(a: Tensor, b: Tensor, counter: str, groups: int) -> None:
+    require_experts(counter, groups, "groups")
+    require_size("a", "M", a.shape[-2])
+    require_size("b", "N", b.shape[-1])
+    require_size("a", "K", a.shape[-1])
+    if a.dim() >= b.dim():
+        require_size("a", "G times M", groups * a.shape[-2])
 
 
 def new_result(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -22,10 +32,15 @@ def new_result(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) ->
             )
     m, n = a.shape[-2], b.shape[-1]
     if a.dim() == 3 and b.dim() == 3:
-        return a.new_empty((a.shape[0], m, n), dtype=dtype)
-    require_tensor("offs", offs)
-    assert offs is not None
-    return a.new_empty((offs.numel(), m, n) if a.dim() == b.dim() else (m, n), dtype=dtype)
+        counter, groups = "a", a.shape[0]
+    else:
+        require_tensor("offs", offs)
+        assert offs is not None
+        counter, groups = "offs", offs.numel()
+    stacked = a.dim() == b.dim()
+    if is_large(groups * m * n if stacked else m * n):
+        _require_limits(a, b, counter, groups)
+    return a.new_empty((groups, m, n) if stacked else (m, n), dtype=dtype)
 
 
 def require_out_dtype(out: Tensor, out_dtype: torch.dtype) -> None:

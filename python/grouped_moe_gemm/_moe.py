@@ -12,6 +12,7 @@ from . import ops
 from ._autograd import any_autocast, autocast, wants_gradient
 from ._layer_gradients import Experts
 from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
+from ._limits import is_large, require_layer
 from ._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
 from ._weights import QuantizedWeight, Weight, operand_of
 
@@ -65,7 +66,21 @@ def _check_interleavable(w13: Weight) -> None:
         raise ValueError("interleaved: a result of concat_gate_up has gate's rows first; got True")
 
 
-def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts: int) -> Tensor:
+def _require_limits(
+    hidden: Tensor, w13: Weight, w2: Weight, choice: Tensor, top_k: int | None = None
+) -> None:
+    """`choice` is `topk_ids`, or with `top_k` the router's weight."""
+    if isinstance(hidden, Tensor) and isinstance(choice, Tensor):
+        if top_k is None:
+            require_layer(hidden, w13, w2, sum(choice.shape[-1:]), None)
+        else:
+            require_layer(hidden, w13, w2, top_k, sum(choice.shape[:1]))
+
+
+def _new_workspace(
+    hidden: Tensor, w13: Weight, w2: Weight, top_k: int, router_rows: int | None
+) -> Tensor:
+    experts = 0 if router_rows is None else router_rows
     try:
         width = hidden.shape[-1]
         sizes = hidden.numel() // width, top_k, width, w2.shape[2], experts
@@ -75,7 +90,10 @@ def _new_workspace(hidden: Tensor, w13: Weight, w2: Weight, top_k: int, experts:
         # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
         *leading, width = hidden.shape or (0,)
         sizes = math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts
-    return hidden.new_empty(ops.moe_workspace_bytes(*sizes), dtype=torch.uint8)
+    size = ops.moe_workspace_bytes(*sizes)
+    if is_large(size):  # as it is wherever the result is large
+        require_layer(hidden, w13, w2, top_k, router_rows)
+    return hidden.new_empty(size, dtype=torch.uint8)
 
 
 def _new_result(hidden: Tensor) -> Tensor:
@@ -97,6 +115,7 @@ def _check_moe(
     """The whole layer's checks, for a call in steps, whose later checks would follow a launch."""
     if torch.compiler.is_compiling():
         return
+    _require_limits(hidden, w13, w2, router_weight, arguments_of(routing)[0])
     out = _new_result(hidden)
     require_tensor("router_weight", router_weight)
     try:
@@ -194,11 +213,14 @@ def fused_experts(
             kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
             apply_router_weight_on_input, expert_map, quantize_activations,
         )  # fmt: skip
+        _require_limits(hidden, w13, w2, topk_ids)
         return _experts_with_gradients(hidden, w13, w2, topk_weights, topk_ids, options, workspace)
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
         shape = topk_ids.shape
-        workspace = _new_workspace(hidden, w13, w2, shape[-1] if shape else 0, 0)
+        workspace = _new_workspace(hidden, w13, w2, shape[-1] if shape else 0, None)
+    elif out is None and isinstance(hidden, Tensor) and is_large(hidden.numel()):
+        _require_limits(hidden, w13, w2, topk_ids)
     result = _new_result(hidden) if out is None else out
     _fused_experts(
         hidden, first, first_scale, first_row_scale, second, second_scale, second_row_scale,
@@ -275,6 +297,8 @@ def fused_moe(
         require_tensor("router_weight", router_weight)
         shape = router_weight.shape
         workspace = _new_workspace(hidden, w13, w2, top_k, shape[0] if shape else 0)
+    elif out is None and isinstance(hidden, Tensor) and is_large(hidden.numel()):
+        _require_limits(hidden, w13, w2, router_weight, top_k)
     result = _new_result(hidden) if out is None else out
     _fused_moe(
         hidden, router_weight, first, first_scale, first_row_scale, second, second_scale,

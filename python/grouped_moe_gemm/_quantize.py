@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _nvfp4, ops
 from ._library import any_layout, require_tensor
+from ._limits import is_large, require_rows, require_size
 
 _quantize_fp8 = any_layout(ops.quantize_fp8_out)
 _quantize_nvfp4 = any_layout(ops.quantize_nvfp4_out)
@@ -19,6 +20,8 @@ def new_fp8(x: Tensor, block: int | None) -> tuple[Tensor, Tensor]:
         raise ValueError("x: shape must be [..., K]; got []")
     if block is not None and (not isinstance(block, int) or block < 1):
         raise ValueError(f"block: must be a positive integer or None; got {block!r}")
+    if is_large(x.numel()):
+        require_rows("x", x, "K")
     runs = () if block is None else ((x.shape[-1] + block - 1) // block,)
     data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     return data, x.new_empty((*x.shape[:-1], *runs), dtype=torch.float32)
@@ -57,6 +60,9 @@ def quantize_nvfp4(
     if x.dim() < 2:
         raise ValueError(f"x: shape must be [rows, K] or [E, rows, K]; got {list(x.shape)}")
     *stack, rows, k = x.shape
+    if is_large(x.numel()):
+        for what, size in (("E", math.prod(stack)), ("the number of rows", rows), ("K", k)):
+            require_size("x", what, size)
     if global_scale is None:
         scale = x.new_empty(stack, dtype=torch.float32)
     elif isinstance(global_scale, Tensor):

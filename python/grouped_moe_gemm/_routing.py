@@ -11,6 +11,7 @@ from torch import Tensor, is_grad_enabled
 from . import ops
 from ._autograd import any_autocast, autocast, wants_gradient
 from ._library import any_layout, require_tensor
+from ._limits import is_large, require_choice, require_rows, require_size
 from ._routing_gradients import Route, RouterGemm, Select, new_choice, new_logits
 
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
@@ -100,6 +101,9 @@ def dsv3_router_gemm(
         return out
     require_tensor("hidden_states", hidden_states)
     require_tensor("router_weights", router_weights)
+    if is_large(hidden_states.numel() + router_weights.numel()):
+        require_rows("hidden_states", hidden_states, "H")
+        require_size("router_weights", "E", sum(router_weights.shape[:1]))
     if any_autocast():
         hidden_states, router_weights = autocast(hidden_states, router_weights)
     if out_dtype not in (None, torch.float32, hidden_states.dtype):
@@ -123,6 +127,9 @@ def select_experts(
     rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
     if out is None:
         require_tensor("logits", logits)
+        if is_large(logits.numel() * routing.top_k):
+            require_choice("logits", sum(logits.shape[-1:]), routing.top_k)
+            require_rows("logits", logits, "E")
         if is_grad_enabled() and wants_gradient(logits, routing.scale, routing.logit_bias):
             return Select.apply(logits, *rule)
         out = new_choice(logits, routing.top_k)
@@ -148,6 +155,9 @@ def route(
     if out is None or logits_out is None:
         require_tensor("hidden", hidden)
         require_tensor("router_weight", router_weight)
+        if is_large(hidden.numel() * routing.top_k + router_weight.numel()):
+            require_rows("hidden", hidden, "H")
+            require_choice("router_weight", sum(router_weight.shape[:1]), routing.top_k)
         if out is None:
             if any_autocast():
                 hidden, router_weight = autocast(hidden, router_weight)

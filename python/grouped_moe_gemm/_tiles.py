@@ -1,5 +1,6 @@
 """NVFP4 activations by NVFP4 expert weights, in tiles."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from . import _nvfp4, ops
 from ._cpu.tiles import expert_rows
 from ._library import any_layout, packed
+from ._limits import is_large, require_rows, require_size
 
 _WEIGHT, _WEIGHT_SCALE = 1, 3
 _STRIDE_OF = {_WEIGHT: 8, _WEIGHT_SCALE: 9}  # places among the raw op's arguments
@@ -61,8 +63,12 @@ def grouped_nvfp4_gemm_bf16(
     """
     fresh = out is None
     if out is None:
-        # Slices, so that a wrong rank reaches the operator's check.
-        out = input.new_empty(input.shape[:1] + weight.shape[1:2], dtype=torch.bfloat16)
+        shape = input.shape[:1] + weight.shape[1:2]  # a wrong rank reaches the operator's check
+        if is_large(math.prod(shape)):
+            require_rows("input", input, "K/2")
+            require_size("weight", "E", sum(weight.shape[:1]))
+            require_size("weight", "N", sum(weight.shape[1:2]))
+        out = input.new_empty(shape, dtype=torch.bfloat16)
     _tile_gemm(
         input, weight, input_scale, weight_scale, alpha, tile_expert, tile_rows,
         input_scale_stride, weight_stride, weight_scale_stride, out, fresh,
