@@ -11,7 +11,7 @@ from torch import Tensor
 
 import grouped_moe_gemm as gmg
 
-from . import _nvfp4
+from . import _check_mode, _info, _nvfp4, _support
 from ._operand import Operand
 
 TOLERANCE = 0.0025
@@ -25,7 +25,7 @@ def _time_us(call: Callable[[], object], device: torch.device) -> float:
         call()
         return (time.perf_counter() - begin) * 1e6
     graph, repeats, samples = torch.cuda.CUDAGraph(), 20, []
-    with torch.cuda.graph(graph):
+    with _check_mode.checked_values(False), torch.cuda.graph(graph):
         for _ in range(repeats):
             call()
     for _ in range(9):
@@ -104,11 +104,22 @@ def _run_layer(experts: int, device: torch.device) -> bool:
 
 
 def main() -> int:
-    argparse.ArgumentParser(prog="python -m grouped_moe_gemm", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m grouped_moe_gemm", description=__doc__)
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["info"],
+        help="info: print versions, GPUs, kernels and a self-test instead, for a bug report",
+    )
+    if parser.parse_args().command == "info":
+        return 0 if _info.report() else 1
     torch.manual_seed(0)
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     print(f"grouped_moe_gemm {gmg.__version__}, torch {torch.__version__}")
+    if refusal := _support.refusal(device):
+        print(f"FAILED: {refusal}")
+        return 1
     if on_gpu:
         print(f"Device: {torch.cuda.get_device_name()}. Back end: CUDA kernels.")
         print("Times are GPU time in a CUDA graph, with a warm L2 cache.")
