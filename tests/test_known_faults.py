@@ -5,9 +5,12 @@ import torch
 from checking import assert_rows_close, assert_same_bits, dirty_allocator, misaligned, poisoned
 from layer_cases import LIMIT, Layer
 from routing_cases import assert_distinct_and_in_range
+from test_expert_kernels import ones as weight_of_ones
 from weight_cases import E4M3, both_dtypes
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm import _C
+from grouped_moe_gemm._library import forced_kernel
 
 
 def ones(*shape, device, dtype=torch.bfloat16):
@@ -171,3 +174,52 @@ def test_the_checkers_notice_zeros_swapped_experts_and_nan():
             assert_rows_close(wrong, exact, LIMIT)
         with pytest.raises(AssertionError):
             assert_same_bits(wrong, good)
+
+
+def assert_the_limit_holds(format, dtype, width, tokens, device, trains=False, **options):
+    """Gate and up are both 20, so that a limit of 10 gives silu(10) * 10 and none gives 400."""
+    w13, w2 = (weight_of_ones(format, n, width, dtype, device) for n in (2 * width, width))
+    hidden = torch.full((tokens, width), 20 / width, dtype=dtype, device=device)
+    weights = torch.full((tokens, 1), 1 / width, device=device)
+    given = hidden.requires_grad_(trains), w13, w2, weights, weights.int()
+    got = gmg.fused_experts(*given, activation=gmg.SwiGLU(10), **options)
+    assert_rows_close(got, torch.full(got.shape, 100.0))
+
+
+@pytest.mark.parametrize("kernel", [kernel.name for kernel in _C.token_kernels()])
+def test_the_limit_holds_in_each_kernel_for_one_token(kernel, device):
+    _, format, dtype = kernel.split("_")
+    with forced_kernel(kernel):
+        assert_the_limit_holds(format, getattr(torch, dtype), 32, 1, device)
+
+
+@both_dtypes
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("format", ["dense", "transposed", "fp8", "nvfp4", "mxfp4"])
+def test_the_limit_holds_for_many_tokens_and_in_training(format, trains, dtype, device):
+    for quantize in (False, True) if format == "fp8" else (None,):
+        for tokens in (40, 3000):
+            assert_the_limit_holds(
+                format, dtype, 128, tokens, device, trains, quantize_activations=quantize
+            )
+
+
+def test_one_graph_with_a_dynamic_m_gives_each_groups_value(device):
+    graph = torch.compile(gmg.grouped_mm, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m, stance in [(21, "default"), (300, "fail_on_recompile")]:
+        given = ones(m, 64, device=device), stairs(2, device), torch.tensor([5, m], device=device)
+        with torch.compiler.set_stance(stance):
+            assert_rows_are(graph(*given), [64] * 5 + [128] * (m - 5))
+    torch.compiler.reset()
+
+
+def test_four_tokens_by_a_k_of_1024_give_the_same_bits_in_each_gemm(device):
+    x, w = (torch.randn(*shape, 1024).to(device, torch.bfloat16) for shape in [(4,), (2, 256)])
+    sizes = torch.tensor([1, 3], device=device)
+    for call in (
+        lambda: gmg.dsv3_router_gemm(x, w[0], torch.float32),
+        lambda: gmg.moe_group_gemm(x, w, sizes),
+        lambda: gmg.grouped_mm(x, w.mT, sizes, out_dtype=torch.float32),
+    ):
+        results = torch.stack([call() for _ in range(250 if device == "cuda" else 2)])
+        assert (results == results[0]).all()
