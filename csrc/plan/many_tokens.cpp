@@ -123,7 +123,7 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedG
   const Weights &first = p.up.weights, &second = p.down.weights;
   const int tokens = p.up.slots.tokens;
   up.x.data = p.up.x, down.x.data = scratch.h;
-  const bool pairs = stream.gpu.hopper;  // the portable kernel pairs x in registers
+  const bool pairs = stream.gpu.hopper;  // the portable kernel takes x as it is
   if (first.is_quantized() && pairs) {
     launch_pairing(p.up.x, scratch.x, int64_t{tokens} * first.k / 32, stream);
     up.x.data = scratch.x;

@@ -114,6 +114,13 @@ struct DecodingLoop {
     return values;
   }
 
+  // A warp has four times as many values of x as of w, so here it is the weights that move.
+  __device__ __forceinline__ static e2m1::Pairs in_order(const e2m1::Pairs& decoded) {
+    const uint32_t (&p)[4] = decoded.pair;
+    return {{__byte_perm(p[0], p[1], 0x5410), __byte_perm(p[2], p[3], 0x5410),
+             __byte_perm(p[0], p[1], 0x7632), __byte_perm(p[2], p[3], 0x7632)}};
+  }
+
   // `scale_at` is where this lane's scale lies among those that were copied for its rows.
   template <int Width>
   __device__ __forceinline__ static void multiply_fp4(Ring<Stage<Width>>& ring, uint32_t scale_at,
@@ -147,8 +154,8 @@ struct DecodingLoop {
     for (int step = 0; step < 2 * kTiles; ++step) {
 #pragma unroll
       for (int r = 0; r < 4 && step % kTiles == 0; ++r)
-        a[r] = decode_fp4<Format>(codes[r][step / kTiles], scales[r]);
-      const e2m1::Pairs x = fp4::paired(ahead[step % 2]);
+        a[r] = in_order(decode_fp4<Format>(codes[r][step / kTiles], scales[r]));
+      const e2m1::Pairs x = bit_cast<e2m1::Pairs>(ahead[step % 2]);
       if (step + 2 < 2 * kTiles) ahead[step % 2] = read_x(step + 2);
       ring.refill(step, 2 * kTiles * 3 / 4);
       fp4::mma_pairs<T>(sum[0][step % kTiles], a[0], a[1], x);
