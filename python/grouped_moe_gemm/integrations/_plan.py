@@ -177,8 +177,8 @@ class Plan:
                 raise self._catalogue.entry(extra[0]).error(
                     f"is none of the {count} experts that config.json gives the layer"
                 )
-            shape = (n // len(roles), k)
-            return [[self._catalogue.weight(one).checked(shape) for one in part] for part in names]
+            each = (n // len(roles), k)
+            return [[self._catalogue.weight(one).checked(each) for one in part] for part in names]
 
         stacks = [self._catalogue.weight(one) for one in step.names]
         if not self._quantize and not any(one.quantized for one in stacks):
