@@ -45,12 +45,12 @@ class Tool:
     ended: set[int] = field(default_factory=set)
     groups: dict[tuple[str, str], Group] = field(default_factory=dict)
     processes: int = 0
-    broken: bool = False
+    closed: bool = False  # a process ran no case, so neither would another
 
     def need(self) -> float:
         """How much one more process would help; 0 if it would not."""
         left = 1000 if self.plan is None else len(self.plan) - self.began
-        if self.broken or left <= CASES_WORTH_A_START * self.processes:
+        if self.closed or left <= CASES_WORTH_A_START * self.processes:
             return 0
         return left * COSTS.get(self.name, 1) / (self.processes + 0.01)
 
@@ -115,7 +115,7 @@ class Process:
             self._on_report(reader.finish())
 
     def watch(self, patience: float, stop: threading.Event) -> None:
-        reading, hung = threading.Thread(target=self._read), False
+        reading, hung = threading.Thread(target=self._read, daemon=True), False
         reading.start()
         while reading.is_alive() and not hung and not stop.is_set():
             reading.join(0.2)
@@ -125,9 +125,9 @@ class Process:
         self.child.wait()
         reading.join(2)
         with self.lock:
-            if not stop.is_set() and (self.in_case or (self.number is None and not self.started)):
+            if not stop.is_set() and (self.in_case or not self.started):
                 self._add("hung" if hung else "process died", "".join(self.tail))
-                self.tool.broken |= not self.started
+            self.tool.closed |= self.number is None
 
 
 def launcher_of(parser: argparse.ArgumentParser, args: argparse.Namespace, tool: str) -> list[str]:

@@ -141,6 +141,45 @@ def test_the_sanitizers_dry_run_counts_its_kernels(script):
     assert done.returncode == 0 and f" {kernels} of {kernels} " in done.stdout, done
 
 
+STAND_IN = """
+import json, os, sys, time
+if "--help" in sys.argv:
+    sys.exit()
+def tell(**event):
+    print("@@case " + json.dumps(event), flush=True)
+tell(plan=[[name, True] for name in ("dies", "hangs", "reports", "clean")])
+for number in range(4):
+    if not os.path.exists(claim := f"{sys.argv[-1]}/{number}"):
+        os.mkdir(claim)
+        tell(began=number)
+        if number == 0:
+            sys.exit(1)
+        time.sleep(600 * (number == 1))
+        if number == 2:
+            print("========= Invalid read\\n=========     at gmg::f(int)\\n=========")
+        tell(ended=number, failure=None)
+"""
+
+
+def test_the_sanitizers_driver_outlives_a_crash_and_a_hang(script, tmp_path, monkeypatch):
+    """A script stands in for compute-sanitizer and the worker under it."""
+    program = tmp_path / "compute-sanitizer"
+    program.write_text(f"#!{sys.executable}{STAND_IN}")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    options = "--tools", "memcheck", "--jobs", "1", "--patience", "1", "--out", tmp_path / "out"
+    done = script("sanitize.py", *options)
+    assert done.returncode == 1
+    for line in (
+        "2 of 4",
+        "dies: process died",
+        "hangs: hung",
+        "gmg::f: Invalid read; near reports",
+    ):
+        assert line in done.stdout, done
+    assert "at gmg::f(int)" in (tmp_path / "out" / "memcheck_2_gmg_f.txt").read_text()
+
+
 def test_reports_are_told_apart_by_kernel_and_kind(part):
     output = """\
 ========= COMPUTE-SANITIZER

@@ -33,7 +33,7 @@ def _gemm(kernel: Any) -> Ways:
     """The second case has hostile groups, and a K that laps the ring of stages."""
     dtype, sizes = getattr(torch, kernel.dtype), [kernel.tokens + 1, 0, 19]
     pins = {"kernel": kernel.name, "n": kernel.weight_rows + 8, "k": 160, "spare": 3}
-    hostile = {"hostile": True, "n": 72, "k": 1184}
+    hostile: Pins = {"hostile": True, "n": 72, "k": 1184}
     if kernel.source not in ("tma", "elements"):
         format = "fp8_channel" if kernel.source == "fp8" and not kernel.promotes else kernel.source
         pins |= {"format": format, "dtype": dtype, "counts": sizes, "count dtype": torch.int32}

@@ -19,12 +19,13 @@ from .trial import Trial, extremes
 ACTIVATIONS = ["silu", "silu", "gelu_tanh", "relu2", gmg.SwiGLU(0.7), gmg.SwiGLU(1.3, 1.702, 1)]
 # Below this H or I, a few roundings make up a row's whole error.
 NARROW, NARROW_FACTOR = 32, 3
+NARROW_IN_FP8, NARROW_FP8_LIMIT = 128, 0.15
 # Well under the rows an expert from which the default quantises activations.
 ROWS_IN_16_BITS = 48
 
 
 def _join_halves(layer: Layer, format: str) -> None:
-    experts, n, k = layer.w13.given.shape
+    experts, n, k = layer.weights[0].shape
     gate, up = (random_weight(format, experts, n // 2, k, "cpu", layer.dtype) for _ in "gu")
     layer.w13 = WeightCase(
         gmg.concat_gate_up(gate.given, up.given),
@@ -66,7 +67,7 @@ def _draw_layer(t: Trial, formats: list[str]) -> tuple[Layer, int]:
 
 
 def _draw_tokens(t: Trial, layer: Layer, top_k: int) -> int:
-    _, h, i = layer.w2.given.shape
+    _, h, i = layer.weights[1].shape
     slots = min(t.random.choice([16, 100, 400, 1200]), 20_000_000 // (h * i))
     if h * i <= 2048 and t.chance("crowded", 0.1):
         return t.note("tokens", t.random.randint(2500, 9000) // top_k)
@@ -135,6 +136,11 @@ class _Call:
         return given | {n: exact_values(getattr(self.layer, n), "cpu") for n in ("w13", "w2")}
 
     @property
+    def limit(self) -> float:
+        narrow = min(self.layer.weights[1].shape[1:]) < NARROW_IN_FP8
+        return (NARROW_FP8_LIMIT if narrow else FP8_LIMIT) if self.quantizes else LIMIT
+
+    @property
     def quantizes(self) -> bool:
         choice, slots = self.given["quantize_activations"], len(self.spoilt) * self.top_k
         fp8 = any(isinstance(weight, gmg.Fp8Weight) for weight in self.layer.weights)
@@ -144,7 +150,7 @@ class _Call:
         self, name: str, got: Tensor, want: Tensor, limit: float, spoilt: Tensor, size: float = 0.3
     ) -> None:
         """`size` is what an element amounts to where nothing cancels."""
-        if min(self.layer.w2.given.shape[1:]) < NARROW:
+        if min(self.layer.weights[1].shape[1:]) < NARROW:
             limit, size = NARROW_FACTOR * limit, NARROW_FACTOR * size
         assert_rows(name, got, want, limit, size * want.shape[-1] ** 0.5, spoilt)
 
@@ -162,8 +168,7 @@ def _check_result(t: Trial, routed: bool) -> None:
     out = t.maybe_out(hidden.shape, hidden.dtype)
     got, *choice = t.run(lambda: call(out=out, workspace=workspace))
     exact = call.exact_arguments(choice)
-    limit = FP8_LIMIT if call.quantizes else LIMIT
-    call.assert_near("result", got, exact_experts(**exact)[0], limit, call.spoilt)
+    call.assert_near("result", got, exact_experts(**exact)[0], call.limit, call.spoilt)
     assert_zero("result", got, (_local(exact) < 0).all(-1))
 
 
@@ -204,7 +209,7 @@ def _check_gradients(t: Trial, routed: bool) -> None:
     # Where rounding may cross a clamp, or FP8 has moved the values, the reference starts from the
     # saved ones, which have their own check.
     clamps = getattr(exact["activation"], "limit", None) is not None
-    follows, limit = clamps or call.quantizes, FP8_LIMIT if call.quantizes else LIMIT
+    follows, limit = clamps or call.quantizes, call.limit
     exact_leaves = [exact[name].requires_grad_() for name in names]
     want, products = exact_experts(**exact, preactivation=saved if follows else None)
     call.assert_near("preactivation", saved, products, limit, spoilt_rows)

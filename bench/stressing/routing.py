@@ -115,7 +115,8 @@ def select_experts(t: Trial) -> None:
     tokens, experts = _sizes(t)
     routing, dtype = draw_routing(t, experts), t.pick("dtype", [torch.float32, *DTYPES])
     logits = torch.randn(tokens, experts)
-    if t.chance("ties", 0.2):
+    # Groups whose biases have equal sums would tie in float64 alone.
+    if (routing.num_groups == 1 or routing.selection_bias is None) and t.chance("ties", 0.25):
         logits = torch.randn(5)[torch.randint(5, logits.shape)]
     spoilt = torch.rand(tokens) < (0.3 if t.chance("hostile", 0.4) else 0)
     hostile = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e4])
