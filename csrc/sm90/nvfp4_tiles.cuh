@@ -109,14 +109,13 @@ struct TileGemm {
   }
 
   // A loader sets up its own barriers, and starts loading without waiting for the other warps.
-  // The roles meet from different places in the code, which the aligned `bar` does not allow.
   static constexpr int kWorkingThreads = 128 * (Multipliers + 1) + 32 * (kWeightLoaders + 1);
   __device__ void announce_barriers() const {
     __syncwarp();
-    asm volatile("barrier.arrive 1, %0;" ::"n"(kWorkingThreads) : "memory");
+    cutlass::arch::NamedBarrier::arrive(kWorkingThreads, Multipliers);
   }
   __device__ void await_barriers() const {
-    asm volatile("barrier.sync 1, %0;" ::"n"(kWorkingThreads) : "memory");
+    cutlass::arch::NamedBarrier::sync(kWorkingThreads, Multipliers);
   }
 
   // Loads the stage at `atom` of this block's share of K. `scales` points at that stage's.
