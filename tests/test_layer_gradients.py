@@ -5,12 +5,16 @@ import random
 import pytest
 import torch
 from checking import assert_same_bits, misaligned, strided
+from exact_layer import assert_near, exact_experts
+from layer_cases import through_fp8
 from training_cases import (
     DIFFERENTIABLE,
     OPTIONS,
     check_gradients,
     every_option,
     gradients_of,
+    guarded_step,
+    in_float64,
     layer_of,
     named,
     with_counts,
@@ -79,6 +83,29 @@ def test_gradients_pass_straight_through_fp8_activations(format, quantize, devic
         )
         for tokens in (20, 400):
             check_gradients(layer, *with_strays(layer, tokens, 2))
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_channel"])
+@pytest.mark.parametrize("tokens", [5, 400])
+def test_the_saved_preactivation_is_that_of_the_rounded_input(format, tokens, device):
+    layer = layer_of(format, 256, 128, 3, device, quantize_activations=True)
+    given = named(layer, *layer.inputs(tokens, 2))
+    _, saved, _ = guarded_step(given, layer.hidden(tokens), ["hidden"])
+    rounded = through_fp8(given["hidden"].cpu(), layer.w13.given).to(device)
+    _, products = exact_experts(**in_float64(layer, given) | {"hidden": rounded})
+    assert_near(saved, products, 0.012)  # rounding x moves it by about 0.027
+
+
+@pytest.mark.parametrize(
+    ("h", "i", "experts", "tokens"),
+    [(37, 24, 20, 70), (16, 144, 4096, 320)],
+    ids=["padded rows", "many counters"],
+)
+def test_the_forward_workspace_holds_what_fp8_activations_take(h, i, experts, tokens, device):
+    layer = layer_of("fp8_channel", h, i, experts, device, quantize_activations=True)
+    given = named(layer, *layer.inputs(tokens, 8))
+    out, _, _ = guarded_step(given, layer.hidden(tokens), ["hidden"])
+    assert_same_bits(out, gmg.fused_experts(**given))
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_tensor", "nvfp4"])

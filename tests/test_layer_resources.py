@@ -35,6 +35,15 @@ def test_the_promised_workspace_passes_the_check_at_any_size():
         assert checked is None
 
 
+@pytest.mark.parametrize(("tokens", "top_k"), [(63, 6), (1024, 32)])
+def test_the_promised_workspace_holds_the_most_padding_and_rounded_rows(tokens, top_k, device):
+    options = {"quantize_activations": True, "interleaved": True}
+    layer = Layer.random("fp8_tensor", 245, 63, 32, device, **options)
+    given = layer.inputs(tokens, top_k)
+    workspace = given[0].new_empty(layer.workspace_bytes(tokens, top_k), dtype=torch.uint8)
+    assert_same_bits(layer.experts(*given, workspace=workspace), layer.experts(*given))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_scratch_memory_is_a_small_multiple_of_the_slots_activations(name):
     m = MODELS[name]

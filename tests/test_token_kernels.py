@@ -1,4 +1,4 @@
-"""The kernels that run a whole layer of one token, forced by name."""
+"""The kernels that run a whole layer of a few tokens, forced by name."""
 
 import math
 
@@ -26,7 +26,8 @@ def kind_of(kernel):
 
 
 @every_kernel
-def test_edges_of_pieces_tiles_and_slots_with_every_option(kernel):
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_edges_of_pieces_tiles_and_slots_with_every_option(kernel, tokens):
     format, dtype = kind_of(kernel)
     kinds = ["fp8", "fp8_channel", "fp8_tensor"] * 2 if format == "fp8" else [format] * 6
     gpt_oss = {"activation": gmg.SwiGLU(1.5, 1.702, 1), "interleaved": True, "bias": dtype}
@@ -41,7 +42,7 @@ def test_edges_of_pieces_tiles_and_slots_with_every_option(kernel):
     ]
     for kind, (h, i, experts, top_k, options) in zip(kinds, cases, strict=True):
         layer = Layer.random(kind, h, i, experts, "cuda", dtype, **options)
-        hidden, weights, ids = layer.inputs(1, top_k)
+        hidden, weights, ids = layer.inputs(tokens, top_k)
         ids[:, 1::3], ids[:, 2::5] = -1, ids[0, 0]
         every = len(options.get("expert_map", range(experts)))
         with forced_kernel(kernel):
@@ -55,10 +56,10 @@ def test_edges_of_pieces_tiles_and_slots_with_every_option(kernel):
 def test_no_call_sees_what_the_last_left_in_the_workspace(kernel, router):
     format, dtype = kind_of(kernel)
     layer = Layer.random(format, 2048, 512, 8, "cuda", dtype)
-    size = layer.workspace_bytes(1, 8, 8)
+    size = layer.workspace_bytes(3, 8, 8)
     workspace = torch.zeros(size, dtype=torch.uint8, device="cuda")
-    for _ in range(3):
-        hidden, *slots = layer.inputs(1, 8)
+    for tokens in (1, 1, 2, 3, 3):
+        hidden, *slots = layer.inputs(tokens, 8)
         with forced_kernel(router or kernel):
             if router:
                 given = hidden, layer.router(), gmg.Routing(8)
@@ -80,10 +81,11 @@ def test_nan_and_empty_slots_end_the_wait_for_activations(kernel):
 
 
 @every_kernel
-def test_running_blocks_take_the_shares_of_those_that_cannot_start(kernel):
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_running_blocks_take_the_shares_of_those_that_cannot_start(kernel, tokens):
     format, dtype = kind_of(kernel)
     layer = Layer.random(format, 2048, 512, 8, "cuda", dtype)
-    given = layer.inputs(1, 8)
+    given = layer.inputs(tokens, 8)
     sms = torch.cuda.get_device_properties(0).multi_processor_count
     # A long product with one tile for each of most SMs.
     x = torch.ones(sms - 8, 1, 1 << 18, dtype=dtype, device="cuda")

@@ -67,7 +67,7 @@ def _expert(kernel: Any) -> Ways:
 
 def _token(kernel: Any) -> Ways:
     yield layers.fused_moe, _named_layer(kernel) | {"tokens": 1}
-    yield layers.fused_experts, _named_layer(kernel) | {"tokens": 1, "top_k": 5}
+    yield layers.fused_experts, _named_layer(kernel) | {"tokens": 3, "top_k": 5}
 
 
 def _router(kernel: Any) -> Ways:
@@ -120,10 +120,13 @@ def _unregistered() -> Iterator[tuple[str, Kind, Pins]]:
     yield "selection, 1,000 experts", routing.select_experts, rule | {"experts": 1000}
     yield "selection's gradient", routing.select_experts_gradients, rule
     yield "route's gradient", routing.route_gradients, rule
-    yield "grouping with selection", layers.fused_moe, small | {"tokens": 5}
+    yield "grouping in each block", layers.fused_moe, small | {"tokens": 5}
+    yield "grouping with selection", layers.fused_moe, small | {"tokens": 11}
     yield "grouping after selection", layers.fused_moe, small | {"mapped": True}
     yield "sort", layers.fused_experts, many | {"mapped": True, "strays": 0.5}
     yield "sort, 2 sections", layers.fused_experts, many | wide | {"tokens": 130, "strays": 0.95}
+    relayed = {"h": 2048, "i": 32, "experts": 128, "top_k": 8, "tokens": 40}
+    yield "relay", layers.fused_experts, many | relayed
     yield "rounding through FP8", layers.fused_experts, rounding
     yield "copied rows", layers.fused_experts_gradients, small | {"kernel": "copied_rows"}
     yield "unaligned gradients", layers.fused_experts_gradients, small | {"h": 77, "i": 51}

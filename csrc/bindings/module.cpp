@@ -22,7 +22,7 @@ namespace {
 template <class Kernel>
 bool needs_hopper(const Kernel& kernel) {
   if constexpr (std::is_same_v<Kernel, ExpertKernel>) {
-    return kernel.persistent;
+    return kernel.persistent();
   } else if constexpr (std::is_same_v<Kernel, TokenKernel>) {
     return false;
   } else {
@@ -73,7 +73,7 @@ PYBIND11_MODULE(_C, module) {
   define_family<ExpertKernel>(module, "ExpertKernel", "expert_kernels")
       .def_readonly("tokens", &ExpertKernel::tokens)
       .def_readonly("weight_rows", &ExpertKernel::weight_rows)
-      .def_readonly("persistent", &ExpertKernel::persistent);
+      .def_property_readonly("persistent", &ExpertKernel::persistent);
   define_family<RouterKernel>(module, "RouterKernel", "router_kernels");
   define_family<TokenKernel>(module, "TokenKernel", "token_kernels");
   define_family<FusedKernel>(module, "FusedKernel", "fused_kernels");

@@ -42,15 +42,23 @@ struct alignas(16) Group {
   int expert, first, rows, index;
 };
 
+// Places among a layer's counters.
+namespace counter {
+
+inline constexpr int kTickets = 0;  // that each GEMM, or each token of the token kernel, has dealt
+inline constexpr int kTiles = 8;    // for each group, by its first row: of gate and up, when stored
+// With one token: how many slots have finished each run of output columns.
+inline constexpr int kSums = kTiles + kMostTopK;
+
+}  // namespace counter
+
 // A layer's routing as its kernels share it, in scratch memory.
 struct SlotTable {
   int* expert;    // [slots]: the local expert, or -1 for an empty slot
   float* weight;  // [slots]
   int* sorted;    // [slots]: the slots in order of expert
   Group* groups;
-  // They start at zero. With one token: how many slots have finished each run of output columns.
-  // Otherwise: the tickets that each of the two GEMMs has dealt.
-  int* counters;
+  int* counters;  // they start at -1
 };
 
 // Where a block learns its expert and rows.
@@ -58,8 +66,8 @@ enum class RowSource : int {
   kCounts,        // rows are sorted by expert; `counts` has each expert's number
   kPaddedCounts,  // each expert has `rows` rows, of which `counts` are real; all, if it is absent
   kTable,         // rows are slots, grouped in `table` by an earlier kernel
-  kRouteToken,    // one token: each block routes it, and one fills `table`
-  kSumToken,      // one token, routed in `table`: the last slot to finish also sums the slots
+  kRouteToken,    // each block routes the tokens; in the portable kernel there is one
+  kSumToken,      // one token, routed before: the last slot to finish also sums the slots
 };
 
 struct ExpertGemm {
@@ -78,25 +86,27 @@ struct ExpertGemm {
   Divisor slots_per_x_row;       // top_k where x holds tokens
   bool weight_on_input = false;  // the slot's weight scales x, and not the layer's result
   Array layer_out;               // for kSumToken
-  SlotSource slots;              // for the token sources
+  SlotSource slots;              // for a layer
 
   // Whether the kernel may start before the previous one ends, and what it may read by then.
   enum class Start : int { kInOrder, kEarly, kEarlyKnowingRows } start = Start::kInOrder;
 };
 
 struct ExpertSchedule;
+struct ExpertPair;
 
 struct ExpertKernel {
   std::string name;
   WeightFormat format;
   DType dtype;
   int tokens, weight_rows;  // the most rows of a group; a tile's weight rows
-  bool persistent;          // Hopper's kernel, which serves layers with aligned weights
   void (*launch)(const ExpertGemm&, const ExpertSchedule&, const Stream&);
+  // Only Hopper's persistent kernel, which serves layers with aligned weights, can run both GEMMs.
+  void (*launch_pair)(const ExpertPair&, const Stream&) = nullptr;
 
-  // Of the portable kernels, only those for the fewest rows carry the code of kRouteToken and
-  // kSumToken.
-  bool takes_one_token() const { return persistent || tokens == 8; }
+  bool persistent() const { return launch_pair; }
+  // Only the portable kernels for the fewest rows carry the code of kRouteToken and kSumToken.
+  bool takes_one_token() const { return !persistent() && tokens == 8; }
 };
 
 }  // namespace gmg

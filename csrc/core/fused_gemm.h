@@ -14,6 +14,13 @@
 
 namespace gmg {
 
+// On Hopper, lets a GEMM start on each group as soon as the previous one has stored that group.
+struct Relay {
+  // They start at zero: the second GEMM's tickets, and each group's stored rows, summed over n.
+  int* counters = nullptr;
+  int awaited_tiles = 0;  // for the second GEMM: how many the first has along n
+};
+
 // What a GroupedGemm lacks. Its `sizes` are ends.
 struct Fusion {
   const int* token = nullptr;  // null for the row itself
@@ -27,6 +34,7 @@ struct Fusion {
   bool pairs_out = false;         // the result is in the order that decoded weights have
   Prefetch next{};                // by each block that has loaded its last tile
   float* out_scales = nullptr;    // for a result in E4M3: one for each 128 values of a row
+  Relay relay{};
 };
 
 struct FusedKernel {

@@ -6,7 +6,6 @@
 namespace gmg {
 
 struct LayerProblem {
-  const Gpu* gpu;
   RouterProblem router;           // without experts where ids and weights are given
   ExpertGemm up, down;            // their `slots` and `table` agree
   std::optional<bool> quantizes;  // the activations of FP8 weights; absent for the faster
@@ -15,7 +14,7 @@ struct LayerProblem {
 
   // A batch runs in chunks, each a problem of its own. `batch` has the tokens of all.
   int batch, chunk;
-  bool many_tokens;
+  bool many_tokens, in_fp8;  // the chain, and whether that for many tokens multiplies in FP8
   void* workspace;
   void* rounded_x;  // within that, for few tokens
 

@@ -17,6 +17,9 @@ struct Blank {
   uint32_t chunks;
 };
 
+// Where no router kernel does it. The next kernel may start early.
+void launch_blanking(const Blank& blank, const Stream& stream);
+
 // out [tokens, experts] = x [tokens, k] * weight [experts, k]^T
 struct RouterProblem {
   const void *x, *weight;

@@ -1,6 +1,6 @@
 // A layer's slots as rows that are sorted by expert, and the kernels that work on whole rows.
 //
-// All of these but the sort are launched early, so they must follow a kernel of ours.
+// On Hopper all of these but the sort start early, so they must follow a kernel of ours.
 #pragma once
 
 #include "core/expert_gemm.h"
@@ -9,11 +9,12 @@ namespace gmg {
 
 // Empty slots have no row. Within an expert, rows are in the order of their slots.
 struct SortedRows {
-  int *counts, *ends;   // [experts]
-  int* token;           // [rows]
-  float* weight;        // [rows]
-  int* row;             // [slots]; -1 for an empty one
-  int* section_counts;  // [sections of kSortSection slots, experts]: the sort's scratch
+  int *counts, *ends;    // [experts]
+  int* token;            // [rows]
+  float* weight;         // [rows]
+  int* row;              // [slots]; -1 for an empty one
+  int* section_counts;   // [sections of kSortSection slots, experts]: the sort's scratch
+  int* zeros = nullptr;  // [1 + experts], if a later kernel wants counters
 };
 
 inline constexpr int kSortSection = 4096;

@@ -59,6 +59,9 @@ struct Tensor {
   int64_t extent() const;
   // Whether the axes from `first` on are packed in row-major order.
   bool is_contiguous(int first = 0) const;
+  bool is_contiguous_along(int axis) const {
+    return size(axis) == 1 || stride(axis) == 1 || numel() == 0;
+  }
   bool is_aligned(int64_t bytes) const { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
 
   template <class T>

@@ -1,4 +1,4 @@
-// A layer of one token in one kernel, whose blocks take the weights piece by piece.
+// A layer of a few tokens in one kernel, whose blocks take the weights piece by piece.
 //
 // A tile is 16 weight rows of one slot's expert: eight top rows and eight bottom ones, which with a
 // gate are gate's and up's. A piece is 128 bytes of each of those rows.
@@ -14,7 +14,7 @@ inline constexpr int kPieceRows = 16, kPieceBytes = 128, kTokenThreads = 512;
 
 namespace token_memory {
 
-// The slots' choices and the block's share; zeros; and a scale and a bias for each thread and GEMM.
+// The slots' choices and the block's share; zeros; and a scale and a bias for each output.
 inline constexpr int kZeros = 512, kAffine = 1024;
 inline constexpr int kEntryBytes = 16, kSumsPitch = 4 * kPieceRows + 16;
 
@@ -37,11 +37,12 @@ struct TokenGemm {
 
 struct TokenLayer {
   TokenGemm up_cut, down_cut;
-  Divisor blocks, top_k;
-  int down_span;   // the tiles of each slot that a block has in the down projection
-  int log_places;  // of top_k, rounded up
+  Divisor blocks, top_k;  // of a token
+  int down_span;          // the tiles of each slot that a block has in the down projection
+  int log_places;         // of top_k, rounded up
+  uint32_t down_outputs;  // a block's rows times its places, in whole warps
   int sums, selection, shared_bytes;
-  int* tickets;  // it and gate and up's results start with every bit set
+  int* tickets;  // one for each token; they and gate and up's results start with every bit set
   ExpertGemm up, down;
 };
 
@@ -51,8 +52,5 @@ struct TokenKernel {
   DType dtype;
   void (*launch)(const TokenLayer&, const Stream&);
 };
-
-// Where no router kernel does it. The next kernel may start early.
-void launch_blanking(const Blank& blank, const Stream& stream);
 
 }  // namespace gmg

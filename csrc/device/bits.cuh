@@ -39,6 +39,17 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+// An inclusive scan over the warp.
+template <class T, class Combine>
+__device__ __forceinline__ T scan_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T other = __shfl_up_sync(~0u, value, distance);
+    if (threadIdx.x % 32 >= distance) value = combine(value, other);
+  }
+  return value;
+}
+
 // Two BF16 products.
 __device__ __forceinline__ uint32_t times_bfloat(uint32_t pair, __nv_bfloat16 factor) {
   return bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(pair), __bfloat162bfloat162(factor)));

@@ -3,6 +3,7 @@
 
 #include "core/grouped_gemm.h"
 #include "device/array.cuh"
+#include "device/bits.cuh"
 
 namespace gmg {
 
@@ -18,16 +19,6 @@ struct alignas(16) GemmTile {
 struct GemmGroup {
   int index, row, head, rows, zero_rows, k_begin, k_end;
 };
-
-template <class T, class Combine>
-__device__ __forceinline__ T scan_lanes(T value, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T other = __shfl_up_sync(~0u, value, distance);
-    if (threadIdx.x % 32 >= distance) value = combine(value, other);
-  }
-  return value;
-}
 
 struct GroupScanner {
   const GroupedGemm& p;

@@ -1,4 +1,4 @@
-// The few things that the host asks of the CUDA runtime and driver.
+// The few things that the host asks of the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -1,4 +1,5 @@
-// Barriers for a team of `Threads` threads within a block, and atomics in shared memory.
+// Barriers for a team of `Threads` threads within a block, atomics in shared memory, and counters
+// through which blocks hand each other results.
 #pragma once
 
 namespace gmg {
@@ -30,6 +31,17 @@ __device__ __forceinline__ int shared_add(int* counter, int value) {
                : "r"(address), "r"(value)
                : "memory");
   return before;
+}
+
+// Whoever awaits the counter also sees what was stored before this.
+__device__ __forceinline__ void add_and_release(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ int load_and_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
 }
 
 }  // namespace gmg

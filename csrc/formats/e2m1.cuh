@@ -56,6 +56,9 @@ __device__ __forceinline__ Pairs decode(uint32_t codes, __half scale) {
 // BF16 pairs with an E4M3 scale hold value / kBfloatGain.
 inline constexpr float kBfloatGain = 0x1p7f;
 
+template <class T>
+inline constexpr float kGain = std::is_same_v<T, __half> ? kHalfGain : kBfloatGain;
+
 // Two E4M3 scales times 2^119. Shifted, a byte is its scale * 2^-120. Adding to the exponent
 // instead of multiplying would be wrong for zero and subnormal scales.
 __device__ __forceinline__ __nv_bfloat162 spaced_scales_to_bfloat(uint32_t bytes_0_and_2) {

@@ -35,7 +35,7 @@ struct Nvfp4 {
 
   template <class T>
   static constexpr float gain() {
-    return kIsHalf<T> ? e2m1::kHalfGain : e2m1::kBfloatGain;
+    return e2m1::kGain<T>;
   }
 
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
@@ -101,8 +101,7 @@ struct Mxfp4 : MatrixLoads {
 
   template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
-    constexpr int kUnroll =
-        Pitch == 64 && Most > 1 ? 1 : 2;  // the portable kernel is short of registers
+    constexpr int kUnroll = Pitch == 64 || N > 2 ? 1 : 2;  // those are short of registers
 #pragma unroll kUnroll
     for (int half = 0; half < 2; ++half) {
       const Words<4> codes[] = {load_words<Pitch>(slice, 0, half),

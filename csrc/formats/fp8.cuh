@@ -6,6 +6,13 @@
 
 namespace gmg {
 
+// A byte with its sign spread, shifted, is its value * 2^-8 in FP16 and * 2^-120 in BF16.
+template <class T>
+__device__ __forceinline__ uint32_t widen_spread(uint32_t two) {
+  return kIsHalf<T> ? two << 7 & 0xBF80BF80
+                    : times_bfloat(two << 4 & 0x87F087F0, bfloat_power_of_two(120));
+}
+
 struct Fp8 : MatrixLoads {
   static constexpr WeightFormat kFormat = WeightFormat::kFp8;
 
@@ -28,9 +35,8 @@ struct Fp8 : MatrixLoads {
     if constexpr (kIsHalf<T>) {
       return bit_cast<uint32_t>(e2m1::scales_to_half(word >> 16 * Pair));
     } else {
-      // Hopper has no conversion to BF16. A sign-extended byte, shifted, is its value * 2^-120.
-      const uint32_t extended = permute_bytes(word, 0, Pair ? 0xB3A2 : 0x9180);
-      return times_bfloat(extended << 4 & 0x87F087F0, bfloat_power_of_two(120));
+      // Hopper has no conversion to BF16.
+      return widen_spread<T>(permute_bytes(word, 0, Pair ? 0xB3A2 : 0x9180));
     }
   }
 

@@ -22,10 +22,9 @@ __device__ __forceinline__ Words<4> paired_chunk(int j, Word word) {
 
 // What decoded values must be multiplied by.
 template <class T, WeightFormat Format>
-inline constexpr float kFragmentGain =
-    Format == WeightFormat::kNvfp4 ? (kIsHalf<T> ? e2m1::kHalfGain : e2m1::kBfloatGain)
-    : Format == WeightFormat::kFp8 && kIsHalf<T> ? 0x1p8f
-                                                 : 1.f;
+inline constexpr float kFragmentGain = Format == WeightFormat::kNvfp4               ? e2m1::kGain<T>
+                                       : Format == WeightFormat::kFp8 && kIsHalf<T> ? 0x1p8f
+                                                                                    : 1.f;
 
 // Eight codes times their scale, as `Fp4Scales` has it.
 template <WeightFormat Format, class T>
@@ -78,13 +77,6 @@ struct Fp4Scales {
     return decode_fp4<Format>(codes, run % 2 ? two.y : two.x);
   }
 };
-
-// A byte with its sign spread, shifted, is its value * 2^-8 in FP16 and * 2^-120 in BF16.
-template <class T>
-__device__ __forceinline__ uint32_t widen_spread(uint32_t two) {
-  return kIsHalf<T> ? two << 7 & 0xBF80BF80
-                    : times_bfloat(two << 4 & 0x87F087F0, bfloat_power_of_two(120));
-}
 
 template <class T>
 __device__ __forceinline__ e2m1::Pairs decode_fp8(uint2 bytes) {

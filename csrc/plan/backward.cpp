@@ -100,7 +100,7 @@ class Backward {
   }
 
   bool gathers(const GroupedGemm& gemm) const {
-    const bool faster = slots_ < int64_t{kRowsForCopy} * std::max(up_.slots.map_size, experts_);
+    const bool faster = rows_of_expert(p_.layer) < kRowsForCopy;
     return (faster || forced_kernel == "gathered_rows") && forced_kernel != "copied_rows" &&
            find_fused_kernel(gemm, stream_.gpu);
   }

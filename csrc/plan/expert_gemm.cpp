@@ -32,7 +32,7 @@ double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const 
                       const Gpu& gpu) {
   const Weights& w = gemm.weights;
   if (kernel.format != w.format || kernel.dtype != gemm.dtype) return kUnsupported;
-  if (kernel.persistent && !suits_persistent(gemm, gpu)) return kUnsupported;
+  if (kernel.persistent() && !suits_persistent(gemm, gpu)) return kUnsupported;
   const bool in_layer = gemm.slots.tokens > 0;
   const int rows = kernel.weight_rows, k = std::max(w.k, 1), n = std::max(w.n, 1);
   const int stage_k = expert_stage::slices_across(rows) * expert_stage::slice_k(w.format);
@@ -50,12 +50,15 @@ double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const 
 
   const double x_bytes =
       std::min<double>(mean_rows, kernel.tokens) * 16 / (rows * bits_of(w.format));
-  // Memory serves short lines less well, which matters less where decoding sets the pace.
-  const double short_lines = (bits_of(w.format) == 4 ? 0.02 : 0.05) * (rows / 128.) * (rows / 128.);
+  // Memory serves short lines less well, which matters less where the portable kernel decodes FP4.
+  const double at_128 = bits_of(w.format) > 4 ? 0.05 : kernel.persistent() ? 0.06 : 0.02;
+  const double short_lines = at_128 * (rows / 128.) * (rows / 128.);
   const double epilogue = 0.15 / stages;
-  const double extras =
-      (in_layer ? 0.1 : 0.6) * x_bytes + short_lines + epilogue + 0.01 * (kernel.tokens > 8);
-  return (kernel.persistent ? 1 : kPortablePenalty) * padding * passes * idle_sms * (1 + extras);
+  // Only the portable kernels for eight tokens fit three blocks on an SM, which FP4 needs.
+  const bool wants_three = in_layer && !kernel.persistent() && bits_of(w.format) == 4;
+  const double many_tiles = kernel.tokens <= 8 ? 0 : wants_three ? 0.3 : 0.01;
+  const double extras = (in_layer ? 0.1 : 0.6) * x_bytes + short_lines + epilogue + many_tiles;
+  return (kernel.persistent() ? 1 : kPortablePenalty) * padding * passes * idle_sms * (1 + extras);
 }
 
 }  // namespace
@@ -82,43 +85,24 @@ ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm
                                     const RowLoad& load, int group_rows, int groups,
                                     const Gpu& gpu) {
   ExpertSchedule s = tile_geometry(gemm, kernel, group_rows, gpu);
-  s.groups = groups, s.first_wave = 2 * gpu.sms;
+  s.groups = groups;
+  s.first_wave = expert_stage::blocks_on_sm(gemm.weights.format, kernel.tokens) * gpu.sms;
 
   // A run of tiles should be long enough to be worth starting, and short enough to even out the
-  // SMs.
+  // SMs. Decoding FP4 leaves no time to catch up after a start.
   const int tiles = ceil_div(s.tile.part_rows, s.tile.span);
   const double tile_bytes = std::max(kernel.weight_rows * row_bytes(gemm.weights), 1.);
   const double all_tiles = std::max(load.busy_experts, double(load.rows) / group_rows) * tiles;
-  const double run_bytes = kernel.persistent ? 64 << 10 : 128 << 10;
-  int run = static_cast<int>(std::min(all_tiles / (2 * gpu.sms), run_bytes / tile_bytes) + 0.5);
+  const double run_bytes =
+      kernel.persistent() && bits_of(gemm.weights.format) > 4 ? 64 << 10 : 128 << 10;
+  const int least_runs = (kernel.persistent() ? 3 : 2) * gpu.sms;
+  int run = static_cast<int>(std::min(all_tiles / least_runs, run_bytes / tile_bytes) + 0.5);
   // One token's groups are known in number, so each SM can have exactly one run.
-  if (kernel.persistent && gemm.source != RowSource::kTable)
+  if (kernel.persistent() && gemm.source != RowSource::kTable && gemm.slots.tokens == 1)
     run = ceil_div(tiles, std::max(gpu.sms / groups, 1));
   s.row_blocks = Divisor(ceil_div(tiles, std::clamp(run, 1, tiles)));
   s.tiles_per_block = ceil_div(tiles, s.row_blocks.value);
   return s;
-}
-
-NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& s) {
-  const Weights& w = gemm.weights;
-  NextWeights next{};
-  if (w.format == WeightFormat::kTransposed || w.line_stride != row_bytes(w) || !s.aligned ||
-      w.k == 0)
-    return next;
-  // About what memory delivers to an SM between two kernels.
-  constexpr int64_t kBytes = 48 << 10;
-  const int64_t run = s.tiles_per_block * s.tile.rows,
-                rows = std::min<int64_t>(run, ceil_div(kBytes, w.line_stride));
-  const auto buffer = [&](const uint8_t* data, int64_t expert_stride, int64_t row) {
-    return NextWeights::Buffer{data, expert_stride, w.n * row, run * row,
-                               std::min(round_up(rows * row, 16), kBytes)};
-  };
-  next.values = buffer(w.data, w.expert_stride, w.line_stride);
-  const int64_t scales = int64_t{w.n} * s.scales_of_row;
-  if (scales > 0 && (scales | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0)
-    next.scales = buffer(w.scale, scales, s.scales_of_row);
-  next.row_blocks = s.row_blocks;
-  return next;
 }
 
 RowLoad load_of(const ExpertGemm& gemm) {

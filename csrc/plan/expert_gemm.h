@@ -29,7 +29,6 @@ const ExpertKernel& select_expert_kernel(const ExpertGemm& gemm, const RowLoad& 
 ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm& gemm,
                                     const RowLoad& load, int group_rows, int groups,
                                     const Gpu& gpu);
-NextWeights first_reads(const ExpertGemm& gemm, const ExpertSchedule& schedule);
 
 // For an expert GEMM on its own, with at least one row and one column.
 RowLoad load_of(const ExpertGemm& gemm);

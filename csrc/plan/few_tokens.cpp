@@ -22,7 +22,8 @@ int64_t lay_out_workspace(LayerProblem& p, int64_t tokens) {
   }
   up.table = {arena.take<int>(slots), arena.take<float>(slots), arena.take<int>(slots),
               arena.take<Group>(slots),
-              arena.take<int>(std::max<int64_t>(ceil_div(hidden, expert_stage::kSliceRows), 2))};
+              arena.take<int>(counter::kSums +
+                              std::max(ceil_div(hidden, expert_stage::kSliceRows), slots))};
   down.table = up.table, down.slots = up.slots, down.layer_out = p.out;
   up.out_stride = down.weights.k, down.out_stride = round_up(hidden, 4);
   up.out = {arena.take<uint16_t>(slots * up.out_stride), up.dtype};
@@ -37,15 +38,78 @@ void round_input(const ExpertGemm& gemm, void* to, int rows, const Stream& strea
   round_through_fp8({gemm.x, to, gemm.dtype, rows, k, gemm.weights.scale ? kFp8Block : k}, stream);
 }
 
-void run_token_layer(const TokenKernel& kernel, const TokenLayer& layer, RouterProblem router,
-                     const Stream& stream) {
-  // The workspace has the activations right after the tickets.
-  const uint8_t* end = layer.down.x + 2 * layer.top_k.value * layer.up.out_stride;
-  router.blank = {layer.tickets,
-                  static_cast<uint32_t>((end - reinterpret_cast<uint8_t*>(layer.tickets)) / 16)};
+// Runs the router, if there is one, and sets every bit from the first counter to `end`.
+void route_and_blank(const LayerProblem& p, const void* end, const Stream& stream) {
+  RouterProblem router = p.router;
+  const auto* start = reinterpret_cast<const uint8_t*>(p.up.table.counters);
+  router.blank = {p.up.table.counters, uint32_t((static_cast<const uint8_t*>(end) - start) / 16)};
   router.experts > 0 ? run_router(router, stream) : launch_blanking(router.blank, stream);
-  kernel.launch(layer, stream);
 }
+
+struct Chain {
+  LayerProblem& p;
+  const Stream& stream;
+  ExpertGemm &up = p.up, &down = p.down;
+  const int tokens = up.slots.tokens, slots = tokens * up.slots.rule.top_k;
+  const bool routes = p.router.experts > 0, has_up = up.weights.n > 0;
+  const RowLoad load{slots, up.weights.experts, tokens};
+  const ExpertKernel &up_kernel = select_expert_kernel(up, load, stream.gpu),
+                     &down_kernel = select_expert_kernel(down, load, stream.gpu);
+  const int group_rows =
+      std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_most + 1, 8)});
+  bool one_token = false;
+  int groups = 0;
+
+  // `blocks_route` if each block routes the tokens, and no kernel of its own groups them.
+  void choose_sources(bool blocks_route) {
+    one_token = blocks_route && tokens == 1;
+    groups = one_token ? slots : std::max<int>(load.most_groups(group_rows), 1);
+    up.source = blocks_route ? RowSource::kRouteToken : RowSource::kTable;
+    down.source = one_token ? RowSource::kSumToken : up.source;
+    // The first kernel waits for the caller's as usual, so later ones may read its inputs early.
+    up.start = routes || !one_token ? ExpertGemm::Start::kEarly : ExpertGemm::Start::kInOrder;
+    down.start = has_up ? ExpertGemm::Start::kEarlyKnowingRows : ExpertGemm::Start::kEarly;
+  }
+
+  ExpertSchedule schedule(const ExpertKernel& kernel, const ExpertGemm& gemm) const {
+    return schedule_expert_gemm(kernel, gemm, load, group_rows, groups, stream.gpu);
+  }
+
+  void route() const {
+    if (routes) run_router(p.router, stream);
+    if (!one_token) launch_grouping(up.slots, up.table, group_rows, groups, routes, stream);
+  }
+
+  // Both GEMMs, if one kernel can take them as a pair. Returns whether it did.
+  bool run_pair() {
+    using namespace expert_stage::persistent;
+    if (!up_kernel.persistent() || up_kernel.launch_pair != down_kernel.launch_pair || p.rounded_x)
+      return false;
+    // The blocks select in their rings.
+    const bool blocks_route =
+        tokens <= kMostRoutedTokens && slots <= kMostRoutedSlots &&
+        tokens * up.slots.rule.selection_bytes() <= expert_stage::kLeastStages * kWeightBytes;
+    choose_sources(blocks_route);
+    ExpertPair pair{up, down, schedule(up_kernel, up), schedule(down_kernel, down)};
+    if (!one_token && !pair.share_ring()) return false;
+    blocks_route && !one_token ? route_and_blank(p, up.out.data, stream) : route();
+    up_kernel.launch_pair(pair, stream);
+    return true;
+  }
+
+  void run_apart() {
+    choose_sources(tokens == 1 && has_up && up_kernel.takes_one_token() &&
+                   down_kernel.takes_one_token());
+    if (p.rounded_x) {
+      round_input(up, p.rounded_x, tokens, stream);
+      up.x = static_cast<uint8_t*>(p.rounded_x);
+    }
+    route();
+    if (has_up) up_kernel.launch(up, schedule(up_kernel, up), stream);
+    if (p.rounds(down.weights)) round_input(down, up.out.data, slots, stream);
+    down_kernel.launch(down, schedule(down_kernel, down), stream);
+  }
+};
 
 }  // namespace
 
@@ -55,48 +119,17 @@ int64_t few_tokens_bytes(const LayerProblem& problem, int tokens) {
 }
 
 void run_few_tokens(const LayerProblem& given, const Stream& stream) {
-  using Start = ExpertGemm::Start;
-  LayerProblem problem = given;
-  ExpertGemm &up = problem.up, &down = problem.down;
-  const int tokens = up.slots.tokens, slots = tokens * up.slots.rule.top_k;
-  lay_out_workspace(problem, tokens);
-  if (TokenLayer whole; const TokenKernel* kernel = plan_token_layer(problem, stream.gpu, whole)) {
-    return run_token_layer(*kernel, whole, problem.router, stream);
+  LayerProblem p = given;
+  lay_out_workspace(p, p.up.slots.tokens);
+  if (TokenLayer whole; const TokenKernel* kernel = plan_token_layer(p, stream.gpu, whole)) {
+    // The workspace has the activations right after the counters.
+    const int64_t slots = p.up.slots.tokens * p.up.slots.rule.top_k;
+    route_and_blank(p, p.down.x + 2 * slots * p.up.out_stride, stream);
+    return kernel->launch(whole, stream);
   }
-  const RowLoad load{slots, up.weights.experts, tokens};
-  const ExpertKernel &up_kernel = select_expert_kernel(up, load, stream.gpu),
-                     &down_kernel = select_expert_kernel(down, load, stream.gpu);
-  const int group_rows =
-      std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_most + 1, 8)});
-  const bool has_up = up.weights.n > 0;
-  const bool one_token =
-      tokens == 1 && has_up && up_kernel.takes_one_token() && down_kernel.takes_one_token();
-  const int groups = one_token ? slots : std::max<int>(load.most_groups(group_rows), 1);
-
-  const bool routes = problem.router.experts > 0;
-  up.source = one_token ? RowSource::kRouteToken : RowSource::kTable;
-  down.source = one_token ? RowSource::kSumToken : RowSource::kTable;
-  // The first kernel waits for the caller's as usual, so the later ones may read its inputs early.
-  up.start = routes || !one_token ? Start::kEarly : Start::kInOrder;
-  down.start = has_up ? Start::kEarlyKnowingRows : Start::kEarly;
-  const ExpertSchedule down_schedule =
-      schedule_expert_gemm(down_kernel, down, load, group_rows, groups, stream.gpu);
-
-  if (problem.rounded_x) {
-    round_input(up, problem.rounded_x, tokens, stream);
-    up.x = static_cast<uint8_t*>(problem.rounded_x);
-  }
-  if (routes) run_router(problem.router, stream);
-  if (!one_token) launch_grouping(up.slots, up.table, group_rows, groups, routes, stream);
-  if (has_up) {
-    ExpertSchedule up_schedule =
-        schedule_expert_gemm(up_kernel, up, load, group_rows, groups, stream.gpu);
-    up_schedule.next = first_reads(down, down_schedule);
-    up_kernel.launch(up, up_schedule, stream);
-  }
-  if (problem.rounds(down.weights)) round_input(down, up.out.data, slots, stream);
-  down_kernel.launch(down, down_schedule, stream);
-  if (!one_token) launch_combine(down, problem.out, stream);
+  Chain chain{p, stream};
+  if (!chain.run_pair()) chain.run_apart();
+  if (!chain.one_token) launch_combine(p.down, p.out, stream);
 }
 
 }  // namespace gmg

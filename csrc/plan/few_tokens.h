@@ -1,8 +1,8 @@
 // The layer's chain of kernels for few rows an expert. It takes every shape, format and alignment.
 //
 // One token takes three launches: the router; gate and up, which selects for itself; and down,
-// which also sums. With small quantised experts the last two are one. More tokens add a kernel that
-// selects and groups, and one that sums.
+// which also sums. More tokens add a kernel that sums, and unless the GEMMs route them, one that
+// selects and groups. For a few tokens with small quantised experts, all after the router is one.
 #pragma once
 
 #include "core/layer.h"

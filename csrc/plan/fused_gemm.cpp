@@ -12,12 +12,6 @@ bool has_aligned_lines(const Operand& of) {
   return of.has_aligned_lines() && of.line_stride() > 0 && of.line_stride() <= UINT32_MAX;
 }
 
-// For TMA.
-bool has_aligned_scales(const Weights& w) {
-  const int values = values_per_scale(w.format);
-  return values > 0 && (reinterpret_cast<uintptr_t>(w.scale) | w.k / values) % 16 == 0;
-}
-
 bool can_run(const FusedKernel& kernel, const GroupedGemm& p) {
   const bool decodes = p.packed.format != WeightFormat::kDense;
   const int k_unit = kernel.splits_k ? 1 : decodes ? 32 : 16 / size_of(p.dtype);
@@ -48,7 +42,7 @@ GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const 
                  kernel.step));
     // Two blocks that share the weights move in step, so their tiles are cut more coarsely.
     const bool decodes = p.packed.format != WeightFormat::kDense;
-    s.cluster = !decodes && mean_rows >= kernel.tokens ? 2 : 1;
+    s.cluster = !decodes && fusion.relay.awaited_tiles == 0 && mean_rows >= kernel.tokens ? 2 : 1;
     s.loads_scales = has_aligned_scales(p.packed);
   }
   s.streams_w = streams_weights(p, s.tokens);
@@ -60,6 +54,11 @@ GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const 
 }
 
 }  // namespace
+
+bool has_aligned_scales(const Weights& w) {
+  const int values = values_per_scale(w.format);
+  return values > 0 && (reinterpret_cast<uintptr_t>(w.scale) | w.k / values) % 16 == 0;
+}
 
 GroupedGemm gemm_over(const SortedRows& sorted, int rows, const Weights& w, DType dtype) {
   const int64_t size = size_of(dtype);
@@ -85,6 +84,26 @@ const FusedKernel* find_fused_kernel(const GroupedGemm& p, const Gpu& gpu) {
       best = &kernel;
   }
   return best;
+}
+
+bool gains_by_relay(const GroupedGemm& second, const Gpu& gpu) {
+  const FusedKernel* kernel = find_fused_kernel(second, gpu);
+  if (!gpu.hopper || !kernel) return false;
+  // Tickets even out the SMs only if each takes several. A cluster cannot share one, so 16-bit
+  // weights with many rows and a long k gain more from clusters that share their loads.
+  const GemmSchedule s = schedule_of(*kernel, second, {.dtype = second.dtype}, gpu);
+  const double busy = RowLoad{second.rows, second.groups, second.rows}.busy_experts;
+  const bool dense = second.packed.format == WeightFormat::kDense;
+  return (!dense || second.k <= 512 || second.rows <= 64 * busy) &&
+         std::max<double>(busy, second.rows / s.tokens) * s.n_blocks >= 2 * gpu.sms;
+}
+
+void run_relay(const GroupedGemm& first, Fusion fusion, const GroupedGemm& second, int* counters,
+               const Stream& stream) {
+  const int tiles = ceil_div(first.n, find_fused_kernel(first, stream.gpu)->weight_rows);
+  fusion.relay = {counters}, fusion.next = {};
+  run_fused_gemm(first, fusion, stream);
+  run_fused_gemm(second, {.dtype = second.dtype, .relay = {counters, tiles}}, stream);
 }
 
 void run_fused_gemm(const GroupedGemm& p, const Fusion& fusion, const Stream& stream) {

@@ -75,10 +75,12 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
   s.tokens =
       std::min<int64_t>(kernel.tokens, round_up(int64_t{wanted}, p.x.k_major ? kernel.step : 64));
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
+  // Two blocks that share x move in step, which costs more than it saves where tiles are short.
+  // With an odd number of tiles one idles now and then, which shows where reading w binds.
+  const bool short_tiles = p.split == Split::kRows && p.k <= 1024;
+  const bool pairs_up = n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64);
   s.cluster =
-      kernel.source != GemmSource::kElements && s.tokens > 64 && (n_tiles % 2 == 0 || n_tiles > 8)
-          ? 2
-          : 1;
+      kernel.source != GemmSource::kElements && s.tokens > 64 && pairs_up && !short_tiles ? 2 : 1;
   s.n_blocks = ceil_div(n_tiles, s.cluster);
   s.clusters = std::min<int64_t>(gpu.sms / s.cluster, p.most_row_tiles(s.tokens) * s.n_blocks);
   s.stage_bytes = (kernel.weight_rows + s.tokens) * kGemmStageK;

@@ -12,15 +12,11 @@ int64_t stride_of(const Tensor& tensor, int axis) {
   return tensor.size(axis) > 1 ? tensor.stride(axis) : 0;
 }
 
-bool contiguous_along(const Tensor& tensor, int axis) {
-  return tensor.size(axis) == 1 || tensor.stride(axis) == 1 || tensor.numel() == 0;
-}
-
 Operand operand_of(const Tensor& tensor, int row_axis, int k_axis) {
   const int64_t size = size_of(tensor.dtype);
   return {tensor.as<uint8_t>(), tensor.dim() == 3 ? size * stride_of(tensor, 0) : 0,
           size * stride_of(tensor, row_axis), size * stride_of(tensor, k_axis),
-          contiguous_along(tensor, k_axis)};
+          tensor.is_contiguous_along(k_axis)};
 }
 
 // The rows of `a` are x and the columns of `b` are w, unless `offs` splits those columns.
@@ -113,7 +109,7 @@ GroupedGemm validate_grouped_mm(const Tensor& a, const Tensor& b, const std::opt
   const GroupedGemm p = check_shapes(a, b, offs, bias, out);
 
   for (const Tensor* operand : {&a, &b}) {
-    require_layout(contiguous_along(*operand, -1) || contiguous_along(*operand, -2), *operand,
+    require_layout(operand->is_contiguous_along(-1) || operand->is_contiguous_along(-2), *operand,
                    "one of the last two axes must be contiguous");
   }
   check_small_layouts(offs, bias, out);
@@ -134,8 +130,8 @@ GroupedGemm validate_scaled_grouped_mm(const Tensor& a, const Tensor& b, const T
   p.promotes = blocks || !use_fast_accum;
   require_no_overlap(out, scale_a, scale_b);
 
-  require_layout(contiguous_along(a, -1), a, "K must be contiguous");
-  require_layout(contiguous_along(b, -2), b, "K must be contiguous");
+  require_layout(a.is_contiguous_along(-1), a, "K must be contiguous");
+  require_layout(b.is_contiguous_along(-2), b, "K must be contiguous");
   if (!blocks) require_contiguous(scale_a, 4), require_contiguous(scale_b, 4);
   check_small_layouts(offs, bias, out);
   return p;

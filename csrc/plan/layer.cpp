@@ -78,7 +78,7 @@ LayerProblem check_layer(const Tensor& hidden, const WeightArguments& w13,
   up.x = hidden.as<uint8_t>(), up.slots_per_x_row = Divisor(slots.rule.top_k);
   up.weight_on_input = down.weight_on_input = a.apply_router_weight_on_input;
 
-  p.batch = slots.tokens, p.gpu = &gpu_of(hidden.device);
+  p.batch = slots.tokens;
   return p;
 }
 
@@ -107,10 +107,12 @@ void check_layer_layout(const Tensor& hidden, const WeightArguments& w13, const 
     require_contiguous(*vector, 1);
 }
 
-// Cuts the batch evenly, into chunks that the workspace holds.
+// Chooses the chain, and cuts the batch evenly into chunks that the workspace holds.
 void plan_chunks(LayerProblem& p, const Tensor& workspace) {
   constexpr int kLeastChunk = 256;
-  p.many_tokens = prefers_many_tokens(p);
+  const Gpu& gpu = gpu_of(workspace.device);
+  p.many_tokens = prefers_many_tokens(p, gpu);
+  p.in_fp8 = p.many_tokens && multiplies_in_fp8(p, gpu);
   for (int most = p.many_tokens ? kManyTokensChunk : kFewTokensChunk;; most /= 2) {
     // Multiples of eight tokens keep each chunk's rows as aligned as the first's.
     p.chunk = p.batch <= most

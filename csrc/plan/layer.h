@@ -1,4 +1,4 @@
-// Validation of the MoE layer, and the choice between its two chains of kernels.
+// Validation of the MoE layer, and the choice between the chains for few and for many tokens.
 #pragma once
 
 #include "core/layer.h"

@@ -31,17 +31,6 @@ bool suits_fp8(const ExpertGemm& gemm, const Gpu& gpu) {
          (!w.scale || whole_blocks) && has_kernel(gemm, DType::kE4M3, gpu);
 }
 
-// The mean over all experts, on this GPU or not.
-int64_t rows_of_expert(const LayerProblem& p) {
-  const SlotSource& slots = p.up.slots;
-  return int64_t{p.batch} * slots.rule.top_k / std::max({slots.map_size, slots.local_experts, 1});
-}
-
-bool multiplies_in_fp8(const LayerProblem& p) {
-  return p.quantizes.value_or(rows_of_expert(p) >= kRowsForFp8) && suits_fp8(p.up, *p.gpu) &&
-         suits_fp8(p.down, *p.gpu);
-}
-
 // The start of the weights, where reading them binds.
 Prefetch start_of(const Weights& w, const LayerProblem& p) {
   constexpr int64_t kBytes = 8 << 20;
@@ -60,13 +49,15 @@ struct Scratch {
   int64_t bytes;
 
   // `ops.moe_workspace_bytes` bounds what this takes.
-  Scratch(const LayerProblem& p, int64_t tokens, bool fp8) {
+  Scratch(const LayerProblem& p, int64_t tokens) {
+    const bool fp8 = p.in_fp8;
     const Weights &first = p.up.weights, &second = p.down.weights;
     const int64_t slots = tokens * p.up.slots.rule.top_k, routed = p.router.experts > 0;
     Arena arena(p.workspace);
     logits = arena.take<float>(tokens * p.router.experts);
     weights = arena.take<float>(routed * slots), ids = arena.take<int>(routed * slots);
     rows = take_sorted_rows(arena, slots, first.experts);
+    rows.zeros = arena.take<int>(1 + first.experts);
     x = arena.take<uint8_t>(tokens * first.k * (fp8 ? 1 : 2 * first.is_quantized()));
     x_scales = arena.take<float>(fp8 * tokens * ceil_div(first.k, kFp8Block));
     h_fp8 = arena.take<uint8_t>(fp8 * slots * second.k);
@@ -133,6 +124,8 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedG
     up.x.data = scratch.x;
   }
   fusion.pairs_out = second.is_quantized() && pairs;
+  if (!p.rounds(second) && gains_by_relay(down, stream.gpu))
+    return run_relay(up, fusion, down, scratch.rows.zeros, stream);
   run_fused_gemm(up, fusion, stream);
   if (p.rounds(second)) {
     round_through_fp8({scratch.h, scratch.h, up.dtype, up.rows, second.k, block_of(second)},
@@ -146,36 +139,45 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedG
 
 }  // namespace
 
+int64_t rows_of_expert(const LayerProblem& p) {
+  const SlotSource& slots = p.up.slots;
+  return int64_t{p.batch} * slots.rule.top_k / std::max({slots.map_size, slots.local_experts, 1});
+}
+
 SortedRows take_sorted_rows(Arena& arena, int64_t slots, int experts) {
   return {arena.take<int>(experts), arena.take<int>(experts),
           arena.take<int>(slots),   arena.take<float>(slots),
           arena.take<int>(slots),   arena.take<int>(ceil_div(slots, kSortSection) * experts)};
 }
 
-bool prefers_many_tokens(const LayerProblem& p) {
+bool multiplies_in_fp8(const LayerProblem& p, const Gpu& gpu) {
+  return p.quantizes.value_or(rows_of_expert(p) >= kRowsForFp8) && suits_fp8(p.up, gpu) &&
+         suits_fp8(p.down, gpu);
+}
+
+bool prefers_many_tokens(const LayerProblem& p, const Gpu& gpu) {
   if (forced_kernel == "few_tokens" || is_forced<ExpertKernel>() || is_forced<TokenKernel>())
     return false;
   // Measured: the other chain's GEMMs are bound by mma.sync from about this many rows, and its sort
-  // and its sums in FP32 grow dear with the slots. The portable GEMM for many rows gains less on
-  // it.
-  const int least_rows = bits_of(p.up.weights.format) == 4 ? 12 : 20, least_slots = 2560;
-  const bool faster = p.gpu->hopper ? rows_of_expert(p) >= least_rows ||
-                                          int64_t{p.batch} * p.up.slots.rule.top_k >= least_slots
-                                    : rows_of_expert(p) >= 32 || p.batch > kFewTokensChunk;
+  // and its sums in FP32 grow dear with the slots. FP4 gains sooner where TMA can load its scales.
+  const Weights& w = p.up.weights;
+  const bool fp4 = bits_of(w.format) == 4, boxes = has_aligned_scales(w);
+  const bool faster = gpu.hopper
+                          ? rows_of_expert(p) >= (boxes ? 12 : 17) ||
+                                int64_t{p.batch} * p.up.slots.rule.top_k >= (boxes ? 2048 : 2560)
+                          : rows_of_expert(p) >= (fp4 ? 24 : 16) || p.batch > kFewTokensChunk;
   if (!faster && forced_kernel != "many_tokens") return false;
   return p.down.weights.k % 8 == 0 &&
-         (multiplies_in_fp8(p) ||
-          (has_kernel(p.up, p.up.dtype, *p.gpu) && has_kernel(p.down, p.up.dtype, *p.gpu)));
+         (multiplies_in_fp8(p, gpu) ||
+          (has_kernel(p.up, p.up.dtype, gpu) && has_kernel(p.down, p.up.dtype, gpu)));
 }
 
-int64_t many_tokens_bytes(const LayerProblem& p, int tokens) {
-  return Scratch(p, tokens, multiplies_in_fp8(p)).bytes;
-}
+int64_t many_tokens_bytes(const LayerProblem& p, int tokens) { return Scratch(p, tokens).bytes; }
 
 void run_many_tokens(const LayerProblem& p, const Stream& stream) {
   const int tokens = p.up.slots.tokens, top_k = p.up.slots.rule.top_k, hidden = p.down.weights.n;
-  const bool fp8 = multiplies_in_fp8(p), on_input = p.up.weight_on_input;
-  const Scratch scratch(p, tokens, fp8);
+  const bool fp8 = p.in_fp8, on_input = p.up.weight_on_input;
+  const Scratch scratch(p, tokens);
   sort_slots(p, scratch, stream);
 
   const DType dtype = p.up.dtype, operands = fp8 ? DType::kE4M3 : dtype;

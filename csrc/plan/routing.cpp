@@ -5,7 +5,6 @@
 
 #include "core/check.h"
 #include "core/registry.h"
-#include "core/token_layer.h"
 #include "plan/expert_gemm.h"
 #include "plan/grouped_gemm.h"
 
@@ -40,14 +39,23 @@ void check_select_layout(const Tensor& logits, const RoutingArguments& routing,
 // The bytes that pass through L2 are what differs between the kernels. Without clusters, a tile's
 // all go to one SM.
 double estimated_cost(const RouterKernel& kernel, const RouterProblem& p, const Gpu& gpu) {
-  if (p.batch > kernel.most_tokens || !is_candidate(kernel, gpu)) return kUnsupported;
+  const int64_t most_tokens = int64_t{kernel.most_tokens} * std::max(128 / p.experts, 1);
+  if (p.batch > most_tokens || !is_candidate(kernel, gpu)) return kUnsupported;
   const double tiles =
       double(ceil_div(p.batch, kernel.tokens)) * ceil_div(p.experts, kernel.experts);
   const double bytes =
       2. * (std::min(kernel.tokens, p.batch) + std::min(kernel.experts, p.experts)) * p.k;
-  return bytes * (gpu.hopper ? tiles / 8e6 : std::ceil(tiles / gpu.sms) / 6e4) +
+  // Square tiles take an SM each.
+  const double waves = kernel.tokens >= 64 && tiles > gpu.sms ? 1.5 : 1;
+  return bytes * (gpu.hopper ? waves * tiles / 8e6 : std::ceil(tiles / gpu.sms) / 6e4) +
          kernel.extra_microseconds;
 }
+
+// While this lives, no kernel is forced.
+struct Unforced {
+  std::string name = std::exchange(forced_kernel, "");
+  ~Unforced() { forced_kernel = std::move(name); }
+};
 
 void run_as_grouped_gemm(const RouterProblem& p, const Stream& stream) {
   const auto rows = [&](const void* data) {
@@ -225,10 +233,10 @@ void run_router(const RouterProblem& p, const Stream& stream) {
   gemm.dtype = p.dtype, gemm.x = static_cast<const uint8_t*>(p.x);
   gemm.out = p.out, gemm.out_stride = p.experts;
   gemm.source = RowSource::kPaddedCounts, gemm.rows = p.tokens;
+  if (p.blank.chunks > 0) launch_blanking(p.blank, stream);
   // A kernel that is forced on a layer is meant for its experts.
-  const std::string forced = std::exchange(forced_kernel, "");
+  const Unforced unforced;
   run_few_rows(gemm, stream);
-  forced_kernel = forced;
 }
 
 void run_select(const SelectProblem& problem, const Stream& stream) {

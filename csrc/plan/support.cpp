@@ -13,6 +13,8 @@ constexpr int kOldest = 80, kHopper = 90;
 
 std::string dotted(int capability) { return concat(capability / 10, ".", capability % 10); }
 
+bool has_hopper_kernels() { return std::ranges::count(built_architectures().native, kHopper); }
+
 bool is_set(const char* variable) {
   const char* value = std::getenv(variable);
   return value && std::string_view(value) != "" && std::string_view(value) != "0";
@@ -48,7 +50,7 @@ ServedGpu::ServedGpu(const std::string& name, int capability, int sms)
     : portable_{name, capability, sms}, own_(portable_) {
   if (const std::string why = refusal(name, capability); !why.empty())
     throw std::runtime_error(why);
-  own_.hopper = capability == kHopper && std::ranges::count(built_architectures().native, kHopper);
+  own_.hopper = capability == kHopper && has_hopper_kernels();
 }
 
 const Gpu& imagined_gpu() {
@@ -56,8 +58,7 @@ const Gpu& imagined_gpu() {
   if (described_gpu)
     return gpu = ServedGpu(described_gpu->name, described_gpu->capability, described_gpu->sms)
                      .current();
-  const bool built = std::ranges::count(built_architectures().native, kHopper);
-  return gpu = {"an H100", kHopper, 132, built && !portable_forced.load()};
+  return gpu = {"an H100", kHopper, 132, has_hopper_kernels() && !portable_forced.load()};
 }
 
 }  // namespace gmg

@@ -12,9 +12,11 @@ namespace {
 // What a block leaves of an SM's memory is L1, where the weights in flight need room.
 constexpr int kMostSharedBytes = 131 << 10;
 
-// TMA streams faster than loads to registers do. Past this many pieces a block, that outweighs the
-// cost of a second kernel.
-constexpr int kMostPieces = 256;
+// TMA streams faster than loads to registers do, and the other kernels read an expert once for all
+// of its tokens. Past this many pieces a block, that outweighs their slower start and end.
+constexpr int kMostPieces = 400;
+
+constexpr int kMostTokens = counter::kTiles - counter::kTickets;
 
 // Whole tiles, loads of 16 bytes, and offsets within an expert of 32 bits.
 bool suits(const ExpertGemm& gemm) {
@@ -51,23 +53,23 @@ bool lay_out(const LayerProblem& p, const Gpu& gpu, TokenLayer& layer) {
   using namespace token_memory;
   const SlotSource& slots = p.up.slots;
   const WeightFormat format = p.up.weights.format;
-  if (slots.tokens != 1 || format != p.down.weights.format || p.rounded_x || !suits(p.up) ||
-      !suits(p.down))
+  if (p.batch > std::min(kMostTokens, gpu.sms) || format != p.down.weights.format || p.rounded_x ||
+      !suits(p.up) || !suits(p.down))
     return false;
 
   const int top_k = slots.rule.top_k;
   layer.up = p.up, layer.down = p.down, layer.top_k = Divisor(top_k);
   layer.log_places = std::bit_width(unsigned(top_k - 1));
   TokenGemm &up = layer.up_cut = cut_up(p.up), &down = layer.down_cut = cut_up(p.down);
-  layer.blocks =
-      Divisor(std::min<int>(gpu.sms, std::max(top_k * up.tiles.value, down.tiles.value)));
+  layer.blocks = Divisor(
+      std::min<int>(gpu.sms / slots.tokens, std::max(top_k * up.tiles.value, down.tiles.value)));
   layer.down_span = ceil_div(down.tiles.value, layer.blocks.value);
   up.most_tiles = ceil_div(top_k * up.tiles.value, layer.blocks.value),
   down.most_tiles = top_k * layer.down_span;
-  if (kPieceRows * std::max(up.most_tiles, layer.down_span << layer.log_places) > kTokenThreads)
-    return false;
+  layer.down_outputs = round_up(kPieceRows * layer.down_span << layer.log_places, 32);
+  if (kPieceRows * up.most_tiles > kTokenThreads) return false;
 
-  int used = kAffine + 2 * 8 * kTokenThreads;
+  int used = kAffine + 8 * (kTokenThreads + std::max<int>(layer.down_outputs, kTokenThreads));
   const auto take = [&](int bytes) { return std::exchange(used, used + round_up(bytes, 128)); };
   const int up_pieces = up.most_tiles * up.pieces.value,
             down_pieces = down.most_tiles * down.pieces.value;

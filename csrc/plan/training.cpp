@@ -1,6 +1,8 @@
 #include "plan/training.h"
 
 #include "core/check.h"
+#include "core/quantize.h"
+#include "plan/few_tokens.h"
 #include "plan/group_gemm.h"
 #include "plan/many_tokens.h"
 
@@ -41,21 +43,24 @@ WeightGradient weight_gradient(const std::optional<Tensor>& gradient) {
 
 int64_t saving_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden, int64_t intermediate,
                                int experts) {
-  const int64_t slots = tokens * top_k, few = std::min<int64_t>(tokens, kFewTokensChunk);
-  Arena sort;
-  take_sorted_rows(sort, slots, experts);
-  const int64_t many_tokens =
-                    sort.used() + slots * (2 * hidden + 3 * intermediate + intermediate / 32 + 4),
-                few_tokens = few * top_k * (4 * hidden + 2 * intermediate + 40) + hidden / 8;
-  return std::max(many_tokens, few_tokens) + tokens * (2 * hidden + 4) + 2048;
+  // No layer takes more than one whose FP8 weights lack block scales, and which quantises.
+  LayerProblem p{};
+  p.quantizes = true, p.up.slots.rule.top_k = top_k;
+  Weights &first = p.up.weights, &second = p.down.weights;
+  first.format = second.format = WeightFormat::kFp8, first.experts = experts;
+  first.k = second.n = hidden, second.k = intermediate;
+  int64_t bytes = few_tokens_bytes(p, std::min<int64_t>(tokens, kFewTokensChunk));
+  for (const bool in_fp8 : {false, true})
+    p.in_fp8 = in_fp8, bytes = std::max(bytes, many_tokens_bytes(p, tokens));
+  return bytes;
 }
 
 LayerProblem validate_saving_layer(const ExpertsArguments& a, const Tensor& workspace,
                                    const Tensor& out, const Tensor& preactivation) {
   LayerProblem p = a.check(workspace, out);
   check_preactivation(preactivation, p);
-  require_bytes(workspace, saving_workspace_bytes(p.batch, p.up.slots.rule.top_k, p.up.weights.k,
-                                                  p.down.weights.k, p.up.weights.experts));
+  // The chain for many tokens takes the batch whole. That also covers the other's sorted copy.
+  require_bytes(workspace, many_tokens_bytes(p, p.batch));
   a.check_no_overlap(preactivation);
   require_no_overlap(preactivation, workspace, out);
   a.check_layout();
@@ -78,6 +83,8 @@ void run_saving_layer(const LayerProblem& p, const Stream& stream) {
   uint8_t* x = arena.take<uint8_t>(int64_t{slots} * w.k * 2);
   launch_sort(p.up.slots, rows, false, stream);
   launch_gather({p.up.x, x, rows.token, rows.ends + w.experts - 1, slots, w.k, w.k}, stream);
+  if (p.rounds(w))
+    round_through_fp8({x, x, p.up.dtype, slots, w.k, w.scale ? kFp8Block : w.k}, stream);
   ExpertGemm gemm{};
   gemm.weights = w, gemm.dtype = p.up.dtype, gemm.x = x;
   gemm.out = {p.preactivation, p.up.dtype}, gemm.out_stride = w.n;

@@ -6,14 +6,10 @@
 namespace gmg {
 namespace {
 
-bool contiguous_along(const Tensor& tensor, int axis) {
-  return tensor.size(axis) == 1 || tensor.stride(axis) == 1 || tensor.numel() == 0;
-}
-
 WeightFormat format_of(const WeightArguments& w) {
   if (w.data.dtype == DType::kE4M3) return WeightFormat::kFp8;
   if (size_of(w.data.dtype) == 2) {
-    return contiguous_along(w.data, 2) ? WeightFormat::kDense : WeightFormat::kTransposed;
+    return w.data.is_contiguous_along(2) ? WeightFormat::kDense : WeightFormat::kTransposed;
   }
   require_dtype(*w.scale, {DType::kE4M3, DType::kUInt8, DType::kE8M0});
   return w.scale->dtype == DType::kE4M3 ? WeightFormat::kNvfp4 : WeightFormat::kMxfp4;
@@ -77,8 +73,8 @@ Weights WeightArguments::check(DType x_dtype) const {
 
 void WeightArguments::check_layout() const {
   require_layout(
-      contiguous_along(data, 2) || (size_of(data.dtype) == 2 && contiguous_along(data, 1)), data,
-      "K must be contiguous, or for 16-bit weights N");
+      data.is_contiguous_along(2) || (size_of(data.dtype) == 2 && data.is_contiguous_along(1)),
+      data, "K must be contiguous, or for 16-bit weights N");
   require_contiguous(scale, 4);
   require_contiguous(row_scale, 4);
 }

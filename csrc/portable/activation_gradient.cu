@@ -4,7 +4,7 @@
 #include "device/array.cuh"
 #include "device/launch.cuh"
 #include "device/run.cuh"
-#include "portable/activation.cuh"
+#include "parts/activation.cuh"
 
 namespace gmg {
 namespace {

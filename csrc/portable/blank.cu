@@ -1,6 +1,6 @@
 // Makes memory blank where no router kernel comes first to do it.
 
-#include "core/token_layer.h"
+#include "core/routing.h"
 #include "device/blank.cuh"
 #include "device/launch.cuh"
 

@@ -2,7 +2,7 @@
 
 #include "core/layer.h"
 #include "device/launch.cuh"
-#include "portable/combine.cuh"
+#include "parts/combine.cuh"
 
 namespace gmg {
 namespace {

@@ -5,16 +5,16 @@
 // token costs an eighth of a tile and not a sixteenth. The eight warps split a stage by rows and by
 // K, and add their sums through shared memory at the end of each tile.
 //
-// Blocks are short-lived, and two share an SM. So the hardware balances the load, whatever
+// Blocks are short-lived, and two or three share an SM. So the hardware balances the load, whatever
 // the routing, and one block's start and end hide behind the others' loads.
 #pragma once
 
 #include "core/registry.h"
 #include "device/elements.cuh"
-#include "portable/combine.cuh"
-#include "portable/expert_epilogue.cuh"
+#include "parts/combine.cuh"
+#include "parts/expert_epilogue.cuh"
+#include "parts/expert_work.cuh"
 #include "portable/expert_loader.cuh"
-#include "portable/expert_work.cuh"
 
 namespace gmg {
 
@@ -31,9 +31,9 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
   if (p.source == RowSource::kTable && threadIdx.x < count) slot = __ldcg(p.table.sorted + slot);
 
   const uint32_t stage_bytes = bytes(Format::kFormat, tile.rows, tile.across, count);
-  int stages = kLeastStages;
+  int stages = 2;
 #pragma unroll
-  for (int more = kLeastStages + 1; more <= kMostStages; ++more) {
+  for (int more = 3; more <= kMostStages; ++more) {
     stages += more * stage_bytes + kSlackBytes <= schedule.shared_bytes;
   }
   const uint32_t ring = __cvta_generic_to_shared(memory), ring_end = ring + stages * stage_bytes;
@@ -72,7 +72,7 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
     int k_left = p.weights.k;
 #pragma unroll 1
     do {
-      wait_for_copies<kMostStages - 2>(stages - 2);
+      stages > 2 ? wait_for_copies<kMostStages - 2>(stages - 2) : wait_for_all_copies();
       __syncthreads();
       if (weights.first < end) {
         tokens.load(previous, weights.k, rows);
@@ -98,7 +98,8 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
 }
 
 template <class Format, class T, int TokenTiles>
-__global__ void __launch_bounds__(expert_stage::kThreads, 2)
+__global__ void __launch_bounds__(expert_stage::kThreads,
+                                  expert_stage::blocks_on_sm(Format::kFormat, 8 * TokenTiles))
     expert_gemm(const __grid_constant__ ExpertSchedule schedule,
                 const __grid_constant__ ExpertGemm p) {
   extern __shared__ __align__(128) uint8_t memory[];
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(expert_stage::kThreads, 2)
 
   const bool x_pending =
       p.start == ExpertGemm::Start::kEarlyKnowingRows && blockIdx.x < schedule.first_wave;
-  const WorkFinder work_finder(p, schedule, schedule.row_blocks, blockIdx.x);
+  const WorkFinder work_finder(p, schedule, blockIdx.x);
   if (!x_pending) wait_for_previous_kernel();
   const Work work = work_finder.find<TokenTiles == 1>(finder, memory);
   allow_next_kernel();
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(expert_stage::kThreads, 2)
     }
   }
   if (TokenTiles == 1 && p.source == RowSource::kSumToken)
-    sum_if_last<expert_stage::kThreads>(p, work.row_block, begin, end, threadIdx.x);
+    sum_if_last<expert_stage::kThreads>({p, 0}, work.row_block, begin, end, threadIdx.x);
 }
 
 // One compiled kernel serves every tile height; each is registered under a name of its own.
@@ -149,7 +150,7 @@ void register_expert_kernels(const char* format_name) {
     if (tokens <= (TokenTiles > 1 ? 8 : 0)) continue;
     Register<ExpertKernel>{
         {concat("experts_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),
-         Format::kFormat, kDTypeOf<T>, tokens, weight_rows, false, launcher}};
+         Format::kFormat, kDTypeOf<T>, tokens, weight_rows, launcher}};
   }
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/slice.cuh"
-#include "portable/expert_work.cuh"
+#include "parts/expert_work.cuh"
 
 namespace gmg {
 
@@ -14,8 +14,8 @@ class WeightLoader {
   static constexpr bool kTransposed = kFormat == WeightFormat::kTransposed;
   static constexpr int kBits = bits_of(kFormat), kPerScale = values_per_scale(kFormat);
   static constexpr int kSliceK = expert_stage::slice_k(kFormat);
-  static constexpr int kScaleWords =
-      kPerScale ? kSliceK / kPerScale / 4 : 0;  // a row's, in a slice
+  // A row's, in a slice.
+  static constexpr int kScaleWords = kPerScale ? kSliceK / kPerScale / 4 : 0;
 
  public:
   int first, k = 0;  // of the next stage

@@ -1,4 +1,4 @@
-// Kernels that copy or add up whole rows, at the speed of memory.
+// Kernels that copy, reorder or add up whole rows, at the speed of memory.
 
 #include "core/rows.h"
 #include "device/array.cuh"

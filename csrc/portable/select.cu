@@ -5,7 +5,7 @@
 #include "core/layer.h"
 #include "device/launch.cuh"
 #include "device/prefetch.cuh"
-#include "portable/select.cuh"
+#include "parts/select.cuh"
 
 namespace gmg {
 namespace {
@@ -44,11 +44,14 @@ __global__ void __launch_bounds__(kMostGroupThreads)
   uint32_t* counts = memory;
   for (int e = thread; e < experts; e += threads) counts[e] = 0;
   if (thread == 0) rows_so_far = groups_so_far = 0;
+  // The next kernel takes its first tickets before it waits.
+  if (thread < 2) table.counters[counter::kTickets + thread] = -1, __threadfence();
   __syncthreads();
   allow_next_kernel();
+#pragma unroll 1
+  for (int slot = thread; slot < slots; slot += threads)
+    table.counters[counter::kTiles + slot] = -1;
   wait_for_previous_kernel();
-
-  if (thread < 2) table.counters[thread] = 0;
 
   // A thread keeps its first slot's expert, and reads those of its later slots again.
   int first_slot = thread, first_expert = -1;

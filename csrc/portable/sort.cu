@@ -8,8 +8,9 @@
 #include <algorithm>
 
 #include "core/rows.h"
+#include "device/bits.cuh"
 #include "device/launch.cuh"
-#include "portable/select.cuh"
+#include "parts/select.cuh"
 
 namespace gmg {
 namespace {
@@ -53,15 +54,6 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   for (int e = threadIdx.x; e < experts; e += kThreads)
     section_counts[int64_t{blockIdx.x} * experts + e] = counts[e];
-}
-
-__device__ __forceinline__ int warp_scan(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int other = __shfl_up_sync(~0u, value, distance);
-    if (threadIdx.x % 32 >= distance) value += other;
-  }
-  return value;
 }
 
 // Turns the sections' counts into sums over the earlier sections, and leaves the totals in
@@ -151,7 +143,7 @@ __global__ void __launch_bounds__(kThreads)
     int* counts = counters + e;
     if (e < experts && sections == 1)
       total = counts[0] + counts[experts] + counts[2 * experts] + counts[3 * experts];
-    const int within_warp = warp_scan(total);
+    const int within_warp = scan_lanes(total, [](int a, int b) { return a + b; });
     if (lane == 31) of_warp[warp] = within_warp;
     __syncthreads();
     const int end = so_far + __reduce_add_sync(~0u, lane < warp ? of_warp[lane] : 0) + within_warp;
@@ -161,6 +153,7 @@ __global__ void __launch_bounds__(kThreads)
     counts[2 * experts] = start + counts[experts], counts[experts] = start;
     if (blockIdx.x + blockIdx.y > 0) continue;
     rows.ends[e] = end;
+    if (rows.zeros) rows.zeros[0] = rows.zeros[1 + e] = 0;
     if (sections <= kMostSummed) rows.counts[e] = total;
   }
   __syncthreads();

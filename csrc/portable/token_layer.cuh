@@ -1,8 +1,9 @@
-// A layer of one token in one kernel: selection, gate and up, down, and the weighted sum.
+// A layer of a few tokens in one kernel: selection, gate and up, down, and the weighted sum.
 //
-// There is a block for each SM. It takes a share of gate and up's tiles, and publishes their
-// activations. It then takes the tiles of down that give its own output columns, in every slot, and
-// sums the slots. The first of those weights are on their way while it waits for the activations.
+// There is a block for each SM, and each token has its own blocks. A block takes a share of gate
+// and up's tiles, and publishes their activations. It then takes the tiles of down that give its
+// own output columns, in every slot, and sums the slots. The first of those weights are on their
+// way while it waits for the activations.
 //
 // Shares go by ticket, and a block takes any that are left before it waits. So it only ever waits
 // for blocks that are running.
@@ -16,8 +17,8 @@
 #include "device/elements.cuh"
 #include "device/launch.cuh"
 #include "formats/piece.cuh"
-#include "portable/activation.cuh"
-#include "portable/select.cuh"
+#include "parts/activation.cuh"
+#include "parts/select.cuh"
 
 namespace gmg {
 
@@ -61,6 +62,7 @@ struct TokenBlock {
   Header& header = *reinterpret_cast<Header*>(memory);
   const uint32_t base = __cvta_generic_to_shared(memory);
   const int top_k = layer.top_k.value, shares = layer.blocks.value;
+  const uint32_t token = blockIdx.y, first_slot = token * top_k;
 
   __device__ __forceinline__ Tiles up_tiles(int share) const {
     const int all = top_k * layer.up_cut.tiles.value, begin = layer.blocks.divide(share * all);
@@ -176,35 +178,35 @@ struct TokenBlock {
   }
 
   // Each thread finishes one row of one tile. In the down projection a row's slots are adjacent
-  // lanes.
+  // lanes, and there may be several rounds.
   struct Output {
     int index, tile_row, slot, row;
     bool exists;
   };
 
-  __device__ __forceinline__ Output output(const Tiles& tiles) const {
+  __device__ __forceinline__ Output output(const Tiles& tiles, uint32_t thread) const {
     const TokenGemm& cut = tiles.cut;
     if (tiles.down) {
-      const int slot = threadIdx.x & ((1 << layer.log_places) - 1),
-                row = threadIdx.x >> layer.log_places;
+      const int slot = thread & ((1 << layer.log_places) - 1), row = thread >> layer.log_places;
       const int index = row / kPieceRows * top_k + slot;
       return {index, row % kPieceRows, slot, tiles.begin * kPieceRows + row,
               slot < top_k && index < tiles.count};
     }
-    const int index = threadIdx.x / kPieceRows, r = threadIdx.x % kPieceRows;
+    const int index = thread / kPieceRows, r = thread % kPieceRows;
     const Tile tile = tile_at(tiles, index);
     return {index, r, tile.slot, tile.first_row + r % 8 * cut.lane_step + r / 8 * cut.bottom,
             index < tiles.count};
   }
 
-  __device__ float2& affine(const Tiles& tiles) const {
+  __device__ float2& affine(const Tiles& tiles, uint32_t thread) const {
     return reinterpret_cast<float2*>(memory +
-                                     token_memory::kAffine)[tiles.down * kThreads + threadIdx.x];
+                                     token_memory::kAffine)[tiles.down * kThreads + thread];
   }
 
-  __device__ __forceinline__ float2 read_affine(const Tiles& tiles) const {
+  __device__ __forceinline__ float2 read_affine(const Tiles& tiles,
+                                                uint32_t thread = threadIdx.x) const {
     const Weights& w = tiles.p.weights;
-    const Output out = output(tiles);
+    const Output out = output(tiles, thread);
     if (!out.exists || header.expert[out.slot] < 0) return {};
     const int64_t expert = header.expert[out.slot];
     const int place = w.row_scales > 2 ? out.row : 2 * out.row < w.n ? 0 : w.row_scales - 1;
@@ -212,7 +214,7 @@ struct TokenBlock {
             read_float_or(tiles.p.bias, expert * w.n + out.row, 0.f)};
   }
 
-  __device__ __forceinline__ float result(const Tiles& tiles, const Output& out,
+  __device__ __forceinline__ float result(const Tiles& tiles, const Output& out, uint32_t thread,
                                           float factor) const {
     uint32_t at = base + layer.sums + out.index * kSumsPitch + 4 * out.tile_row;
     float sum = 0.f;
@@ -225,35 +227,36 @@ struct TokenBlock {
       sum +=
           ((part[0] + part[1]) + (part[2] + part[3])) + ((part[4] + part[5]) + (part[6] + part[7]));
     }
-    return fmaf(sum * affine(tiles).x, factor, affine(tiles).y);
+    return fmaf(sum * affine(tiles, thread).x, factor, affine(tiles, thread).y);
   }
 
   __device__ __forceinline__ void publish_activations(const Tiles& tiles) const {
     const ExpertGemm& p = layer.up;
     if (threadIdx.x / 32 * 2 >= tiles.count) return;
-    const Output out = output(tiles);
-    const float own =
-        out.exists ? result(tiles, out, p.weight_on_input ? header.weight[out.slot] : 1.f) : 0.f;
+    const Output out = output(tiles, threadIdx.x);
+    const float own = out.exists ? result(tiles, out, threadIdx.x,
+                                          p.weight_on_input ? header.weight[out.slot] : 1.f)
+                                 : 0.f;
     const T value = activate(p.activation, own, __shfl_down_sync(~0u, own, 8));
     if (out.exists && (out.tile_row < 8 || !p.activation.gated())) {
-      publish(static_cast<T*>(p.out.data) + out.slot * p.out_stride +
+      publish(static_cast<T*>(p.out.data) + (first_slot + out.slot) * p.out_stride +
                   (out.row >> p.activation.interleaved),
               value);
     }
   }
 
-  __device__ __forceinline__ void write_result(const Tiles& tiles) const {
-    if ((threadIdx.x / 32 * 32 >> layer.log_places) / kPieceRows * top_k >= tiles.count) return;
-    const Output out = output(tiles);
+  __device__ __forceinline__ void write_result(const Tiles& tiles, uint32_t thread) const {
+    const Output out = output(tiles, thread);
     float total = 0.f;
     if (out.exists && header.expert[out.slot] >= 0)
-      total =
-          result(tiles, out, 1.f) * (layer.down.weight_on_input ? 1.f : header.weight[out.slot]);
+      total = result(tiles, out, thread, 1.f) *
+              (layer.down.weight_on_input ? 1.f : header.weight[out.slot]);
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       if (distance < top_k) total += __shfl_xor_sync(~0u, total, distance);
     }
-    if (out.exists && out.slot == 0) static_cast<T*>(layer.down.layer_out.data)[out.row] = total;
+    if (out.exists && out.slot == 0)
+      static_cast<T*>(layer.down.layer_out.data)[token * layer.down.weights.n + out.row] = total;
   }
 
   // By the first warp. The weights can wait until the first pieces have been requested.
@@ -263,10 +266,10 @@ struct TokenBlock {
     int64_t id = -1;
     if (slots.logits) {
       id = header.id[lane] =
-          rank_experts(slots.rule, {const_cast<float*>(slots.logits), DType::kFloat32}, 0,
+          rank_experts(slots.rule, {const_cast<float*>(slots.logits), DType::kFloat32}, token,
                        memory + layer.selection);
     } else if (lane < top_k) {
-      id = read_integer(slots.ids, lane);
+      id = read_integer(slots.ids, first_slot + lane);
     }
     header.expert[lane] = local_expert(slots, id);
   }
@@ -276,11 +279,11 @@ struct TokenBlock {
     const int lane = threadIdx.x;
     header.weight[lane] = slots.logits
                               ? weight_of(slots.rule, header.id[lane], memory + layer.selection)
-                          : lane < top_k ? read_float(slots.weights, lane)
+                          : lane < top_k ? read_float(slots.weights, first_slot + lane)
                                          : 0.f;
   }
 
-  __device__ int take_ticket() const { return atomicAdd(layer.tickets, 1) + 1; }
+  __device__ int take_ticket() const { return atomicAdd(layer.tickets + token, 1) + 1; }
 
   __device__ __forceinline__ void run() const {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -298,8 +301,9 @@ struct TokenBlock {
       list_pieces(up_tiles(header.share), thread, 96);
     } else if (warp % 4 > 0) {  // the selecting warp has its scheduler to itself
       const int thread = threadIdx.x - 128 - warp / 4 * 32, threads = (kWarps / 4 - 1) * 96;
-      stage_x(up_tiles(0), 1, thread, threads,
-              [&](int, int k) { return load<uint4>(layer.up.x + 2 * k); });
+      stage_x(up_tiles(0), 1, thread, threads, [&](int, int k) {
+        return load<uint4>(layer.up.x + 2 * (token * layer.up.weights.k + k));
+      });
       list_pieces(down, threads - 1 - thread, threads);
     }
     __syncthreads();
@@ -311,10 +315,13 @@ struct TokenBlock {
       Held<kDepth> up_held;
       request(up, warp, up_held);
       int tickets = 0;
-      if (threadIdx.x == kThreads - 1) tickets = __ldcg(layer.tickets);
+      if (threadIdx.x == kThreads - 1) tickets = __ldcg(layer.tickets + token);
       if (warp == 0 && first) weigh_experts();
       const float2 up_affine = read_affine(up), down_affine = read_affine(down);
-      affine(up) = up_affine, affine(down) = down_affine;
+      affine(up, threadIdx.x) = up_affine, affine(down, threadIdx.x) = down_affine;
+#pragma unroll 1
+      for (uint32_t later = threadIdx.x + kThreads; later < layer.down_outputs; later += kThreads)
+        affine(down, later) = read_affine(down, later);
       if (threadIdx.x == kThreads - 1)
         header.next_share = tickets + 1 < shares ? take_ticket() : shares;
       multiply(up, warp, up_held);
@@ -332,12 +339,15 @@ struct TokenBlock {
     stage_x(down, top_k, threadIdx.x, kThreads, [&](int slot, int k) {
       return header.expert[slot] < 0
                  ? uint4{}
-                 : await_published(layer.down.x + 2 * (slot * layer.up.out_stride + k));
+                 : await_published(layer.down.x +
+                                   2 * ((first_slot + slot) * layer.up.out_stride + k));
     });
     __syncthreads();
     multiply(down, kWarps - 1 - warp, held);
     __syncthreads();
-    write_result(down);
+#pragma unroll 1
+    for (uint32_t thread = threadIdx.x; thread < layer.down_outputs; thread += kThreads)
+      write_result(down, thread);
   }
 };
 
@@ -351,7 +361,7 @@ __global__ void __launch_bounds__(kTokenThreads, 1)
 template <class Piece, class T>
 void launch_token_layer(const TokenLayer& layer, const Stream& stream) {
   launch<token_layer<Piece, T>>(stream,
-                                {.blocks = layer.blocks.value,
+                                {.blocks = dim3(layer.blocks.value, layer.up.slots.tokens),
                                  .threads = kTokenThreads,
                                  .shared_bytes = layer.shared_bytes,
                                  .early = true},

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace gmg {
 namespace {
 
-void lay_out_ring(ExpertSchedule& s, const ExpertGemm& gemm) {
+void lay_out_stage(ExpertSchedule& s, const ExpertGemm& gemm) {
   using namespace expert_stage;
   const Weights& w = gemm.weights;
   int scale_bytes = w.format == WeightFormat::kFp8 ? 128 : 0;
@@ -36,20 +37,31 @@ void lay_out_ring(ExpertSchedule& s, const ExpertGemm& gemm) {
   s.x_start = persistent::kWeightBytes + scale_bytes;
   s.stage_bytes = round_up(s.x_start + s.group_rows * s.stage_k * 2, 1024);
   s.sums_bytes = sums_bytes(s.tile.rows, s.tile.across, s.group_rows);
+}
 
-  // Past the ring lie two places for sums. Loads of x overrun into them, and selection borrows
-  // them.
-  const int selection =
-      gemm.source == RowSource::kRouteToken ? gemm.slots.rule.selection_bytes() : 0;
-  const int sums = round_up(std::max({2 * s.sums_bytes, kSlackBytes, selection}), 128);
-  const int rest = persistent::kHeaderBytes + sums + s.tile_scale_slots * s.tile_scale_bytes;
+// Past the ring lie two places for sums, and then each GEMM's ring of whole tiles' scales. Loads of
+// x overrun into the sums.
+void lay_out_ring(std::initializer_list<ExpertSchedule*> gemms) {
+  using namespace expert_stage;
+  int stage_bytes = 0, sums_bytes = 0, scale_bytes = 0;
+  for (const ExpertSchedule* s : gemms) {
+    stage_bytes = std::max(stage_bytes, s->stage_bytes);
+    sums_bytes = std::max(sums_bytes, s->sums_bytes);
+    scale_bytes += s->tile_scale_slots * s->tile_scale_bytes;
+  }
+  const int sums = round_up(std::max(2 * sums_bytes, kSlackBytes), 128);
+  const int rest = persistent::kHeaderBytes + sums + scale_bytes;
   // What a block leaves goes to L1, where every cp.async in flight holds a line.
-  const int spacious = ((131 << 10) - rest) / s.stage_bytes,
-            most = ((227 << 10) - rest) / s.stage_bytes;
-  s.stages = std::min({std::max(spacious, 4), most, persistent::kMostStages});
-  s.tile_scales = s.stages * s.stage_bytes + sums;
-  // Over half of an SM's memory, so that no SM gets two blocks while another has none.
-  s.shared_bytes = std::max(rest + s.stages * s.stage_bytes, 116 << 10);
+  const int spacious = ((131 << 10) - rest) / stage_bytes,
+            most = ((227 << 10) - rest) / stage_bytes;
+  const int stages = std::min({std::max(spacious, 4), most, persistent::kMostStages});
+  int used = stages * stage_bytes + sums;
+  for (ExpertSchedule* s : gemms) {
+    s->stages = stages, s->stage_bytes = stage_bytes, s->sums_bytes = sums_bytes;
+    s->tile_scales = std::exchange(used, used + s->tile_scale_slots * s->tile_scale_bytes);
+    // Over half of an SM's memory, so that no SM gets two blocks while another has none.
+    s->shared_bytes = std::max(rest + stages * stage_bytes, 116 << 10);
+  }
 }
 
 }  // namespace
@@ -95,11 +107,17 @@ ExpertSchedule tile_geometry(const ExpertGemm& gemm, const ExpertKernel& kernel,
     s.half_scale_offset = int64_t{tile.weight_row(0, tile_rows / 2)} * s.scales_of_row;
     s.scale_steps = steps(s.stage_k / values, s.scales_of_row);
   }
-  s.group_rows = group_rows, s.shared_bytes = gpu.hopper ? kHopperBudget : kBudget;
-  if (kernel.persistent) {
-    lay_out_ring(s, gemm);
-  }
+  s.group_rows = group_rows;
+  s.shared_bytes = blocks_on_sm(w.format, kernel.tokens) > 2 ? kSmallBudget
+                   : gpu.hopper                              ? kHopperBudget
+                                                             : kBudget;
+  if (kernel.persistent()) lay_out_stage(s, gemm), lay_out_ring({&s});
   return s;
+}
+
+bool ExpertPair::share_ring() {
+  lay_out_ring({&up_schedule, &down_schedule});
+  return up_schedule.stages >= expert_stage::kLeastStages;
 }
 
 }  // namespace gmg

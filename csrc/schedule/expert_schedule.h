@@ -30,16 +30,6 @@ struct Steps {
   int64_t stage, tile;
 };
 
-// What a block of the next GEMM will read first. The layer's first GEMM brings that into L2 as it
-// ends, so that memory does not idle between the two.
-struct NextWeights {
-  struct Buffer {
-    const uint8_t* data = nullptr;
-    int64_t expert_stride, expert_bytes, run_bytes, most_bytes;
-  } values, scales;
-  Divisor row_blocks;
-};
-
 // How the persistent kernel fetches scales. The first is the slowest: each copy in flight holds a
 // line of L1, and scales lie in as many lines as a tile has rows.
 enum class ScaleLoads : int {
@@ -52,7 +42,7 @@ struct ExpertSchedule {
   // Groups and row blocks multiply to the grid's size.
   int group_rows, groups, tiles_per_block;
   Divisor row_blocks;
-  int first_wave;  // blocks that can be running before the previous kernel ends
+  int first_wave;  // blocks that fill their rings before the previous kernel ends
   int shared_bytes;
   ExpertTile tile;
   int stage_k;
@@ -78,9 +68,17 @@ struct ExpertSchedule {
   // With kWholeTiles: a ring of its own, from `tile_scales` on, in which each part of a tile has a
   // place of `part_scale_bytes`.
   int tile_scales, tile_scale_slots, tile_scale_bytes, part_scale_bytes;
-  uint32_t scale_stage_mask,
-      scale_k_mask;  // the parts of a stage's address and k that move its scales
-  NextWeights next;
+  // The parts of a stage's address, and of k, that move its scales.
+  uint32_t scale_stage_mask, scale_k_mask;
+};
+
+// A layer's two GEMMs, for the persistent kernel.
+struct ExpertPair {
+  const ExpertGemm &up, &down;
+  ExpertSchedule up_schedule, down_schedule;
+
+  // Lays out one ring for both. Returns whether that has enough stages.
+  bool share_ring();
 };
 
 // Fills in what follows from the kernel's tile, for groups of up to `group_rows` rows.

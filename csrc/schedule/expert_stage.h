@@ -54,6 +54,13 @@ GMG_HOST_DEVICE constexpr int bytes(WeightFormat format, int tile_rows, int acro
 inline constexpr int kHopperBudget = (228 << 10) / 2 - kOverheadBytes,
                      kBudget = kPortableSharedBytes + 1024 - kOverheadBytes;
 
+// Decoding is bound by latency, so its kernels for the fewest rows are made small enough for three
+// blocks. Their fullest groups may then get only two stages.
+constexpr int blocks_on_sm(WeightFormat format, int tokens) {
+  return bits_of(format) < 16 && tokens <= 8 ? 3 : 2;
+}
+inline constexpr int kSmallBudget = (228 << 10) / 3 - kOverheadBytes;
+
 constexpr bool fits(WeightFormat format, int tile_rows, int tokens) {
   return kLeastStages * bytes(format, tile_rows, slices_across(tile_rows), tokens) + kSlackBytes <=
          kBudget;
@@ -65,6 +72,8 @@ namespace persistent {
 inline constexpr int kWeightBytes = kWarps * kSliceRows * kSliceBytes;
 inline constexpr int kHeaderBytes = 8192, kMostStages = 6;
 inline constexpr int kMostXBytes = 16 << 10;
+// What a block can route for itself.
+inline constexpr int kMostRoutedTokens = kWarps, kMostRoutedSlots = 64;
 
 constexpr int most_tokens(WeightFormat format, int tile_rows) {
   return std::min(32, kMostXBytes / (slices_across(tile_rows) * slice_k(format) * 2));

@@ -20,6 +20,14 @@ struct Ring {
   }
 };
 
+// threadIdx.x, afresh. What follows from it would otherwise be worked out once, and held in
+// registers that are needed.
+__device__ __forceinline__ uint32_t thread_number() {
+  uint32_t number;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  return number;
+}
+
 // One arrival for the whole warp, once all its lanes are done.
 __device__ __forceinline__ void warp_arrive(Barrier& barrier) {
   __syncwarp();

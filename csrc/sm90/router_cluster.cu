@@ -1,16 +1,15 @@
 // The router's GEMM for a few tokens.
 //
-// A cluster computes 16 tokens by 16 experts, and its blocks and their warps split K, 128 at
-// a time. So the activations are read once for many experts, and every SM has its whole share of
-// the weights in flight at once. The sums meet in a fixed order: within a block, then in the
-// cluster's first.
+// A cluster computes 16 tokens by 16 experts, and its blocks and their warps split K, 128 at a
+// time. So the activations are read once for many experts, and every SM has its whole share of the
+// weights in flight at once. The sums meet in a fixed order: in each block, then in the first.
 
 #include <algorithm>
 
 #include "core/registry.h"
 #include "core/routing.h"
-#include "core/token_layer.h"
 #include "device/array.cuh"
+#include "device/blank.cuh"
 #include "device/elements.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
@@ -45,8 +44,9 @@ struct Fragment {
   }
 };
 
-// Tokens are mma's A, and each tile of eight experts a B.
-template <class T>
+// Tokens are mma's A, and each tile of eight experts a B. Even the test for blanking would show in
+// the plain router's time.
+template <class T, bool Blanks>
 __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterProblem p) {
   __shared__ float4 of_warp[kMostWarps][32 * kTiles], of_block[kMostBlocks][32 * kTiles];
   __shared__ uint64_t barrier;
@@ -75,6 +75,9 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterPr
       __syncwarp();
       cute::cluster_arrive_relaxed();
       allow_next_kernel();
+      if (Blanks && blockIdx.y + blockIdx.z == 0)
+        make_blank(p.blank, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
+      if (Blanks) __syncwarp();
       cute::cluster_wait();
       announced = true;
     }
@@ -115,7 +118,6 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterPr
 }
 
 void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
-  if (p.blank.chunks > 0) launch_blanking(p.blank, stream);  // rare, and too dear within the kernel
   const int expert_tiles = ceil_div(p.experts, 8 * kTiles),
             token_tiles = ceil_div(p.tokens, kTokens);
   const int steps = ceil_div(p.k, kStepK);
@@ -126,7 +128,10 @@ void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
   const int warps = std::clamp(ceil_div(steps, blocks), kTiles, kMostWarps);
   const Grid grid{
       .blocks = dim3(expert_tiles, blocks, token_tiles), .threads = 32 * warps, .cluster = blocks};
-  with_16_bit_type(p.dtype, [&]<class T>() { launch<router_cluster<T>>(stream, grid, p); });
+  with_16_bit_type(p.dtype, [&]<class T>() {
+    (p.blank.chunks > 0 ? launch<router_cluster<T, true>, RouterProblem>
+                        : launch<router_cluster<T, false>, RouterProblem>)(stream, grid, p);
+  });
 }
 
 const Register<RouterKernel> registered{

@@ -10,7 +10,6 @@
 
 #include "core/registry.h"
 #include "core/routing.h"
-#include "core/token_layer.h"
 #include "device/array.cuh"
 #include "device/elements.cuh"
 #include "device/launch.cuh"
@@ -137,7 +136,7 @@ void launch_router_tiles(const RouterProblem& p, const Stream& stream) {
 
 const Register<RouterKernel> registered{
     {"router_tiles_64", 64, 64, INT32_MAX, 3., launch_router_tiles<64>},
-    {"router_tiles_128", 128, 128, INT32_MAX, 7., launch_router_tiles<128>}};
+    {"router_tiles_128", 128, 128, INT32_MAX, 10., launch_router_tiles<128>}};
 
 }  // namespace
 }  // namespace gmg::sm90

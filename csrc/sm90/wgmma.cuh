@@ -1,4 +1,5 @@
-// The warpgroup-wide tensor-core product with A in registers, on CuTe's atoms.
+// The warpgroup-wide tensor-core product with A in registers, on CuTe's atoms, and the fences
+// that every wgmma's registers need.
 //
 // Each of the four warps holds 16 rows of A and of the sum, laid out as in device/mma.cuh; the sum
 // has four registers for every eight columns.

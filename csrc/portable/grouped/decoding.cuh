@@ -93,7 +93,7 @@ struct DecodingLoop {
     using X = Lines<8 * sizeof(E), Width, kStageK, true, kFp8X ? 0 : 1>;
     static constexpr int kXAt = DecodingLoop::kXAt, kBytes = kXAt + X::kBytes;
 
-    Loader<W, true, kFp8X> w;
+    Loader<W, true, kFp8X, !kFp8X> w;
     Loader<X, false, kFp8X> x;
     ScaleLoader scales;
 
@@ -121,27 +121,55 @@ struct DecodingLoop {
              __byte_perm(p[0], p[1], 0x7632), __byte_perm(p[2], p[3], 0x7632)}};
   }
 
+  // Waits for a stage, and decodes the warp's weights, which it has copied itself. The two warps of
+  // a scheduler meet the block's barrier on different sides of that, so that one keeps the tensor
+  // cores busy while the other decodes. `finish` holds the values before the barrier. FP8 by FP8
+  // has no registers to spare for this.
+  template <class Ring, class Decode>
+  __device__ __forceinline__ static void start_stage(const Ring& ring, bool late, Decode decode) {
+    ring.wait_for_own();
+    if (late) {
+      __syncwarp();
+      decode([](e2m1::Pairs& values) {
+#pragma unroll
+        for (uint32_t& pair : values.pair) asm volatile("" : "+r"(pair));
+      });
+      __barrier_sync(0);
+    } else {
+      kFp8X ? __syncthreads() : __barrier_sync(0);
+      decode([](e2m1::Pairs&) {});
+    }
+  }
+
   // `scale_at` is where this lane's scale lies among those that were copied for its rows.
   template <int Width>
   __device__ __forceinline__ static void multiply_fp4(Ring<Stage<Width>>& ring, uint32_t scale_at,
-                                                      Sums& sum) {
+                                                      bool late, Sums& sum) {
     const uint32_t stage = ring.stage;
     const uint32_t g = lane_id() / 4, c = lane_id() % 4, row = first_row() + g;
     Words<2> codes[4];
-    T scales[4];
+    T scales[4] = {};
+    e2m1::Pairs a[4];
+    const auto decode = [&](int r, int half) {
+      a[r] = in_order(decode_fp4<Format>(codes[r][half], scales[r]));
+    };
+    start_stage(ring, late, [&](auto finish) {
 #pragma unroll
-    for (int r = 0; r < 4; ++r) {  // row g + 8r
-      codes[r] = load_shared<Words<2>>(stage + (row + 8 * r) * W::kPitch + 8 * c);
-      const uint32_t byte =
-          load_shared<uint8_t>(stage + kScalesAt + (row + 8 * r) * ScaleLoader::kPitch + scale_at);
-      if constexpr (Format == WeightFormat::kMxfp4) {
-        scales[r] = __ushort_as_bfloat16(byte << 7);
-      } else if constexpr (kIsHalf<T>) {
-        scales[r] = e2m1::scales_to_half(byte).x;
-      } else {
-        scales[r] = e2m1::spaced_scales_to_bfloat(byte).x;
+      for (int r = 0; r < 4; ++r) {  // row g + 8r
+        codes[r] = load_shared<Words<2>>(stage + (row + 8 * r) * W::kPitch + 8 * c);
+        const uint32_t byte = load_shared<uint8_t>(stage + kScalesAt +
+                                                   (row + 8 * r) * ScaleLoader::kPitch + scale_at);
+        if constexpr (Format == WeightFormat::kMxfp4) {
+          scales[r] = __ushort_as_bfloat16(byte << 7);
+        } else if constexpr (kIsHalf<T>) {
+          scales[r] = e2m1::scales_to_half(byte).x;
+        } else {
+          scales[r] = e2m1::spaced_scales_to_bfloat(byte).x;
+        }
       }
-    }
+#pragma unroll
+      for (int r = 0; r < 4; ++r) decode(r, 0), finish(a[r]);
+    });
     // x is read two steps ahead, since a load cannot pass a copy.
     constexpr int kTiles = Width / 8;
     const auto read_x = [&](int step) {
@@ -149,12 +177,10 @@ struct DecodingLoop {
                                 step % kTiles * 8 * 128);
     };
     uint4 ahead[] = {read_x(0), read_x(1)};
-    e2m1::Pairs a[4];
 #pragma unroll
     for (int step = 0; step < 2 * kTiles; ++step) {
 #pragma unroll
-      for (int r = 0; r < 4 && step % kTiles == 0; ++r)
-        a[r] = in_order(decode_fp4<Format>(codes[r][step / kTiles], scales[r]));
+      for (int r = 0; r < 4 && step == kTiles; ++r) decode(r, 1);
       const e2m1::Pairs x = bit_cast<e2m1::Pairs>(ahead[step % 2]);
       if (step + 2 < 2 * kTiles) ahead[step % 2] = read_x(step + 2);
       ring.refill(step, 2 * kTiles * 3 / 4);
@@ -166,16 +192,20 @@ struct DecodingLoop {
   // Block scales apply to each stage's FP32 sums.
   template <int Width>
   __device__ __forceinline__ static void multiply_fp8(Ring<Stage<Width>>& ring, bool scaled,
-                                                      Sums& sum) {
+                                                      bool late, Sums& sum) {
     const uint32_t stage = ring.stage;
     using X = typename Stage<Width>::X;
     const uint32_t g = lane_id() / 4, c = lane_id() % 4;
     e2m1::Pairs a[4][2];
+    start_stage(ring, late, [&](auto finish) {
 #pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      const auto w = load_shared<Words<4>>(stage + (first_row() + g + 8 * r) * W::kPitch + 16 * c);
-      a[r][0] = widen(w[0], w[1]), a[r][1] = widen(w[2], w[3]);
-    }
+      for (int r = 0; r < 4; ++r) {
+        const auto w =
+            load_shared<Words<4>>(stage + (first_row() + g + 8 * r) * W::kPitch + 16 * c);
+        a[r][0] = widen(w[0], w[1]), a[r][1] = widen(w[2], w[3]);
+        finish(a[r][0]), finish(a[r][1]);
+      }
+    });
     const float4 of_w =
         scaled ? load_shared<float4>(stage + kScalesAt + first_row() / 2) : float4{1, 1, 1, 1};
     const float scales[] = {of_w.x, of_w.y, of_w.z, of_w.w};
@@ -225,14 +255,15 @@ struct DecodingLoop {
     if constexpr (kFp4)
       first_scale =
           (uint32_t(block.tile.group) * block.p.n + lane_id() / 4) * ScaleLoader::row_bytes(block);
+    const bool late = !kFp8X && __shfl_sync(~0u, Block::warp(), 0) >= 4;
 #pragma unroll 1
     do {
-      ring.wait();
       if constexpr (kFp4) {
-        multiply_fp4<Width>(ring, first_scale % 4 + lane_id() % 4 * ScaleLoader::kEach / 4, sum);
+        multiply_fp4<Width>(ring, first_scale % 4 + lane_id() % 4 * ScaleLoader::kEach / 4, late,
+                            sum);
         first_scale += ScaleLoader::kEach;
       } else {
-        multiply_fp8<Width>(ring, block.p.packed.scale || block.p.w_blocks.data, sum);
+        multiply_fp8<Width>(ring, block.p.packed.scale || block.p.w_blocks.data, late, sum);
       }
       ring.finish_refill();
     } while (ring.advance());

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/elements.cuh"
-#include "portable/activation.cuh"
+#include "parts/activation.cuh"
 #include "portable/grouped/block.cuh"
 
 namespace gmg::portable {

@@ -30,13 +30,15 @@ __device__ __forceinline__ void copy16_of_line(bool wanted, uint32_t to, const v
       "l"(from), "r"(uint32_t{real}), "r"(uint32_t{wanted}));
 }
 
-// Unless `AnyLayout`, the planner has made sure that every chunk is aligned and whole.
-template <class L, bool IsW, bool AnyLayout>
+// Unless `AnyLayout`, the planner has made sure that every chunk is aligned and whole. With
+// `OwnLines`, each warp copies a run of 32 lines.
+template <class L, bool IsW, bool AnyLayout, bool OwnLines = false>
 class Loader {
-  static constexpr int kLineStep = kThreads / L::kChunks;
+  static constexpr int kLineStep = (OwnLines ? 32 : kThreads) / L::kChunks;
+  static_assert(!OwnLines || L::kLines == kThreads);
 
  public:
-  static constexpr int kCopies = ceil_div(L::kLines, kLineStep);
+  static constexpr int kCopies = ceil_div(L::kLines * L::kChunks, kThreads);
 
   __device__ __forceinline__ explicit Loader(const Block& block) : block(block) {
     const GemmTile& tile = block.tile;
@@ -80,7 +82,9 @@ class Loader {
   }
 
  private:
-  __device__ static int line() { return threadIdx.x / L::kChunks; }
+  __device__ static int line() {
+    return OwnLines ? Block::warp() * 32 + lane_id() / L::kChunks : threadIdx.x / L::kChunks;
+  }
   __device__ static int chunk() { return threadIdx.x % L::kChunks; }
   __device__ const Operand& operand() const { return IsW ? block.p.w : block.p.x; }
   __device__ const uint8_t* start() const {
@@ -95,7 +99,7 @@ class Loader {
     using Value = std::conditional_t<L::kBits == 16, uint16_t, uint8_t>;
     const Operand& of = operand();
 #pragma unroll 1
-    for (int i = 0, at = line(); at < L::kLines; ++i, at += kLineStep) {
+    for (int i = 0, at = line(); i < kCopies && at < L::kLines; ++i, at += kLineStep) {
       const int row = L::kKMajor ? at : chunk() * L::kValues, first = source(row),
                 k = past_begin + (L::kKMajor ? 0 : i * kLineStep);
       const int begin = L::kKMajor ? -k : 0, end = L::kKMajor ? length - k
@@ -143,11 +147,13 @@ class Ring {
       refill(0, 1), finish_refill();
   }
 
-  // Until the oldest stage that is on its way has landed, and all have read the stage before that.
-  __device__ __forceinline__ static void wait() {
+  // Until this thread's share of the oldest stage that is on its way has landed.
+  __device__ __forceinline__ static void wait_for_own() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-    __syncthreads();
   }
+
+  // Until all of that stage has landed, and all have read the stage before it.
+  __device__ __forceinline__ static void wait() { wait_for_own(), __syncthreads(); }
 
   // One part of the copies into the free stage. Copies are slow to issue, and hold up the loads
   // from shared memory behind them, so a main loop spreads them among its products.

@@ -21,14 +21,6 @@ __device__ __forceinline__ const Fusion& fusion_of(const Block<S>& block) {
 
 inline constexpr int kGatherers = 64;  // threads
 
-// threadIdx.x, afresh. What follows from it would otherwise be worked out once, and held in
-// registers that the sums need.
-__device__ __forceinline__ uint32_t thread_number() {
-  uint32_t number;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
-  return number;
-}
-
 // base + index * stride, in one instruction. The compiler would hold each product in two registers.
 __device__ __forceinline__ const uint8_t* indexed(const void* base, uint32_t index,
                                                   uint32_t stride) {

@@ -6,7 +6,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "portable/activation.cuh"
+#include "parts/activation.cuh"
 #include "sm90/fused/block.cuh"
 
 namespace gmg::sm90::fused {

@@ -7,7 +7,7 @@
 #include <cfloat>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "portable/activation.cuh"
+#include "parts/activation.cuh"
 #include "sm90/fused/block.cuh"
 
 namespace gmg::sm90::fused {
@@ -33,10 +33,12 @@ struct Fp8Multiplier : Block<S> {
     const uint32_t own = kept(S::kScalesAt + 4 * (threadIdx.x / 32 * 16 + lane_id() / 4));
     // Where ptxas can see that a product overwrites its registers, it moves them about and spills.
     const bool never = s.stages == 0, scaled = fusion_of(*this).weights.scale;
+    bool ready = false;
 #pragma unroll 1
     do {
-      const uint32_t stage = this->address(at), w = this->operand_address(at);
-      this->wait_for(at);
+      const uint32_t used = at.stage, stage = this->address(at), w = this->operand_address(at);
+      if (!ready) memory.full[used].wait(at.phase);
+      asm volatile("" ::: "memory");
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         grouped::start_product<typename S::Element, kFp8Block, true, true>(
@@ -47,8 +49,12 @@ struct Fp8Multiplier : Block<S> {
         float scales[] = {load_shared<float>(stage + own) * of_w,
                           load_shared<float>(stage + own + 32) * of_w};
         pin(scales);
+        if (half == 1) {  // the tensor cores would wait for this between two products
+          this->advance(at);
+          ready = __all_sync(~0u, memory.full[at.stage].test_wait(at.phase));
+        }
         cute::warpgroup_wait<0>();
-        if (half == 1) this->release(at.stage);
+        if (half == 1) this->release(used);
 #pragma unroll
         for (int i = 0; i < kFp8Block / 2; ++i) {
           cute::warpgroup_fence_operand(product[0][i]);
@@ -56,7 +62,6 @@ struct Fp8Multiplier : Block<S> {
           cute::warpgroup_fence_operand(sum[half][i]);
         }
       }
-      this->advance(at);
     } while (--stages > 0);
   }
 

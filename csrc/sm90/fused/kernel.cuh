@@ -12,6 +12,7 @@
 #include "sm90/fused/decoder.cuh"
 #include "sm90/fused/fp8_multiplier.cuh"
 #include "sm90/fused/gradient_loader.cuh"
+#include "sm90/fused/relay.cuh"
 #include "sm90/fused/row_loader.cuh"
 #include "sm90/grouped/kernel.cuh"
 
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     if (warp == 8) {
       Loader{block}.load_stages();
     } else if (warp == 9) {
-      grouped::Scheduler<S>{block}.run();
+      const bool relays = !S::kSplitsK && !S::kFp8 && params.fusion.relay.counters;
+      relays ? RelayScheduler<S>{{block}}.run() : grouped::Scheduler<S>{block}.run();
     } else {
       Loader{block}.gather_stages();
     }

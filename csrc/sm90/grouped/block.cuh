@@ -53,7 +53,8 @@ struct Shape {
   static constexpr bool kFills = Source != GemmSource::kTma, kFp8 = sizeof(E) == 1;
   static constexpr bool kScaled = kFp8 || Source == GemmSource::kDecoded,
                         kHasBlockScales = kFp8 && Promotes;
-  static constexpr int kThreads = kFills ? 512 : 384,
+  static constexpr int kMultipliers = kRowsFirst && RowTiles == 1 ? 12 : 8;  // warps
+  static constexpr int kThreads = 32 * kMultipliers + (kFills ? 256 : 128),
                        kStep = Source == GemmSource::kElements || kRowsFirst ? 64
                                : kFills                                      ? 32
                                                                              : 16;
@@ -62,8 +63,8 @@ struct Shape {
   static constexpr bool kGathers = false;
   // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
   static constexpr int kKAlignment = 16 / sizeof(E);
-  static constexpr int kStageK = kGemmStageK / sizeof(E),
-                       kPieces = Tokens == 256 && !kRowsFirst ? 4 : 2;
+  static constexpr int kStageK = kGemmStageK / sizeof(E);
+  static constexpr int kPieces = kMultipliers == 12 ? 6 : Tokens == 256 ? 4 : 2;
 };
 
 template <class S>
@@ -194,7 +195,7 @@ struct Block {
     const int own = reinterpret_cast<const int*>(memory.tiles + slot)[lane_id() % 8];
     const auto field = [&](int index) { return __shfl_sync(~0u, own, index); };
     const Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
-    if (tile.rows != 0) warp_arrive(memory.tile_empty[slot]);
+    warp_arrive(memory.tile_empty[slot]);
     return tile;
   }
 

@@ -64,11 +64,7 @@ class Epilogue : Block<S> {
  private:
   static constexpr int kValues = kPieceTokens / 2;
 
-  // What follows from the thread's number would otherwise be worked out once, and held in registers
-  // that the sums need.
-  __device__ __forceinline__ void renumber() {
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
-  }
+  __device__ __forceinline__ void renumber() { number = thread_number(); }
   __device__ int thread() const { return number % 128; }
   __device__ uint32_t lane_id() const { return number % 32; }
   __device__ void sync() const { sync_threads<128>(1 + team); }
@@ -83,9 +79,8 @@ class Epilogue : Block<S> {
   __device__ __forceinline__ void for_each_piece(const Tile& tile,
                                                  const float (&sum)[S::kRowTiles][S::kTokens / 2],
                                                  Write write_piece) const {
-    constexpr float kGain = S::kFormat != WeightFormat::kNvfp4 ? 1.f
-                            : kIsHalf<typename S::Element>     ? e2m1::kHalfGain
-                                                               : e2m1::kBfloatGain;
+    constexpr float kGain =
+        S::kFormat == WeightFormat::kNvfp4 ? e2m1::kGain<typename S::Element> : 1.f;
 #pragma unroll
     for (int t = 0; t < S::kRowTiles; ++t) {
       const int n = first_n(tile) + 64 * t, own = thread() / 32 * 16 + lane_id() / 4;

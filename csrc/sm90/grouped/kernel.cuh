@@ -4,7 +4,7 @@
 // is as wide as its group needs, and ragged groups waste next to nothing. Blocks are persistent,
 // and two on adjacent weights share each load of x. Their warps are, in order:
 //
-//   8 multipliers   in two warpgroups, which also run the epilogue
+//   8 multipliers   in two warpgroups, which also run the epilogue; row_multiplier.cuh has three
 //   1 loader        fills a ring of stages by TMA
 //   1 scheduler     reads the groups' sizes and lists the block's tiles
 //   2 helpers       trim stages where groups split k, or fetch block scales
@@ -41,23 +41,24 @@ template <class S>
 __device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arrivals,
                                        int producers) {
   auto& memory = block.memory;
-  if (warp == 8 && cute::elect_one_sync()) {
+  if (warp == S::kMultipliers && cute::elect_one_sync()) {
     if (!S::kFills) cute::prefetch_tma_descriptor(&block.params.w);
 #pragma unroll
     for (int i = 0; i < kGemmMostStages; ++i) {
       memory.full[i].init(arrivals);
-      memory.empty[i].init((S::kAlternates ? 4 : 8) * block.s.cluster);
+      memory.empty[i].init((S::kAlternates ? 4 : S::kMultipliers) * block.s.cluster);
     }
     cutlass::arch::fence_barrier_init();
   }
-  if (warp == 10 && cute::elect_one_sync()) {
+  if (warp == S::kMultipliers + 2 && cute::elect_one_sync()) {
 #pragma unroll
     for (int i = 0; i < kGemmMostStages; ++i) {
       memory.landed[i].init(1);
       if (i < Block<S>::kTileSlots)
-        memory.tile_full[i].init(1), memory.tile_empty[i].init(8 + producers);
+        memory.tile_full[i].init(1), memory.tile_empty[i].init(S::kMultipliers + producers);
       if (i < 2)
-        memory.turn[i].init(4), memory.scales_full[i].init(2), memory.scales_empty[i].init(8);
+        memory.turn[i].init(4), memory.scales_full[i].init(2),
+            memory.scales_empty[i].init(S::kMultipliers);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -79,16 +80,16 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   set_up(block, warp, kFillers, kFillers + 2 * (block.trims() || block.has_block_scales()));
 
-  if (warp < 8) {
-    cutlass::arch::warpgroup_reg_alloc<S::kFills ? 176 : S::kRowsFirst ? 216 : 232>();
+  if (const int role = warp - S::kMultipliers; role < 0) {
+    cutlass::arch::warpgroup_reg_alloc<S::kFills ? 176 : S::kMultipliers == 12 ? 152 : 232>();
     std::conditional_t<S::kRowsFirst, RowMultiplier<S>, Multiplier<S, WMajorK, XMajorK>>{block,
                                                                                          warp / 4}
         .run();
-  } else if (warp < 12) {
-    cutlass::arch::warpgroup_reg_dealloc<S::kRowsFirst ? 72 : 40>();
-    if (warp == 8) {
+  } else if (role < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<S::kMultipliers == 12 ? 56 : 40>();
+    if (role == 0) {
       if constexpr (S::kSource != GemmSource::kElements) Loader<S>{block}.load_stages();
-    } else if (warp == 9) {
+    } else if (role == 1) {
       Scheduler<S>{block}.run();
     } else if (block.trims()) {
       Loader<S>{block}.trim_stages();
@@ -160,7 +161,10 @@ template <class S>
 GemmKernel kernel_of() {
   const DType dtype = S::kFp8 ? DType::kE4M3 : kDTypeOf<typename S::Element>;
   return {concat("gemm_", source_name(S::kSource, S::kFormat), "_", dtype, "_", S::kTokens, "x",
-                 S::kWeightRows, S::kPromotes ? "_promoting" : ""),
+                 S::kWeightRows,
+                 S::kRowsFirst  ? "_rows_first"
+                 : S::kPromotes ? "_promoting"
+                                : ""),
           dtype,
           S::kSource,
           S::kFormat,
@@ -169,7 +173,6 @@ GemmKernel kernel_of() {
           S::kWeightRows,
           S::kTokens,
           S::kStep,
-
           sizeof(typename Block<S>::Memory),
           launch_grouped_gemm<S>};
 }
@@ -183,7 +186,7 @@ using Sharing = Shape<Element, 1, 256, GemmTeams::kSharing, false>;
 template <class Element>
 using Promoting = Shape<Element, 1, 192, GemmTeams::kSharing, true>;
 template <class Element>
-using RowsFirst = Shape<Element, 1, 256, GemmTeams::kRowsFirst, true>;
+using RowsFirst = Shape<Element, 1, 192, GemmTeams::kRowsFirst, true>;
 template <class Element, bool Promotes = false>
 using Gathering = Shape<Element, 1, 128, GemmTeams::kSharing, Promotes, GemmSource::kElements>;
 template <class Element, WeightFormat Format, bool Promotes = false>

@@ -3,21 +3,34 @@
 
 #include <cuda.h>
 
+#include "device/sync.cuh"
 #include "formats/slice.cuh"
-#include "portable/expert_epilogue.cuh"
+#include "parts/expert_epilogue.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace gmg::sm90::layer {
 
-struct Params {
+// One GEMM.
+struct Phase {
   ExpertSchedule schedule;
   ExpertGemm gemm;
   CUtensorMap weights, scales;
 };
 
+struct Params {
+  Phase phases[2];  // a launch for one token's gate and up also has down, to prefetch for it
+};
+
 // One role's position in the ring.
 struct Position {
   uint32_t stage = 0, phase = 0;
+};
+
+// What a role keeps from one GEMM to the next.
+struct Progress {
+  Position at;
+  // `items` includes each GEMM's end, and `dealt` does not.
+  uint32_t items = 0, tiles = 0, dealt = 0;
 };
 
 template <class Format>
@@ -27,12 +40,13 @@ struct Block {
                        kPerScale = values_per_scale(kFormat);
   static constexpr int kWeightBytes = expert_stage::persistent::kWeightBytes;
   static constexpr int kMostStages = expert_stage::persistent::kMostStages;
+  static constexpr int kRoutedSlots = expert_stage::persistent::kMostRoutedSlots;
   static constexpr int kTeam = 128, kTokenTiles = 4;
   static constexpr bool kHasScales = kFormat != WeightFormat::kDense;
 
   // The rings keep the roles within this many items of each other, so a slot needs no release.
   static constexpr int kItemSlots = 16;
-  static_assert(kItemSlots >= kMostStages + 8);
+  static_assert(kItemSlots >= kMostStages + 9);
 
   struct Rows {
     GroupRows group;
@@ -44,32 +58,49 @@ struct Block {
     Barrier full[kMostStages + 1], empty[kMostStages + 1], sums_full[3], sums_empty[3];
     Barrier item_ready[kItemSlots], rows_ready[kItemSlots], item_started;
     Work items[kItemSlots];
-    Choice choices[kMostTopK];
     Rows rows[kItemSlots];
-    Work next;  // this block's first item in the next GEMM
+    // Of a block that routes: by slot, by row and by group.
+    Choice choices[kRoutedSlots];
+    uint8_t first_row[kRoutedSlots], group_rows[kRoutedSlots], sorted[kRoutedSlots],
+        leader[kRoutedSlots];
+    int groups, first_ticket;
   };
   static_assert(sizeof(Header) <= expert_stage::persistent::kHeaderBytes);
 
-  const Params& params;
+  const Params& all;
   uint8_t* memory;
-  const ExpertSchedule& s = params.schedule;
+  const bool pair;   // whether the launch runs both GEMMs
+  const int number;  // of the GEMM
+  const Phase& params = all.phases[number];
+  // The ring is the same in both GEMMs, and constants at a fixed place are the quickest to read.
+  const ExpertSchedule &s = params.schedule, &common = all.phases[0].schedule;
   const ExpertTile& tile = s.tile;
   const ExpertGemm& p = params.gemm;
   const Weights& w = p.weights;
   Header& header = *reinterpret_cast<Header*>(memory);
   uint8_t* const ring = memory + expert_stage::persistent::kHeaderBytes;
 
-  __device__ void advance(Position& at) const {
-    if (++at.stage == s.stages) at.stage = 0, at.phase ^= 1;
-  }
-  __device__ uint32_t address(const Position& at) const {
-    return cute::cast_smem_ptr_to_uint(ring) + at.stage * s.stage_bytes;
-  }
-  __device__ float* sums(int team) const {
-    return reinterpret_cast<float*>(ring + s.stages * s.stage_bytes + team * s.sums_bytes);
+  // Then each slot is a group, and each block has one item.
+  __device__ bool one_token() const { return !pair && p.source != RowSource::kTable; }
+
+  // Whether gate and up's tiles are counted, for the down projection in the same kernel.
+  __device__ bool feeds_next() const { return pair && number == 0; }
+  __device__ int* stored_tiles(const Work& work) const {
+    return all.phases[0].gemm.table.counters + counter::kTiles + work.first;
   }
 
-  // Item i, and its rows of the weights. Past the last item `begin` is negative.
+  __device__ void advance(Position& at) const {
+    if (++at.stage == common.stages) at.stage = 0, at.phase ^= 1;
+  }
+  __device__ uint32_t address(const Position& at) const {
+    return cute::cast_smem_ptr_to_uint(ring) + at.stage * common.stage_bytes;
+  }
+  __device__ float* sums(int team) const {
+    return reinterpret_cast<float*>(ring + common.stages * common.stage_bytes +
+                                    team * common.sums_bytes);
+  }
+
+  // Item i, and its rows of the weights. Past a GEMM's last item `begin` is negative.
   __device__ __forceinline__ const Work& await_item(uint32_t i, int& begin, int& end) const {
     header.item_ready[i % kItemSlots].wait(i / kItemSlots % 2);
     asm volatile("" ::: "memory");
@@ -85,11 +116,12 @@ struct Block {
     return header.rows[i % kItemSlots];
   }
 
-  // Calls visit(work, begin, end, i) with each item, empty ones included.
+  // Calls visit(work, begin, end, i) with each of this GEMM's items, empty ones included.
   template <class Visit>
-  __device__ __forceinline__ void for_each_item(Visit visit) const {
+  __device__ __forceinline__ void for_each_item(Progress& progress, Visit visit) const {
 #pragma unroll 1
-    for (uint32_t i = 0;; ++i) {
+    while (true) {
+      const uint32_t i = progress.items++;
       int begin, end;
       const Work& work = await_item(i, begin, end);
       if (begin < 0) return;

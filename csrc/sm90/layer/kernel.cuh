@@ -1,4 +1,4 @@
-// The expert GEMM of a layer on Hopper; core/expert_gemm.h says what it computes.
+// The expert GEMMs of a layer on Hopper; core/expert_gemm.h says what they compute.
 //
 // It has the portable kernel's tiles, formats and sums, but spends far fewer instructions on
 // anything other than multiplying, which decoding FP4 at the speed of memory demands. Blocks are
@@ -13,8 +13,10 @@
 // A lone warp issues an instruction every six clocks or so, and a stage lasts about 1,250. That is
 // why the helpers are so many.
 //
-// In the down projection only gatherers and finishers wait for the previous kernel, so the ring
-// fills with weights meanwhile.
+// With `Pair`, one launch runs both GEMMs and the ring does not drain between them: only the
+// gatherers wait, and only for their own group's activations. One token takes two launches of the
+// kernel for one GEMM, which starts sooner. With up to eight tokens each block also routes them;
+// see router.cuh.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -31,98 +33,139 @@ namespace gmg::sm90::layer {
 
 inline constexpr int kLayerThreads = 768;
 
+// Scales that are read past a row's end multiply zeros, and must be finite.
+template <class Format>
+__device__ __forceinline__ void clear_tile_scales(const Block<Format>& block, int thread,
+                                                  int threads) {
+  const ExpertSchedule& last = block.all.phases[block.pair].schedule;
+  const int end = last.tile_scales + last.tile_scale_slots * last.tile_scale_bytes;
+#pragma unroll 1
+  for (int at = block.s.tile_scales + 16 * thread; at < end; at += 16 * threads)
+    store(block.ring + at, uint4{});
+  cutlass::arch::fence_view_async_shared();
+}
+
 template <class Format>
 __device__ __forceinline__ void set_up(const Block<Format>& block, int warp) {
   using B = Block<Format>;
   auto& header = block.header;
-  const ExpertSchedule& s = block.s;
-  const ExpertGemm& p = block.p;
   if (warp == 23 && cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(&block.params.weights);
-    if (s.scale_loads == ScaleLoads::kBoxes) cute::prefetch_tma_descriptor(&block.params.scales);
 #pragma unroll
     for (int i = 0; i <= B::kMostStages; ++i) {
-      header.full[i].init(1 + (s.scale_loads == ScaleLoads::kCopies ? 32 * B::kHasScales : 1) +
-                          B::kTeam),
-          header.empty[i].init(expert_stage::kWarps);
+      header.full[i].init(1 + 32 * B::kHasScales + B::kTeam);
+      header.empty[i].init(expert_stage::kWarps);
       if (i < 3)
         header.sums_full[i].init(expert_stage::kWarps), header.sums_empty[i].init(B::kTeam / 32);
     }
     cutlass::arch::fence_barrier_init();
   }
-  if (warp == 22 && cute::elect_one_sync()) {
+  if (warp == 21 && cute::elect_one_sync()) {
 #pragma unroll
     for (int i = 0; i < B::kItemSlots; ++i)
       header.item_ready[i].init(1), header.rows_ready[i].init(1);
     header.item_started.init(1);
   }
-  if (B::kPerScale > 0 && s.scale_loads == ScaleLoads::kWholeTiles) {
-    // Scales that are read past a row's end multiply zeros, and must be finite.
-#pragma unroll 1
-    for (int at = 16 * threadIdx.x; at < s.tile_scale_slots * s.tile_scale_bytes;
-         at += 16 * kLayerThreads) {
-      store(block.ring + s.tile_scales + at, uint4{});
+  const bool routes = block.p.source == RowSource::kRouteToken;
+  if (warp < 8) {
+    if (routes) Router<Format>{block}.route();
+  } else if (warp < 20) {
+    if constexpr (B::kPerScale > 0) clear_tile_scales(block, threadIdx.x - 8 * 32, 12 * 32);
+  } else if (warp == 20 && cute::elect_one_sync()) {
+#pragma unroll
+    for (int number = 0; number < 2 && (number == 0 || block.pair); ++number) {
+      const Phase& phase = block.all.phases[number];
+      cute::prefetch_tma_descriptor(&phase.weights);
+      if (phase.schedule.scale_loads == ScaleLoads::kBoxes)
+        cute::prefetch_tma_descriptor(&phase.scales);
     }
-    cutlass::arch::fence_view_async_shared();
-  }
-  if (p.source == RowSource::kRouteToken) {
-    wait_for_previous_kernel();
-    route_one_token(p, header.choices, block.sums(0));
+  } else if (warp == 22 && !block.one_token()) {
+    if (routes) wait_for_previous_kernel();  // which sets the counters
+    if (lane_id() == 0) header.first_ticket = Clerks<Format>{block}.take_ticket();
   }
   __syncthreads();
 }
 
-template <class Format, class T>
+template <class Format, class T, bool Pair>
 __global__ void __launch_bounds__(kLayerThreads, 1)
     layer_gemm(const __grid_constant__ Params params) {
+  using B = Block<Format>;
   extern __shared__ __align__(1024) uint8_t memory[];
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const Block<Format> block{params, memory};
-  set_up(block, warp);
+  const B first{params, memory, Pair, 0};
+  set_up(first, warp);
+  const auto in_each_gemm = [&](auto run) __attribute__((always_inline)) {
+    Progress progress;
+#pragma unroll 1
+    for (int number = 0; number <= Pair; ++number)
+      run(B{params, memory, Pair, Pair ? number : 0}, progress);
+  };
 
   // Six warpgroups start with 80 registers a thread, too few for a multiplier.
   if (warp < 8) {
-    cutlass::arch::warpgroup_reg_alloc<112>();
-    return Multiplier<Format, T>{block}.run(warp);
+    cutlass::arch::warpgroup_reg_alloc<Pair ? 128 : 112>();
+    return Multiplier<Format, T>::run(first, warp);
   }
-  cutlass::arch::warpgroup_reg_dealloc<64>();
+  if constexpr (!Pair) cutlass::arch::warpgroup_reg_dealloc<64>();
   if (warp < 16) {
-    Finisher<Format, T>{block}.run(warp / 4 % 2);
-  } else if (warp < 20) {
-    Loaders<Format>{block}.gather();
+    if constexpr (Pair) cutlass::arch::warpgroup_reg_dealloc<72>();
+    in_each_gemm([&](const B& block, Progress& done) {
+      Finisher<Format, T>{block}.run(done, warp / 4 % 2);
+    });
+    if (!Pair && first.p.source == RowSource::kSumToken) Finisher<Format, T>{first}.sum_slots();
+    return;
+  }
+  if constexpr (Pair) cutlass::arch::warpgroup_reg_dealloc<40>();
+  if (warp < 20) {
+    in_each_gemm([](const B& block, Progress& done) { Loaders<Format>{block}.gather(done); });
   } else if (warp == 20) {
-    Loaders<Format>{block}.load_weights();
+    in_each_gemm([](const B& block, Progress& done) { Loaders<Format>{block}.load_weights(done); });
   } else if (warp == 21) {
-    if constexpr (Block<Format>::kHasScales) Loaders<Format>{block}.load_scales();
-  } else if (const Clerks<Format> clerks{block}; warp == 22) {
-    if (block.p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
-    clerks.deal_first_item();
-    if (fills_table(block.p)) fill_table(block.p, block.header.choices);
-    allow_next_kernel();
-    if (lane_id() == 0) clerks.deal_items();
+    if constexpr (B::kHasScales)
+      in_each_gemm(
+          [](const B& block, Progress& done) { Loaders<Format>{block}.load_scales(done); });
+  } else if (warp == 22) {
+    Clerks<Format>{first}.start_dealing();
+    if (lane_id() == 0)
+      in_each_gemm([&](const B& block, Progress& done) { Clerks<Format>{block}.deal_items(done); });
   } else {
-    clerks.look_up_rows();
+    Clerks<Format>{first}.start_looking_up();
+    in_each_gemm([](const B& block, Progress& done) { Clerks<Format>{block}.look_up_rows(done); });
   }
 }
 
-template <class Format, class T>
-void launch_layer_gemm(const ExpertGemm& p, const ExpertSchedule& s, const Stream& stream) {
+inline Phase phase_of(const ExpertGemm& p, const ExpertSchedule& s) {
   const Weights& w = p.weights;
   const ByteMatrices bytes{
       w.data, int64_t{w.k} * bits_of(w.format) / 8, w.n, w.experts, w.line_stride, w.expert_stride};
-  const int items = s.groups * s.row_blocks.value, blocks = std::min(items, stream.gpu.sms);
-  Params params{s, p, box_map(bytes, s.tile.span)};
+  Phase phase{s, p, box_map(bytes, s.tile.span)};
   if (s.scale_loads == ScaleLoads::kBoxes) {
     const int64_t row = s.scales_of_row;
-    params.scales =
+    phase.scales =
         box_map({w.scale, row, w.n, w.experts, row, w.n * row}, s.tile.span, s.scale_pitch);
   }
-  launch<layer_gemm<Format, T>>(stream,
-                                {.blocks = blocks,
-                                 .threads = kLayerThreads,
-                                 .shared_bytes = s.shared_bytes,
-                                 .early = p.start != ExpertGemm::Start::kInOrder},
-                                params);
+  return phase;
+}
+
+template <class Format, class T, bool Pair>
+void launch_phases(const Params& params, const Stream& stream) {
+  const Phase &first = params.phases[0], &last = params.phases[Pair];
+  const auto items = [](const ExpertSchedule& s) -> int { return s.groups * s.row_blocks.value; };
+  launch<layer_gemm<Format, T, Pair>>(
+      stream,
+      {.blocks = std::min(std::max(items(first.schedule), items(last.schedule)), stream.gpu.sms),
+       .threads = kLayerThreads,
+       .shared_bytes = first.schedule.shared_bytes,
+       .early = first.gemm.start != ExpertGemm::Start::kInOrder},
+      params);
+}
+
+template <class Format, class T>
+void launch_pair(const ExpertPair& p, const Stream& stream) {
+  const Phase up = phase_of(p.up, p.up_schedule), down = phase_of(p.down, p.down_schedule);
+  if (p.down.source != RowSource::kSumToken)
+    return launch_phases<Format, T, true>({up, down}, stream);
+  launch_phases<Format, T, false>({up, down}, stream);
+  launch_phases<Format, T, false>({down}, stream);
 }
 
 // A format's kernels: both activation types. One compiled kernel serves every tile height.
@@ -136,7 +179,11 @@ struct RegisterLayerFormat {
       const int tokens = expert_stage::persistent::most_tokens(Format::kFormat, weight_rows);
       Register<ExpertKernel>{
           {concat("layer_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),
-           Format::kFormat, kDTypeOf<T>, tokens, weight_rows, true, launch_layer_gemm<Format, T>}};
+           Format::kFormat, kDTypeOf<T>, tokens, weight_rows,
+           [](const ExpertGemm& p, const ExpertSchedule& s, const Stream& stream) {
+             launch_phases<Format, T, false>({phase_of(p, s)}, stream);
+           },
+           launch_pair<Format, T>}};
     }
   }
 };

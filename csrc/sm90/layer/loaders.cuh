@@ -13,7 +13,7 @@ struct Loaders : Block<Format> {
   using B::params, B::s, B::tile, B::p, B::w, B::header, B::ring, B::advance, B::address,
       B::kFormat, B::kSliceK, B::kPerScale, B::kWeightBytes, B::kTeam;
 
-  // For the roles that fill stages: calls fill(first, k, at) with each stage of an item, once free.
+  // For the roles that fill stages: calls fill(first, k) with each stage of an item, once free.
   template <class Fill>
   __device__ __forceinline__ void for_each_stage(const Work& work, int begin, int end, Position& at,
                                                  Fill fill) const {
@@ -30,9 +30,9 @@ struct Loaders : Block<Format> {
 
   // A stage's weights lie as [128 bytes of K][tile row]. Rows past the end of gate's part are up's,
   // and are multiplied but not stored.
-  __device__ __forceinline__ void load_weights() const {
-    Position at;
-    this->for_each_item([&](const Work& work, int begin, int end, uint32_t) {
+  __device__ __forceinline__ void load_weights(Progress& progress) const {
+    Position& at = progress.at;
+    this->for_each_item(progress, [&](const Work& work, int begin, int end, uint32_t i) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
       warp_arrive(header.item_started);
       for_each_stage(work, begin, end, at, [&](int first, uint32_t k) {
@@ -40,7 +40,7 @@ struct Loaders : Block<Format> {
         Barrier& full = header.full[at.stage];
         full.arrive_and_expect_tx(kWeightBytes);
         int byte = k / 8 * bits_of(kFormat);
-        uint8_t* to = ring + at.stage * s.stage_bytes;
+        uint8_t* to = ring + at.stage * B::common.stage_bytes;
 #pragma unroll 1
         for (int column = 0; column < tile.across;
              column += 2, byte += 128, to += tile.rows * 128) {
@@ -53,21 +53,32 @@ struct Loaders : Block<Format> {
         }
       });
     });
-    if (!s.next.values.data || header.next.count == 0) return;
-    header.full[(at.stage ? at.stage : s.stages) - 1].wait(at.phase ^
-                                                           (at.stage == 0));  // the last stage
-    if (cute::elect_one_sync()) {
-      prefetch_run(s.next.scales);
-      prefetch_run(s.next.values);
-    }
+    if (p.source == RowSource::kRouteToken && !B::pair) prefetch_down(at);
   }
 
-  __device__ __forceinline__ void prefetch_run(const NextWeights::Buffer& buffer) const {
-    if (!buffer.data) return;
-    const int64_t start = header.next.row_block * buffer.run_bytes;
-    const int bytes = min(buffer.most_bytes, buffer.expert_bytes - start);
-    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(
-        buffer.data + header.next.expert * buffer.expert_stride + start, bytes);
+  // Once its last stage has landed, the block brings the start of its item in the next kernel into
+  // L2, so that memory does not idle between the two.
+  __device__ __forceinline__ void prefetch_down(const Position& end) const {
+    constexpr int kBytes = 48 << 10;  // about what memory delivers to an SM meanwhile
+    const ExpertSchedule& next = B::all.phases[1].schedule;
+    const Weights& down = B::all.phases[1].gemm.weights;
+    const int slot = next.row_blocks.divide(blockIdx.x),
+              run = next.tiles_per_block * next.tile.rows;
+    const int row_bytes = down.k / 8 * bits_of(kFormat),
+              first = (blockIdx.x - slot * next.row_blocks.value) * run;
+    if (slot >= next.groups || header.choices[slot].expert < 0 || down.line_stride != row_bytes)
+      return;
+    const int64_t bytes = min(int64_t{min(run, down.n - first)} * row_bytes, int64_t{kBytes});
+    const uint8_t* from =
+        down.data + header.choices[slot].expert * down.expert_stride + int64_t{first} * row_bytes;
+    header.full[(end.stage ? end.stage : s.stages) - 1].wait(end.phase ^ (end.stage == 0));
+    if (cute::elect_one_sync()) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
+  }
+
+  // A stage expects each lane of the scales' warp, since with copies each arrives.
+  __device__ static void arrive_for_other_lanes(Barrier& full) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 31;" ::"r"(cute::cast_smem_ptr_to_uint(&full))
+                 : "memory");
   }
 
   // FP4's scales lie as [tile row][scale_pitch]. A box is at least 16 bytes wide and starts at such
@@ -76,7 +87,8 @@ struct Loaders : Block<Format> {
                                                    uint32_t k) const {
     if (!cute::elect_one_sync()) return;
     Barrier& full = header.full[at.stage];
-    uint8_t* to = ring + at.stage * s.stage_bytes + kWeightBytes;
+    uint8_t* to = ring + at.stage * B::common.stage_bytes + kWeightBytes;
+    arrive_for_other_lanes(full);
     full.arrive_and_expect_tx(tile.rows * s.scale_pitch);
     load_box(params.scales, full, to, k / kPerScale & ~15, first, expert);
     if (tile.span < tile.rows) {
@@ -92,6 +104,7 @@ struct Loaders : Block<Format> {
     if (k == 0 && ++slot == s.tile_scale_slots) slot = 0;
     if (!cute::elect_one_sync()) return;
     Barrier& full = header.full[at.stage];
+    arrive_for_other_lanes(full);
     if (k > 0) return full.arrive();
     const int bytes = min(tile.span, tile.part_rows - first) * s.scales_of_row,
               parts = tile.span < tile.rows ? 2 : 1;
@@ -103,8 +116,7 @@ struct Loaders : Block<Format> {
     }
   }
 
-  // For the rest. Those that start at any byte get the aligned words around their
-  // share.
+  // For the rest. Those that start at any byte get the aligned words around their share.
   template <bool Aligned>
   __device__ __forceinline__ void copy_scale_bytes(const uint8_t* scales, uint32_t to, int first,
                                                    uint32_t k) const {
@@ -115,7 +127,7 @@ struct Loaders : Block<Format> {
     const uint32_t piece = lane_id() & ((1 << log_pieces) - 1),
                    byte = k / kPerScale + kStep * piece;
     const int left = s.scales_of_row - byte;
-#pragma unroll 4
+#pragma unroll 1
     for (int i = 0; i < kCopies; ++i) {
       const int row = (32 * i + lane_id()) >> log_pieces;
       const uint32_t own_to = to + row * s.scale_pitch + kStep * piece;
@@ -145,55 +157,62 @@ struct Loaders : Block<Format> {
           tile.rows_left(first, row) > 0 && own_k < w.k);
   }
 
-  __device__ __forceinline__ void load_scales() const {
-    Position at;
+  __device__ __forceinline__ void load_scales(Progress& progress) const {
+    Position& at = progress.at;
     int slot = 0;
-    this->for_each_item([&](const Work& work, int begin, int end, uint32_t) {
+    this->for_each_item(progress, [&](const Work& work, int begin, int end, uint32_t) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
       const uint8_t* scales = w.scale + int64_t{expert} * w.n * s.scales_of_row;
-      for_each_stage(work, begin, end, at, [&](int first, int k) {
-        const uint32_t to = address(at) + kWeightBytes;
-        if constexpr (kFormat == WeightFormat::kFp8) {
-          copy_block_scales(expert, to, first, k);
-        } else if (s.scale_loads == ScaleLoads::kWholeTiles) {
-          return load_tile_scales(scales, at, first, k, slot);
-        } else if (s.scale_loads == ScaleLoads::kBoxes) {
-          return load_scale_boxes(expert, at, first, k);
-        } else if (s.scales_of_row % 4 == 0) {
-          copy_scale_bytes<true>(scales, to, first, k);
-        } else {
-          copy_scale_bytes<false>(scales, to, first, k);
-        }
-        arrive_after_copies(raw(header.full[at.stage]));
-      });
+      const auto by_tma = [&](auto load) { for_each_stage(work, begin, end, at, load); };
+      const auto by_copies = [&](auto copy) {
+        for_each_stage(work, begin, end, at, [&](int first, int k) {
+          copy(address(at) + kWeightBytes, first, k);
+          arrive_after_copies(raw(header.full[at.stage]));
+        });
+      };
+      if constexpr (kFormat == WeightFormat::kFp8) {
+        by_copies([&](uint32_t to, int first, int k) { copy_block_scales(expert, to, first, k); });
+      } else if (s.scale_loads == ScaleLoads::kBoxes) {
+        by_tma([&](int first, int k) { load_scale_boxes(expert, at, first, k); });
+      } else if (s.scale_loads == ScaleLoads::kWholeTiles) {
+        by_tma([&](int first, int k) { load_tile_scales(scales, at, first, k, slot); });
+      } else {
+        by_copies([&](uint32_t to, int first, int k) {
+          s.scales_of_row % 4 == 0 ? copy_scale_bytes<true>(scales, to, first, k)
+                                   : copy_scale_bytes<false>(scales, to, first, k);
+        });
+      }
     });
   }
 
   // x lies as [slice across][token][the slice's share of K]. A thread takes the same chunk of every
   // few tokens. Two such steps are a multiple of the format's swizzle period.
-  __device__ __forceinline__ void gather() const {
+  __device__ __forceinline__ void gather(Progress& progress) const {
     constexpr int kChunks = kSliceK / 8,
                   kCopies = expert_stage::persistent::kMostXBytes / 16 / kTeam;
     const int log_chunks = std::countr_zero(unsigned{kChunks}) + tile.log_across;
     const uint32_t thread = threadIdx.x % kTeam, chunk = thread & ((1 << log_chunks) - 1);
-    const auto token = [&](int copy) -> int { return (thread + copy * kTeam) >> log_chunks; };
+    const auto token_of = [&](uint32_t thread, int copy) -> int {
+      return (thread + copy * kTeam) >> log_chunks;
+    };
     const uint32_t start = s.x_start + chunk / kChunks * s.group_rows * (2 * kSliceK);
-    const uint32_t to[2] = {kept(start + Format::x_offset(token(0), chunk % kChunks)),
-                            kept(start + Format::x_offset(token(1), chunk % kChunks))};
+    const uint32_t to[2] = {kept(start + Format::x_offset(token_of(thread, 0), chunk % kChunks)),
+                            kept(start + Format::x_offset(token_of(thread, 1), chunk % kChunks))};
     const uint32_t step = (2 * kTeam >> log_chunks) * (2 * kSliceK);
-    Position at;
+    Position& at = progress.at;
     wait_for_previous_kernel();
-    this->for_each_item([&](const Work& work, int begin, int end, uint32_t item) {
+    this->for_each_item(progress, [&](const Work& work, int begin, int end, uint32_t item) {
       const int count = work.count;
       const GroupRows& rows = this->await_rows(item).group;
       const uint8_t* from[kCopies];
       int copies = 0;
+      const uint32_t own = thread_number() % kTeam;
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        from[i] =
-            p.x + 16 * chunk +
-            uint64_t(uint32_t(token(i) < count ? rows.x_row[token(i)] : 0)) * uint32_t(2 * w.k);
-        copies += token(i) < count;
+        from[i] = p.x + 16 * chunk +
+                  uint64_t(uint32_t(token_of(own, i) < count ? rows.x_row[token_of(own, i)] : 0)) *
+                      uint32_t(2 * w.k);
+        copies += token_of(own, i) < count;
       }
       for_each_stage(work, begin, end, at, [&](int, uint32_t k) {
         const bool real = k + 8 * chunk < w.k;

@@ -15,8 +15,8 @@ struct Cursor {
 template <class Format, class T>
 struct Multiplier : Block<Format> {
   using B = Block<Format>;
-  using B::s, B::tile, B::p, B::w, B::header, B::ring, B::kFormat, B::kSliceK, B::kPerScale,
-      B::kWeightBytes, B::kMostStages, B::kTokenTiles;
+  using B::s, B::common, B::tile, B::p, B::w, B::header, B::ring, B::kFormat, B::kSliceK,
+      B::kPerScale, B::kWeightBytes, B::kMostStages, B::kTokenTiles;
 
   __device__ __forceinline__ Slice slice_of(int down, int across) const {
     const uint32_t lane_weights = Format::template lane_weights<128>() ^ across % 2 * 64;
@@ -71,57 +71,79 @@ struct Multiplier : Block<Format> {
       if (done + own_k < k) Format::template multiply<T, N, 128>(sum, slice);
       asm volatile("" ::: "memory");
       warp_arrive(barrier_at(at.barriers + sizeof header.full));
-      at.stage += s.stage_bytes, at.barriers += sizeof(Barrier);
-      if (at.barriers == start.barriers + s.stages * sizeof(Barrier))
+      at.stage += common.stage_bytes, at.barriers += sizeof(Barrier);
+      if (at.barriers == start.barriers + common.stages * sizeof(Barrier))
         at.stage = start.stage, at.barriers = start.barriers, at.phase ^= 1;
     }
     if (++at.scale_slot == s.tile_scale_slots) at.scale_slot = 0;
   }
 
-  __device__ __forceinline__ void run(int warp) const {
-    const int down = warp & (tile.rows / 32 - 1), across = warp >> (tile.log_rows - 5);
-    Slice own = slice_of(down, across);
-    if constexpr (kPerScale > 0) place_scales(own, 0, down, across);
+  // Of the weight rows [begin, end).
+  __device__ __forceinline__ void multiply_item(const Slice& own, Cursor& at, const Cursor& start,
+                                                int warp, int count, int width, int begin, int end,
+                                                int k) const {
+    with_token_tiles<kTokenTiles>(width, [&]<int N>() {
+#pragma unroll 1
+      for (int first = begin; first < end; first += tile.span, ++at.tiles) {
+        float sum[2][N][4] = {};
+        multiply_tile(sum, own, at, start, k, across(warp) * kSliceK);
+        const uint32_t team = at.tiles % 2, full = at.sums_barriers + team * sizeof(Barrier);
+        barrier_at(full + sizeof header.sums_full).wait(~(at.tiles / 2) % 2);
+        asm volatile("" ::: "memory");
+        const uint32_t sums =
+            start.stage + common.stages * common.stage_bytes + team * common.sums_bytes;
+        deposit(sum, static_cast<float*>(__cvta_shared_to_generic(sums)), tile, count, down(warp),
+                across(warp));
+        warp_arrive(barrier_at(full));
+      }
+    });
+  }
+
+  __device__ int down(int warp) const { return warp & (tile.rows / 32 - 1); }
+  __device__ int across(int warp) const { return warp >> (tile.log_rows - 5); }
+
+  // One loop takes the items of both GEMMs. ptxas must see that all of its branches are uniform, or
+  // the stages' loop loses its uniform registers.
+  __device__ __forceinline__ static void run(const B& first, int warp) {
     const auto address_of = [](const void* place) {
       return kept(cute::cast_smem_ptr_to_uint(place));
     };
-    const Cursor start{
-        address_of(ring), address_of(header.full), 0, 0, address_of(header.sums_full), 0};
-    const int own_k = kept(across * kSliceK);
+    const Cursor start{.stage = address_of(first.ring),
+                       .barriers = address_of(first.header.full),
+                       .sums_barriers = address_of(first.header.sums_full)};
 
     // Item -1 is a rehearsal on spare barriers and whatever the ring holds. It fetches the code,
     // for each number of token tiles, while the previous kernel runs and memory is not yet
     // saturated.
-    const bool rehearses = p.start == ExpertGemm::Start::kEarly && p.source == RowSource::kTable;
+    const bool rehearses =
+        first.p.start == ExpertGemm::Start::kEarly && first.p.source == RowSource::kTable;
     Cursor at{start.stage, start.barriers + kMostStages * 8, 1, 0, start.sums_barriers + 2 * 8, 0};
+    Slice own{};
+    int number = 0, placed_for = -1;
 #pragma unroll 1
     for (int i = -rehearses;; ++i) {
+      const Multiplier m{{first.all, first.memory, first.pair, first.pair ? number : 0}};
+      const int down = m.down(warp), across = m.across(warp);
+      if (placed_for != number) {
+        own = m.slice_of(down, across), placed_for = number;
+        if constexpr (kPerScale > 0) m.place_scales(own, 0, down, across);
+      }
       int count = 0, begin = 0, end = 1, k = 1;
       if (i == 0) at = start;
       if (i >= 0) {
-        const Work& work = this->await_item(i, begin, end);
-        if (begin < 0) return;
-        count = __shfl_sync(~0u, work.count, 0), k = w.k;
+        const Work& work = m.await_item(i, begin, end);
+        if (begin < 0) ++number, at.scale_slot = 0;
+        if (number > first.pair) return;
+        count = __shfl_sync(~0u, work.count, 0), k = m.w.k;
         if (count == 0) continue;
         if constexpr (kPerScale > 0) {
-          if (s.scale_loads == ScaleLoads::kCopies) place_scales(own, work.expert, down, across);
+          if (m.s.scale_loads == ScaleLoads::kCopies)
+            m.place_scales(own, work.expert, down, across);
         }
       }
-      with_token_tiles<kTokenTiles>(
-          i >= 0 ? count : min(s.group_rows, 8 * (warp % kTokenTiles) + 1), [&]<int N>() {
-#pragma unroll 1
-            for (int first = begin; first < end; first += tile.span, ++at.tiles) {
-              float sum[2][N][4] = {};
-              multiply_tile(sum, own, at, start, k, own_k);
-              const uint32_t team = at.tiles % 2, full = at.sums_barriers + team * sizeof(Barrier);
-              barrier_at(full + sizeof header.sums_full).wait(~(at.tiles / 2) % 2);
-              asm volatile("" ::: "memory");
-              const uint32_t sums = start.stage + s.stages * s.stage_bytes + team * s.sums_bytes;
-              deposit(sum, static_cast<float*>(__cvta_shared_to_generic(sums)), tile, count, down,
-                      across);
-              warp_arrive(barrier_at(full));
-            }
-          });
+      m.multiply_item(own, at, start, warp, count,
+                      i >= 0 ? count : min(m.s.group_rows, 8 * (warp % kTokenTiles) + 1), begin,
+                      end, k);
     }
   }
 };

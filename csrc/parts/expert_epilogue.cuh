@@ -3,8 +3,8 @@
 
 #include "device/array.cuh"
 #include "device/launch.cuh"
-#include "portable/activation.cuh"
-#include "portable/expert_work.cuh"
+#include "parts/activation.cuh"
+#include "parts/expert_work.cuh"
 
 namespace gmg {
 

@@ -5,7 +5,7 @@
 
 #include "core/expert_gemm.h"
 #include "device/launch.cuh"
-#include "portable/select.cuh"
+#include "parts/select.cuh"
 #include "schedule/expert_schedule.h"
 
 namespace gmg {
@@ -32,7 +32,7 @@ struct GroupRows {
   }
 };
 
-// With kRouteToken, every block routes the layer's one token, and one of them fills the table.
+// With kRouteToken, every block routes the layer's tokens, and one of them fills the table.
 __device__ __forceinline__ bool fills_table(const ExpertGemm& p) {
   return p.source == RowSource::kRouteToken && blockIdx.x == 0;
 }
@@ -45,14 +45,15 @@ __device__ __forceinline__ void route_one_token(const ExpertGemm& p, Choice* cho
   __syncthreads();
 }
 
-// By one warp, before any thread of its block lets the down projection start.
+// By one warp, before any thread of its block lets the next kernel start.
 __device__ __forceinline__ void fill_table(const ExpertGemm& p, const Choice* choices) {
   const int lane = threadIdx.x % 32;
-  if (lane < p.slots.rule.top_k)
-    p.table.expert[lane] = choices[lane].expert, p.table.weight[lane] = choices[lane].weight;
 #pragma unroll 1
-  for (int i = lane; i < ceil_div(p.weights.k, expert_stage::kSliceRows); i += 32)
-    p.table.counters[i] = 0;
+  for (int slot = lane; slot < p.slots.tokens * p.slots.rule.top_k; slot += 32)
+    p.table.expert[slot] = choices[slot].expert, p.table.weight[slot] = choices[slot].weight;
+  const int sums = p.slots.tokens == 1 ? ceil_div(p.weights.k, expert_stage::kSliceRows) : 0;
+#pragma unroll 1
+  for (int i = lane; i < sums; i += 32) p.table.counters[counter::kSums + i] = -1;
   __threadfence();
   __syncwarp();
 }
@@ -68,10 +69,10 @@ class WorkFinder {
 
   // `index` counts row blocks within groups.
   __device__ __forceinline__ WorkFinder(const ExpertGemm& p, const ExpertSchedule& schedule,
-                                        const Divisor& row_blocks, unsigned index)
+                                        unsigned index)
       : p(p),
         schedule(schedule),
-        row_blocks(row_blocks),
+        row_blocks(schedule.row_blocks),
         group(row_blocks.divide(index)),
         row_block(index - group * row_blocks.value) {}
 
@@ -84,23 +85,19 @@ class WorkFinder {
         if (threadIdx.x < 32) fill_table(p, shared.choices);
         __syncthreads();
       }
-      if (p.source >= RowSource::kRouteToken) return find_in_layer(shared.choices);
+      if (p.source >= RowSource::kRouteToken)
+        return of_slot(p.source == RowSource::kRouteToken ? shared.choices[group] : known_choice());
     }
     if (p.source == RowSource::kTable) return in_table();
     return p.source == RowSource::kPaddedCounts ? padded() : counted(shared);
   }
 
-  // By any thread, for the sources that a layer's kernel has once `choices` holds a token's places.
-  __device__ __forceinline__ Work find_in_layer(const Choice* choices) const {
-    if (p.source == RowSource::kTable) return in_table();
-    return of_slot(p.source == RowSource::kRouteToken ? choices[group] : known_choice());
-  }
-
- private:
-  // The table is read past L1, since its writer may still be running.
+  // By any thread. The table is read past L1, since its writer may still be running.
   __device__ __forceinline__ Work in_table() const {
     return within(bit_cast<Group>(__ldcg(reinterpret_cast<const int4*>(p.table.groups + group))));
   }
+
+ private:
   __device__ Choice known_choice() const { return {__ldcg(p.table.expert + group), 1.f}; }
 
   // An expert's groups take turns within a row block, so that they meet its weights in L2.

@@ -58,18 +58,18 @@ struct SlotSum {
 // With one token, the last slot to finish the columns [begin, end) adds up all slots. No block
 // waits. `Threads` threads call this together, after they have written their slot's result.
 template <int Threads>
-__device__ __forceinline__ void sum_if_last(const ExpertGemm& p, int row_block, int begin, int end,
+__device__ __forceinline__ void sum_if_last(const SlotSum& slots, int row_block, int begin, int end,
                                             int thread) {
-  const SlotSum slots(p, 0);
+  const ExpertGemm& p = slots.down;
   sync_threads<Threads>();
-  int arrived = -1;
+  int arrived = -2;
   if (thread == 0) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
                  : "=r"(arrived)
-                 : "l"(p.table.counters + row_block)
+                 : "l"(p.table.counters + counter::kSums + row_block)
                  : "memory");
   }
-  if (!any_of_threads<Threads>(arrived == p.slots.rule.top_k - 1)) return;
+  if (!any_of_threads<Threads>(arrived == p.slots.rule.top_k - 2)) return;
 #pragma unroll 1
   for (int column = begin + thread / 32 * 128; column < end; column += 4 * Threads) {
     slots.write(p.layer_out, column + thread % 32 * 4, end);

@@ -1,0 +1,98 @@
+"""Where the down projection starts on an expert before gate and up have ended for the others."""
+
+import pytest
+import torch
+from checking import assert_rows_close, assert_same_bits, captured
+from layer_cases import LIMIT, Layer
+from routing_cases import BIASED, random_routing
+from training_cases import check_result, layer_of, with_counts, with_strays
+
+import grouped_moe_gemm as gmg
+from grouped_moe_gemm import _C
+from grouped_moe_gemm._library import forced_kernel
+
+pytestmark = pytest.mark.gpu
+FORMATS = ["dense", "fp8", "nvfp4", "mxfp4"]
+every_format = pytest.mark.parametrize("format", FORMATS)
+
+
+def pair_kernel(format):
+    """Without Hopper's kernels the name is unknown, and forces nothing."""
+    names = [k.name for k in _C.expert_kernels() if k.persistent and k.weight_rows == 128]
+    on_hopper = _C.runs_hopper_kernels(True, torch.cuda.current_device())
+    prefix = f"layer_{format}_bfloat16"
+    return forced_kernel(next((n for n in names if on_hopper and n.startswith(prefix)), ""))
+
+
+@every_format
+@pytest.mark.parametrize(("tokens", "top_k"), [(2, 1), (2, 32), (3, 11), (8, 8), (8, 9), (9, 7)])
+def test_blocks_that_route_for_themselves_agree_on_the_groups(format, tokens, top_k):
+    shared = torch.arange(40, device="cuda") % 6 - 1  # so an expert may have more rows than tokens
+    for experts, options in ((40, {}), (5, {"expert_map": shared})):
+        options |= {"apply_router_weight_on_input": experts == 5}
+        layer = Layer.random(format, 288, 160, experts, "cuda", **options)
+        hidden, weights, ids = layer.inputs(tokens, top_k)
+        with pair_kernel(format):
+            for given in (ids, torch.ones_like(ids), ids.masked_fill(ids % 3 == 0, -1)):
+                layer.check_experts(hidden, weights, given)
+            assert (layer.experts(hidden, weights, torch.full_like(ids, -1)) == 0).all()
+            layer.check_moe(hidden, layer.router(40), random_routing(40, top_k, "cuda", **BIASED))
+
+
+@pytest.mark.parametrize("experts", [384, 1024, 4096])
+def test_blocks_select_among_more_experts_than_registers_hold(experts):
+    layer = Layer.random("dense", 64, 32, experts, "cuda")
+    for tokens in (1, 2, 8):
+        layer.check_moe(layer.hidden(tokens), layer.router(), gmg.Routing(4))
+
+
+@pytest.mark.parametrize("router", [kernel.name for kernel in _C.router_kernels()])
+@pytest.mark.parametrize("tokens", [1, 5, 20])
+def test_no_call_sees_the_counters_of_the_last(router, tokens):
+    layer = Layer.random("dense", 1024, 256, 16, "cuda")
+    workspace = torch.zeros(layer.workspace_bytes(tokens, 4, 16), dtype=torch.uint8, device="cuda")
+    for _ in range(3):
+        given = layer.hidden(tokens), layer.router(), gmg.Routing(4)
+        with forced_kernel(router):
+            got, slots = layer.moe(*given, workspace=workspace), gmg.route(*given)
+        assert_rows_close(got, layer.exact(given[0], *slots), LIMIT)
+
+
+def relayed_layer(format):
+    """With enough tiles in the down projection for every SM to take several."""
+    return layer_of(format, 2048, 288, 160, "cuda")
+
+
+@every_format
+def test_many_tokens_with_idle_and_crowded_experts(format):
+    layer = relayed_layer(format)
+    with forced_kernel("many_tokens"):
+        check_result(layer, *with_strays(layer, 500, 6))
+        check_result(layer, *with_counts(layer, [0] * 70 + [1500, 1, 0, 333] + [3] * 85 + [0]))
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 40, 600])
+@pytest.mark.parametrize("format", ["dense", "nvfp4"])
+def test_replays_on_few_free_sms_give_the_same_bits(format, tokens):
+    layer = relayed_layer(format)
+    inputs = [layer.inputs(tokens, 8) for _ in range(2)]
+    given = [tensor.clone() for tensor in inputs[0]]
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    # A long product with one tile for each of most SMs.
+    x = torch.ones(sms - 8, 1, 1 << 18, dtype=torch.bfloat16, device="cuda")
+    weight = x.new_ones(1, 32, 1 << 18).expand(len(x), -1, -1)
+    with pair_kernel(format) if tokens <= 40 else forced_kernel("many_tokens"):
+        wanted = [layer.experts(*each) for each in inputs]
+        graph, result = captured(lambda: layer.experts(*given))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(10):
+            gmg.moe_group_gemm(x, weight, None)
+    results = []
+    for turn in range(40):
+        for tensor, value in zip(given, inputs[turn % 2], strict=True):
+            tensor.copy_(value)
+        graph.replay()
+        results.append(result.clone())
+    torch.cuda.synchronize()
+    assert_same_bits(torch.stack(results), torch.stack(wanted * 20))
