@@ -11,8 +11,8 @@ from test_known_faults import assert_rows_are, ones, stairs
 from weight_cases import E4M3
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm import _check_mode, _value_checks
-from grouped_moe_gemm._check_mode import checked_values
+from grouped_moe_gemm._diagnostics import check_mode, value_checks
+from grouped_moe_gemm._diagnostics.check_mode import checked_values
 from grouped_moe_gemm.distributed._exchange import local_map
 
 
@@ -30,13 +30,13 @@ def refused(name, found):
 def test_the_variable_decides_and_off_leaves_no_kernel_in_the_way(value, on, monkeypatch):
     monkeypatch.setenv("GMG_CHECK", value)
     with checked_values(not on):
-        _check_mode.follow_environment()
-        for name in _value_checks.CHECKS:
+        check_mode.follow_environment()
+        for name in value_checks.CHECKS:
             assert getattr(gmg.ops, name).has_kernel_for_dispatch_key("BackendSelect") == on
 
 
 def test_every_raw_op_is_checked_but_for_the_quantisers_and_backward():
-    rest = {name for name in vars(gmg.ops) if name.endswith("_out")} - set(_value_checks.CHECKS)
+    rest = {name for name in vars(gmg.ops) if name.endswith("_out")} - set(value_checks.CHECKS)
     assert all(re.search("^quantize|^_round|backward", name) for name in rest)
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm import _C, _self_test
+from grouped_moe_gemm import _C
 from grouped_moe_gemm import __main__ as main_program
-from grouped_moe_gemm._check_mode import checked_values
+from grouped_moe_gemm._diagnostics import self_test
+from grouped_moe_gemm._diagnostics.check_mode import checked_values
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_info_reports_the_build_and_passes_its_self_test(checked, device, run, m
     with checked_values(checked):
         status, printed = run("info")
     assert status == 0 and printed.endswith("\nOK\n"), printed
-    assert printed.count(": ok, error") == len(_self_test.CASES)
+    assert printed.count(": ok, error") == len(self_test.CASES)
     facts = gmg.__version__, torch.__version__, "Source hash", "Machine code", "Kernels, tile"
     assert all(fact in printed for fact in facts)
     assert f"GMG_CHECK: {'on' if checked else 'off'}" in printed
@@ -38,7 +39,7 @@ def test_info_reports_the_build_and_passes_its_self_test(checked, device, run, m
 
 
 def test_the_self_test_names_each_raw_ops_function():
-    tested = {case.name.split(",")[0] + "_out" for case in _self_test.CASES}
+    tested = {case.name.split(",")[0] + "_out" for case in self_test.CASES}
     assert tested == {name for name in gmg.ops.__all__ if name.endswith("_out")}
 
 
@@ -47,14 +48,14 @@ def test_wrong_results_and_errors_fail_and_the_report_goes_on(run, monkeypatch):
         raise RuntimeError("no kernel image")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(_self_test, "scaled_grouped_mm", broken)
-    monkeypatch.setattr(_self_test, "dsv3_router_gemm", lambda x, w: x @ w.T * torch.nan)
-    monkeypatch.setattr(_self_test, "route", lambda x, w, rule: gmg.route(x, w.flip(0), rule))
+    monkeypatch.setattr(self_test, "scaled_grouped_mm", broken)
+    monkeypatch.setattr(self_test, "dsv3_router_gemm", lambda x, w: x @ w.T * torch.nan)
+    monkeypatch.setattr(self_test, "route", lambda x, w, rule: gmg.route(x, w.flip(0), rule))
     status, printed = run("info")
     assert status == 1 and printed.endswith("\nFAILED\n")
     assert "scaled_grouped_mm: FAILED with RuntimeError: no kernel image" in printed
     assert "dsv3_router_gemm: FAILED, error nan" in printed and "route: FAILED, error" in printed
-    assert printed.count(": ok, error") == len(_self_test.CASES) - 3
+    assert printed.count(": ok, error") == len(self_test.CASES) - 3
 
 
 @pytest.mark.parametrize("command", [(), ("info",)])
@@ -67,4 +68,4 @@ def test_a_gpu_that_is_not_served_gets_its_refusal(command, run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     status, printed = run(*command)
     assert status == 1 and "8.0 or later; got Tesla T4" in printed
-    assert printed.count(": ok, error") == (len(_self_test.CASES) if command else 0)
+    assert printed.count(": ok, error") == (len(self_test.CASES) if command else 0)

@@ -15,7 +15,7 @@ from weight_cases import E4M3
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm._library import NAMESPACE, _operator
-from grouped_moe_gemm._stacked_experts import stacked_experts
+from grouped_moe_gemm._linear_experts.stacked import stacked_experts
 from grouped_moe_gemm.integrations._unfused import _through_quantized
 
 REGISTERED = sorted(

@@ -12,7 +12,7 @@ from torch import Tensor
 from weight_cases import DTYPES, E4M3, FORMATS, exact_group_gemm, k_step, random_weight
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm._gemm import fp8_is_faster
+from grouped_moe_gemm._gemm.experts import fp8_is_faster
 
 from .compare import assert_elements, assert_rows, assert_zero
 from .trial import Trial

@@ -11,8 +11,10 @@ from torch import Tensor
 
 import grouped_moe_gemm as gmg
 
-from . import _check_mode, _info, _nvfp4, _support
-from ._operand import Operand
+from . import _support
+from ._diagnostics import check_mode, info
+from ._formats import nvfp4
+from ._formats.operand import Operand
 
 TOLERANCE = 0.0025
 LAYER_TOLERANCE = 0.008
@@ -25,7 +27,7 @@ def _time_us(call: Callable[[], object], device: torch.device) -> float:
         call()
         return (time.perf_counter() - begin) * 1e6
     graph, repeats, samples = torch.cuda.CUDAGraph(), 20, []
-    with _check_mode.checked_values(False), torch.cuda.graph(graph):
+    with check_mode.checked_values(False), torch.cuda.graph(graph):
         for _ in range(repeats):
             call()
     for _ in range(9):
@@ -54,8 +56,8 @@ def _run_tiles(name: str, tiles: int, n: int, k: int, device: torch.device) -> b
             x_codes, w_codes, x_scale, w_scale, alpha, experts, tile_rows=64
         )
 
-    x_values = _nvfp4.decode(x_codes, _nvfp4.unswizzle(x_scale, len(x), k)).view(tiles, 64, k)
-    w_values = _nvfp4.decode(w_codes, _nvfp4.unswizzle(w_scale, n, k))
+    x_values = nvfp4.decode(x_codes, nvfp4.unswizzle(x_scale, len(x), k)).view(tiles, 64, k)
+    w_values = nvfp4.decode(w_codes, nvfp4.unswizzle(w_scale, n, k))
     reference = (x_values.double() @ w_values.double().mT * alpha[:, None, None]).flatten(0, 1)
     result = call()
     error = _error(result, reference.bfloat16())
@@ -112,7 +114,7 @@ def main() -> int:
         help="info: print versions, GPUs, kernels and a self-test instead, for a bug report",
     )
     if parser.parse_args().command == "info":
-        return 0 if _info.report() else 1
+        return 0 if info.report() else 1
     torch.manual_seed(0)
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C, _gemm, _grouped_mm, _scaled_grouped_mm
-from ._library import NAMESPACE, pack_one, refused_layout, require_tensor
+from . import _C
+from ._gemm import experts, grouped, scaled
+from ._library import _operator, pack_one, refused_layout, require_tensor
 from ._quantize import new_fp8
 from ._weights import Fp8Weight, Weight, operand_of
 
@@ -74,7 +75,7 @@ def _plan(
     repack: Callable[[list[Any], int], None] = pack_one,
 ) -> Explanation:
     """Plans the raw op `name`, with a copy for each layout that it refuses, as its wrapper does."""
-    op = getattr(getattr(torch.ops, NAMESPACE), f"_plan_{name}").default
+    op = _operator(f"_plan_{name}")
     names, args, steps = [argument.name for argument in op._schema.arguments], [*given], [*steps]
     while True:
         try:
@@ -103,13 +104,13 @@ def _plan_grouped_mm(
     steps = []
     if out is None:
         given = a, b, bias
-        a, b, bias = _grouped_mm.autocast(*given)
+        a, b, bias = grouped.autocast(*given)
         for name, before, after in zip(("a", "b", "bias"), given, (a, b, bias), strict=True):
             if after is not None and after is not before:
                 steps.append(f"autocast converts {name} to {after.dtype}")
-        out = _grouped_mm.new_result(a, b, offs, _grouped_mm.result_dtype(a, out_dtype))
+        out = grouped.new_result(a, b, offs, grouped.result_dtype(a, out_dtype))
     elif out_dtype is not None:
-        _grouped_mm.require_out_dtype(out, out_dtype)
+        grouped.require_out_dtype(out, out_dtype)
     return _plan("grouped_mm_out", (a, b, offs, bias, out), steps)
 
 
@@ -126,11 +127,11 @@ def _plan_scaled_grouped_mm(
     out: Tensor | None = None,
 ) -> Explanation:
     if out is None:
-        out = _grouped_mm.new_result(a, b, offs, _scaled_grouped_mm.result_dtype(out_dtype))
+        out = grouped.new_result(a, b, offs, scaled.result_dtype(out_dtype))
     elif out_dtype is not torch.bfloat16 and out_dtype is not None:
-        _grouped_mm.require_out_dtype(out, out_dtype)
+        grouped.require_out_dtype(out, out_dtype)
     args = a, b, scale_a, scale_b, offs, bias, use_fast_accum, out
-    return _plan("scaled_grouped_mm_out", args, repack=_scaled_grouped_mm.repack)
+    return _plan("scaled_grouped_mm_out", args, repack=scaled.repack)
 
 
 def _plan_moe_group_gemm(
@@ -143,15 +144,15 @@ def _plan_moe_group_gemm(
 ) -> Explanation:
     raw = operand_of("weight", weight)
     require_tensor("input", input)
-    out = _gemm.new_result(input, raw[0]) if out is None else out
+    out = experts.new_result(input, raw[0]) if out is None else out
     rest = *raw, expert_counts, out
     if quantize_activations is None and isinstance(weight, Fp8Weight):
-        quantize_activations = _gemm.fp8_is_faster(input, weight)
+        quantize_activations = experts.fp8_is_faster(input, weight)
     if not quantize_activations:
         return _plan("moe_group_gemm_out", (input, *rest))
-    block = _gemm.activation_block(input, weight, out)
+    block = experts.activation_block(input, weight, out)
     runs = "each row" if block is None else f"each {block} values"
-    if _gemm.multiplies_in_fp8(raw):
+    if experts.multiplies_in_fp8(raw):
         step = f"input is quantised to FP8, with a scale for {runs}"
         return _plan("_moe_group_gemm_fp8_out", (*new_fp8(input, block), *rest), [step])
     step = f"input is rounded through FP8, with a scale for {runs}, and multiplied in 16 bits"
@@ -159,9 +160,9 @@ def _plan_moe_group_gemm(
 
 
 _PLANNERS: dict[Callable[..., Tensor], Callable[..., Explanation]] = {
-    _grouped_mm.grouped_mm: _plan_grouped_mm,
-    _scaled_grouped_mm.scaled_grouped_mm: _plan_scaled_grouped_mm,
-    _gemm.moe_group_gemm: _plan_moe_group_gemm,
+    grouped.grouped_mm: _plan_grouped_mm,
+    scaled.scaled_grouped_mm: _plan_scaled_grouped_mm,
+    experts.moe_group_gemm: _plan_moe_group_gemm,
 }
 
 

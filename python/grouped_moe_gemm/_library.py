@@ -1,8 +1,8 @@
 """Gives the extension's operators their CPU and fake kernels, and holds what wrappers share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import _C  # after torch, whose libraries it links to
+from ._errors import TYPE_IS_LOST, refusing
 
 NAMESPACE = "grouped_moe_gemm"
 _ALIGNMENT = 16
@@ -20,8 +21,26 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
+@cache
 def _operator(name: str) -> Any:
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+    packet = getattr(getattr(torch.ops, NAMESPACE), name)
+    if TYPE_IS_LOST:  # in place, so that they stay operators to torch.compile
+        for op in (packet, packet.default):
+            op._op = refusing(op._op)
+    return packet.default
+
+
+def declarations(op: Any, names: Sequence[str]) -> str:
+    """The part of `op`'s schema that declares these arguments, for use in another schema."""
+    listed = str(op._schema).partition("(")[2].rpartition(") ->")[0].split(", ")
+    by_name = dict(zip((argument.name for argument in op._schema.arguments), listed, strict=True))
+    return ", ".join(by_name[name] for name in names)
+
+
+def checks_of(name: str) -> Callable[..., None]:
+    """The raw op's checks alone. They are registered for the CPU, but suit any device's tensors."""
+    cpu = torch.DispatchKeySet(torch.DispatchKey.CPU)
+    return refusing(partial(_operator(f"_check_{name}").redispatch, cpu))
 
 
 def _register_fake(name: str, results: Callable[..., Any] = lambda *args: None) -> None:
@@ -95,7 +114,7 @@ def _straight_to_dispatcher(op: Any) -> Callable[..., None]:
     What that saves pays for a wrapper's own work. Both names are private, so `op` is the fallback.
     """
     boxed, handle = getattr(torch._C, "_dispatch_call_boxed", None), getattr(op, "_handle", None)
-    return op if boxed is None or handle is None else partial(boxed, handle)
+    return op if boxed is None or handle is None else refusing(partial(boxed, handle))
 
 
 def refused_layout(error: ValueError) -> str | None:

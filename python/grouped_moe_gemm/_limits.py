@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-_MOST_SIZE, _MOST_EXPERTS, _MOST_TOP_K = 1_000_000_000, 4096, 32
+_MOST_SIZE, MOST_EXPERTS, MOST_TOP_K = 1_000_000_000, 4096, 32
 _SMALL = 1 << 22
 
 
@@ -29,8 +29,8 @@ def require_size(name: str, what: str, size: int) -> None:
 
 
 def require_experts(name: str, count: int, what: str = "experts") -> None:
-    if _exceeds(count, _MOST_EXPERTS):
-        raise ValueError(f"{name}: at most {_MOST_EXPERTS} {what} are supported; got {count}")
+    if _exceeds(count, MOST_EXPERTS):
+        raise ValueError(f"{name}: at most {MOST_EXPERTS} {what} are supported; got {count}")
 
 
 def require_rows(name: str, tensor: Tensor, width: str) -> None:
@@ -49,8 +49,8 @@ def require_weight(name: str, weight: Any) -> None:
 
 def require_choice(source: str, experts: int, top_k: int) -> None:
     require_experts(source, experts)
-    if _exceeds(top_k, _MOST_TOP_K):
-        raise ValueError(f"top_k: must be from 1 to {_MOST_TOP_K}; got {top_k}")
+    if _exceeds(top_k, MOST_TOP_K):
+        raise ValueError(f"top_k: must be from 1 to {MOST_TOP_K}; got {top_k}")
 
 
 def require_layer(hidden: Tensor, w13: Any, w2: Any, top_k: int, router_rows: int | None) -> None:
@@ -58,8 +58,8 @@ def require_layer(hidden: Tensor, w13: Any, w2: Any, top_k: int, router_rows: in
     require_rows("hidden", hidden, "H")
     if router_rows is not None:
         require_choice("router_weight", router_rows, top_k)
-    elif _exceeds(top_k, _MOST_TOP_K):
-        raise ValueError(f"topk_ids: k must be from 1 to {_MOST_TOP_K}; got {top_k}")
+    elif _exceeds(top_k, MOST_TOP_K):
+        raise ValueError(f"topk_ids: k must be from 1 to {MOST_TOP_K}; got {top_k}")
     require_weight("w13", w13)
     require_weight("w2", w2)
     require_size("hidden", "tokens times top_k", math.prod(hidden.shape[:-1]) * top_k)

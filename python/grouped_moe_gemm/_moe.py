@@ -9,22 +9,23 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from . import ops
-from ._autograd import any_autocast, autocast, wants_gradient
-from ._layer_gradients import Experts
-from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
+from ._arguments import GELU_TANH, RELU2, SWIGLU
+from ._autograd.common import any_autocast, autocast, wants_gradient
+from ._autograd.layer import Experts
+from ._library import _operator, any_layout, refused_layout, require_tensor
 from ._limits import is_large, require_layer
 from ._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
 from ._weights import QuantizedWeight, Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
 _fused_moe = any_layout(ops.fused_moe_out)
-_plan_fused_moe = getattr(torch.ops, NAMESPACE)._plan_fused_moe_out.default
+_plan_fused_moe = _operator("_plan_fused_moe_out")
 
 # As the raw ops take them: (kind, limit, alpha, up_offset).
 _NAMED = {
-    "silu": (0, math.inf, 1.0, 0.0),
-    "gelu_tanh": (1, math.inf, 1.0, 0.0),
-    "relu2": (2, math.inf, 1.0, 0.0),
+    "silu": (SWIGLU, math.inf, 1.0, 0.0),
+    "gelu_tanh": (GELU_TANH, math.inf, 1.0, 0.0),
+    "relu2": (RELU2, math.inf, 1.0, 0.0),
 }
 
 
@@ -46,7 +47,7 @@ class SwiGLU:
                 raise ValueError(f"{name}: must be a finite number; got {value!r}")
         limit = math.inf if self.limit is None else float(self.limit)
         object.__setattr__(
-            self, "_activation", (0, limit, float(self.alpha), float(self.up_offset))
+            self, "_activation", (SWIGLU, limit, float(self.alpha), float(self.up_offset))
         )
 
 
@@ -61,7 +62,7 @@ def activation_arguments(activation: str | SwiGLU) -> tuple[int, float, float, f
         raise _unknown(activation) from None
 
 
-def _check_interleavable(w13: Weight) -> None:
+def check_interleavable(w13: Weight) -> None:
     if getattr(w13, "_concatenated", False):
         raise ValueError("interleaved: a result of concat_gate_up has gate's rows first; got True")
 
@@ -203,7 +204,7 @@ def fused_experts(
     except (KeyError, AttributeError):
         raise _unknown(activation) from None
     if interleaved:
-        _check_interleavable(w13)
+        check_interleavable(w13)
     if (
         out is None
         and is_grad_enabled()
@@ -278,7 +279,7 @@ def fused_moe(
     except (KeyError, AttributeError):
         raise _unknown(activation) from None
     if interleaved:
-        _check_interleavable(w13)
+        check_interleavable(w13)
     if (
         out is None
         and is_grad_enabled()

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from . import _nvfp4, ops
+from . import ops
+from ._formats import nvfp4
 from ._library import any_layout, require_tensor
 from ._limits import is_large, require_rows, require_size
 
@@ -74,7 +75,7 @@ def quantize_nvfp4(
     else:
         raise ValueError(f"global_scale: must be positive and finite; got {global_scale}")
     packed = x.new_empty((*stack, rows, k // 2), dtype=torch.uint8)
-    scales = x.new_empty((*stack, _nvfp4.swizzled_bytes(rows, k)), dtype=torch.uint8)
+    scales = x.new_empty((*stack, nvfp4.swizzled_bytes(rows, k)), dtype=torch.uint8)
     scale = scale.detach()
     _quantize_nvfp4(x.detach(), packed, scales, scale, global_scale is None)
     return packed, scales, scale
@@ -89,4 +90,4 @@ def swizzle_scales(linear: Tensor) -> Tensor:
         raise ValueError(f"linear: dtype must be uint8 or float8_e4m3fn; got {linear.dtype}")
     if linear.dim() < 2:
         raise ValueError(f"linear: shape must be [..., rows, K/16]; got {list(linear.shape)}")
-    return _nvfp4.swizzle(linear.view(torch.uint8)).view(linear.dtype)
+    return nvfp4.swizzle(linear.view(torch.uint8)).view(linear.dtype)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from . import ops
-from ._autograd import any_autocast, autocast, wants_gradient
+from ._autograd.common import any_autocast, autocast, wants_gradient
+from ._autograd.routing import Route, RouterGemm, Select, new_choice, new_logits
 from ._library import any_layout, require_tensor
 from ._limits import is_large, require_choice, require_rows, require_size
-from ._routing_gradients import Route, RouterGemm, Select, new_choice, new_logits
 
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 _router_gemm = any_layout(ops.dsv3_router_gemm_out)

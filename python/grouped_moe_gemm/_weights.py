@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _nvfp4
+from ._formats import nvfp4
+from ._formats.operand import FP8_BLOCK, MX_BLOCK, Operand
 from ._library import packed, require_tensor
-from ._operand import FP8_BLOCK, MX_BLOCK, Operand
 from ._quantize import quantize_nvfp4
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -122,7 +122,7 @@ class QuantizedWeight:
         return moved
 
     def _part(self: _Weight, arguments: RawWeight) -> _Weight:
-        """A weight of this kind, from slices of this one's tensors. They need no new checks."""
+        """A weight of this kind, from slices or stacks of checked tensors, unchecked."""
         part, (experts, n, row_bytes) = copy.copy(self), arguments[0].shape
         part._arguments = arguments
         part._shape = torch.Size(
@@ -206,10 +206,10 @@ class Fp8Weight(QuantizedWeight):
             padded = F.pad(weight[expert].detach().float(), (0, -k % across, 0, -n % down))
             blocks = padded.reshape(grid[0], down, grid[1], across)
             # In double precision, so that every device rounds this quotient alike.
-            found = (_finite_magnitudes(blocks).amax((1, 3)).double() / _nvfp4.LARGEST_E4M3).float()
+            found = (_finite_magnitudes(blocks).amax((1, 3)).double() / nvfp4.LARGEST_E4M3).float()
             scale[expert] = torch.where(found > 0, found, 1.0)
             scaled = (blocks / scale[expert][:, None, :, None]).reshape(padded.shape)[:n, :k]
-            data[expert] = scaled.clamp(-_nvfp4.LARGEST_E4M3, _nvfp4.LARGEST_E4M3).to(_E4M3)
+            data[expert] = scaled.clamp(-nvfp4.LARGEST_E4M3, nvfp4.LARGEST_E4M3).to(_E4M3)
         return cls.from_checkpoint(
             data, scale.view(experts) if granularity == "tensor" else scale, granularity=granularity
         )
@@ -229,7 +229,7 @@ class Nvfp4Weight(QuantizedWeight):
     @classmethod
     def from_checkpoint(cls, data: Tensor, scale: Tensor, global_scale: Tensor) -> "Nvfp4Weight":
         """Codes [E, N, K/2], row-major scales [E, N, K/16] and global scales [E]. Both multiply."""
-        data, scale = _fp4_tensors(data, scale, _E4M3, _nvfp4.BLOCK, largest=0x7E)
+        data, scale = _fp4_tensors(data, scale, _E4M3, nvfp4.BLOCK, largest=nvfp4.LARGEST_E4M3_BYTE)
         _check("global_scale", global_scale, _FLOATS, like=data)
         if global_scale.shape != (len(data),):
             raise ValueError(
@@ -244,11 +244,11 @@ class Nvfp4Weight(QuantizedWeight):
         """Quantises [E, N, K], each expert as `quantize_nvfp4` does."""
         _check("weight", weight, _FLOATS)
         _, n, k = weight.shape
-        _check_blocks("weight", k, _nvfp4.BLOCK)
+        _check_blocks("weight", k, nvfp4.BLOCK)
         for expert in weight:
             _finite_magnitudes(expert.detach())
         data, swizzled, global_scale = quantize_nvfp4(weight)
-        return cls.from_checkpoint(data, _nvfp4.unswizzle(swizzled, n, k), global_scale)
+        return cls.from_checkpoint(data, nvfp4.unswizzle(swizzled, n, k), global_scale)
 
 
 class Mxfp4Weight(QuantizedWeight):
@@ -275,7 +275,7 @@ class Mxfp4Weight(QuantizedWeight):
             bits = _finite_magnitudes(blocks).amax(-1).view(torch.int32)
             exponent = ((bits + 0x3FFFFF >> 23) - 2).clamp_min(1)
             scale[expert] = exponent
-            data[expert] = _nvfp4.encode_codes(
+            data[expert] = nvfp4.encode_codes(
                 (blocks / (exponent << 23).view(torch.float32)[..., None]).flatten(1)
             )
         return cls.from_checkpoint(data, scale)

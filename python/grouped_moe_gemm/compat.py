@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _gemm
+from ._gemm.experts import moe_group_gemm as _moe_group_gemm
 from ._library import require_tensor
-from ._linear_experts import linear_moe
+from ._linear_experts.block import linear_moe
 from ._moe import fused_experts
 from ._support import is_supported
 from ._weights import Weight
@@ -59,7 +59,7 @@ def moe_group_gemm(input: Tensor, weight: Weight, counts: Tensor, n: int | None 
     """`grouped_moe_gemm.moe_group_gemm`. If given, `n` must be the weight's N."""
     if n is not None and weight.shape[1:2] != (n,):
         raise ValueError(f"n: must be N of weight [E, N, K] = {list(weight.shape)}; got {n}")
-    return _gemm.moe_group_gemm(input, weight, counts)
+    return _moe_group_gemm(input, weight, counts)
 
 
 moe_expert_gemm = group_gemm = moe_group_gemm
@@ -77,7 +77,7 @@ def _product(a: Tensor, name: str, given: Tensor, k_axis: int) -> Tensor:
         )
     weight = given if k_axis else given.T
     rows = a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
-    return _gemm.moe_group_gemm(rows, weight[None], None).view(*a.shape[:-1], len(weight))
+    return _moe_group_gemm(rows, weight[None], None).view(*a.shape[:-1], len(weight))
 
 
 def hgemm(a: Tensor, b: Tensor) -> Tensor:

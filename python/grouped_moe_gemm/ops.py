@@ -11,7 +11,8 @@ from torch import sym_max as _sym_max
 from torch import sym_min as _sym_min
 from torch.compiler import is_dynamo_compiling as _is_dynamo_compiling
 
-from . import _check_mode, _cpu
+from . import _cpu
+from ._diagnostics import check_mode as _check_mode
 from ._library import raw_op as _raw_op
 
 grouped_nvfp4_gemm_bf16_out = _raw_op("grouped_nvfp4_gemm_bf16_out", _cpu.grouped_nvfp4_gemm_bf16)
@@ -44,7 +45,7 @@ def moe_workspace_bytes(
     h, i = hidden_size, intermediate_size
     token = 2 * h + 4 * num_experts
     few, many = (
-        top_k * (4 * h + 2 * i + 40) + token,
+        top_k * (4 * h + 2 * i + 44) + token,
         top_k * (2 * h + 3 * i + i // 32 + 192) + token,
     )
     # Comparing a symbolic size would put a guard on it, and calls are slow for a decoding step.

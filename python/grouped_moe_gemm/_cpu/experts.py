@@ -1,30 +1,16 @@
 """The expert GEMM and the MoE layer on the CPU."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._operand import FP8_BLOCK, Operand
+from .._arguments import GELU_TANH, RELU2, Layer, Rule
+from .._formats.operand import FP8_BLOCK, Operand
 from .quantize import rounded_through_fp8
 from .routing import logits_of, selection
-
-_ROUTING_ARGUMENTS = 9
-
-
-class Options(NamedTuple):
-    activation: int
-    limit: float
-    alpha: float
-    up_offset: float
-    w13_bias: Tensor | None
-    w2_bias: Tensor | None
-    interleaved: bool
-    weight_on_input: bool
-    expert_map: Tensor | None
-    quantize_activations: bool | None
 
 
 def moe_group_gemm(input: Tensor, *rest: Any) -> None:
@@ -52,14 +38,14 @@ def gate_and_up(y: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (y[:, 0::2], y[:, 1::2]) if interleaved else y.tensor_split(2, -1)
 
 
-def activate(y: Tensor, options: Options) -> Tensor:
-    if options.activation == 2:
+def activate(y: Tensor, layer: Layer) -> Tensor:
+    if layer.activation == RELU2:
         return y.relu().square()
-    gate, up = gate_and_up(y, options.interleaved)
-    if options.activation == 1:
+    gate, up = gate_and_up(y, layer.interleaved)
+    if layer.activation == GELU_TANH:
         return F.gelu(gate, approximate="tanh") * up
-    gate, up = gate.clamp_max(options.limit), up.clamp(-options.limit, options.limit)
-    return gate * (options.alpha * gate).sigmoid() * (up + options.up_offset)
+    gate, up = gate.clamp_max(layer.limit), up.clamp(-layer.limit, layer.limit)
+    return gate * (layer.alpha * gate).sigmoid() * (up + layer.up_offset)
 
 
 def slots_by_expert(
@@ -76,44 +62,43 @@ def slots_by_expert(
         first += len(slots)
 
 
-def layer_arguments(
-    arguments: tuple[Any, ...],
-) -> tuple[Operand, Operand, Tensor, Tensor, Options, tuple[Any, ...]]:
-    """From what follows `hidden`: w13, w2, weights, ids, options and the outputs."""
-    w13, w2, options = Operand(*arguments[:3]), Operand(*arguments[3:6]), Options(*arguments[8:18])
-    return w13, w2, arguments[6], arguments[7], options, arguments[19:]  # less the workspace
+def split_layer(arguments: tuple[Any, ...]) -> tuple[Layer, Operand, Operand, tuple[Any, ...]]:
+    """The layer, its w13 and w2, and the outputs, which follow the workspace."""
+    count = len(Layer._fields)
+    layer = Layer(*arguments[:count])
+    w13 = Operand(layer.w13, layer.w13_scale, layer.w13_row_scale)
+    w2 = Operand(layer.w2, layer.w2_scale, layer.w2_row_scale)
+    return layer, w13, w2, arguments[count + 1 :]
 
 
-def fused_experts(hidden: Tensor, *rest: Any) -> None:
+def fused_experts(*arguments: Any) -> None:
     """A second output, if there is one, receives each slot's w13 @ x for the backward pass."""
-    w13, w2, topk_weights, topk_ids, options, (out, *saved) = layer_arguments(rest)
+    layer, w13, w2, (out, *saved) = split_layer(arguments)
+    hidden, topk_weights, topk_ids = layer.hidden, layer.topk_weights, layer.topk_ids
 
     def product(x: Tensor, weight: Operand, expert: int) -> Tensor:
-        if options.quantize_activations and weight.data.dtype == torch.float8_e4m3fn:
+        if layer.quantize_activations and weight.data.dtype == torch.float8_e4m3fn:
             x = rounded_through_fp8(x, x.shape[-1] if weight.scale is None else FP8_BLOCK)
         return x.float() @ weight.expert(expert).T
 
     top_k = topk_ids.shape[-1]
     x, weights = hidden.view(topk_ids.numel() // top_k, hidden.shape[-1]), topk_weights.flatten()
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, slots, rows in slots_by_expert(topk_ids, options.expert_map, len(w13.data)):
+    for expert, slots, rows in slots_by_expert(topk_ids, layer.expert_map, len(w13.data)):
         token, weight = slots // top_k, weights[slots, None].float()
         y = product(x[token], w13, expert)
         for preactivation in saved:
             preactivation[rows] = y
-        y = y * weight if options.weight_on_input else y
-        y = y if options.w13_bias is None else y + options.w13_bias[expert]
-        y = product(activate(y, options).to(x.dtype), w2, expert)
-        y = y if options.w2_bias is None else y + options.w2_bias[expert]
-        total.index_add_(0, token, y if options.weight_on_input else y * weight)
+        y = y * weight if layer.apply_router_weight_on_input else y
+        y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
+        y = product(activate(y, layer).to(x.dtype), w2, expert)
+        y = y if layer.w2_bias is None else y + layer.w2_bias[expert]
+        total.index_add_(0, token, y if layer.apply_router_weight_on_input else y * weight)
     out.copy_(total.view(out.shape))
 
 
 def fused_moe(hidden: Tensor, router_weight: Tensor, *rest: Any) -> None:
-    weights, routing, options = (
-        rest[:6],
-        rest[6 : 6 + _ROUTING_ARGUMENTS],
-        rest[6 + _ROUTING_ARGUMENTS :],
-    )
-    chosen = selection(logits_of(hidden, router_weight), *routing)
+    end = 6 + len(Rule._fields)  # each weight is three arguments
+    weights, rule, options = rest[:6], Rule(*rest[6:end]), rest[end:]
+    chosen = selection(logits_of(hidden, router_weight), rule)
     fused_experts(hidden, *weights, *(part.contiguous() for part in chosen), *options)

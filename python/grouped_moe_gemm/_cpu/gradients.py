@@ -6,34 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .experts import Options, activate, gate_and_up, layer_arguments, slots_by_expert
+from .._arguments import GELU_TANH, RELU2, Layer, Rule
+from .experts import activate, gate_and_up, slots_by_expert, split_layer
 from .routing import biased, scores_of
 
 
-def _through_activation(gradient: Tensor, y: Tensor, options: Options) -> Tensor:
+def _through_activation(gradient: Tensor, y: Tensor, layer: Layer) -> Tensor:
     """As in torch, a value that equals the limit still has a gradient."""
-    if options.activation == 2:
+    if layer.activation == RELU2:
         return gradient * 2 * y.relu()
-    limit, (gate, up) = options.limit, gate_and_up(y, options.interleaved)
+    limit, (gate, up) = layer.limit, gate_and_up(y, layer.interleaved)
     g = gate.clamp_max(limit)
     # Both gates are g * sigmoid(z), for a z that depends on g.
-    if options.activation == 1:
+    if layer.activation == GELU_TANH:
         factor = 2 * math.sqrt(2 / math.pi)
         z, slope = factor * (g + 0.044715 * g**3), factor * (1 + 3 * 0.044715 * g**2)
     else:
-        z, slope = options.alpha * g, torch.full_like(g, options.alpha)
+        z, slope = layer.alpha * g, torch.full_like(g, layer.alpha)
     s, result = z.sigmoid(), torch.empty_like(y)
-    for_gate, for_up = gate_and_up(result, options.interleaved)
-    for_g = gradient * (up.clamp(-limit, limit) + options.up_offset) * s * (1 + g * slope * (1 - s))
+    for_gate, for_up = gate_and_up(result, layer.interleaved)
+    for_g = gradient * (up.clamp(-limit, limit) + layer.up_offset) * s * (1 + g * slope * (1 - s))
     for_gate.copy_(for_g.masked_fill(gate > limit, 0))
     for_up.copy_((gradient * g * s).masked_fill(up.abs() > limit, 0))
     return result
 
 
-def fused_experts_backward(
-    gradient: Tensor, preactivation: Tensor, hidden: Tensor, *rest: Any
-) -> None:
-    w13, w2, topk_weights, topk_ids, options, results = layer_arguments(rest)
+def fused_experts_backward(gradient: Tensor, preactivation: Tensor, *rest: Any) -> None:
+    layer, w13, w2, results = split_layer(rest)
+    hidden, topk_weights, topk_ids = layer.hidden, layer.topk_weights, layer.topk_ids
     for_hidden, for_w13, for_w2, for_weights, for_w13_bias, for_w2_bias = results
     for result in results:
         if result is not None:
@@ -45,15 +45,15 @@ def fused_experts_backward(
     top_k, weights = topk_ids.shape[-1], topk_weights.flatten()
     x, dy = (t.view(topk_ids.numel() // top_k, hidden.shape[-1]) for t in (hidden, gradient))
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, slots, rows in slots_by_expert(topk_ids, options.expert_map, len(w13.data)):
+    for expert, slots, rows in slots_by_expert(topk_ids, layer.expert_map, len(w13.data)):
         token, weight = slots // top_k, weights[slots, None].float()
-        one = torch.ones_like(weight)
-        before, after = (weight, one) if options.weight_on_input else (one, weight)
+        one, on_input = torch.ones_like(weight), layer.apply_router_weight_on_input
+        before, after = (weight, one) if on_input else (one, weight)
         product, d_out = preactivation[rows].float(), dy[token].float()
         y = product * before
-        y = y if options.w13_bias is None else y + options.w13_bias[expert]
-        active, d_active = activate(y, options), d_out @ w2.expert(expert)
-        d_y = _through_activation(d_active * after, y, options)
+        y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
+        active, d_active = activate(y, layer), d_out @ w2.expert(expert)
+        d_y = _through_activation(d_active * after, y, layer)
         d_product = rounded(d_y * before)
 
         if for_hidden is not None:
@@ -67,52 +67,37 @@ def fused_experts_backward(
         if for_w2_bias is not None:
             for_w2_bias[expert] = (d_out * after).sum(0)
         if for_weights is not None:
-            d_weight = (d_y * product if options.weight_on_input else d_active * active).sum(-1)
-            if options.w2_bias is not None and not options.weight_on_input:
-                d_weight += (d_out * options.w2_bias[expert]).sum(-1)
+            d_weight = (d_y * product if on_input else d_active * active).sum(-1)
+            if layer.w2_bias is not None and not on_input:
+                d_weight += (d_out * layer.w2_bias[expert]).sum(-1)
             for_weights.view(-1)[slots] = d_weight.to(for_weights.dtype)
     if for_hidden is not None:
         for_hidden.copy_(total.view(hidden.shape))
 
 
-def select_experts_backward(
-    gradient: Tensor,
-    logits: Tensor,
-    top_k: int,
-    scoring: int,
-    renormalize: bool,
-    scale: float,
-    expert_scale: Tensor | None,
-    num_groups: int,
-    top_groups: int,
-    selection_bias: Tensor | None,
-    logit_bias: Tensor | None,
-    topk_ids: Tensor,
-    workspace: Tensor | None,
-    for_logits: Tensor | None,
-    for_expert_scale: Tensor | None,
-    for_logit_bias: Tensor | None,
-) -> None:
-    z, ids = biased(logits, logit_bias), topk_ids.long()
-    scores = scores_of(z, scoring)
+def select_experts_backward(gradient: Tensor, logits: Tensor, *rest: Any) -> None:
+    *routing, topk_ids, _workspace, for_logits, for_expert_scale, for_logit_bias = rest
+    rule = Rule(*routing)
+    z, ids = biased(logits, rule.logit_bias), topk_ids.long()
+    scores = scores_of(z, rule.scoring)
 
     def spread(values: Tensor) -> Tensor:
         return torch.zeros_like(z).scatter_add_(-1, ids, values)
 
-    shares, d_shares = scores.gather(-1, ids), gradient * scale
+    shares, d_shares = scores.gather(-1, ids), gradient * rule.scale
     total = shares.sum(-1, keepdim=True) + 1e-20
-    if renormalize:
+    if rule.renormalize:
         shares = shares / total
     if for_expert_scale is not None:
         for_expert_scale.copy_(spread(d_shares * shares).sum(0))
-    if expert_scale is not None:
-        d_shares = d_shares * expert_scale.float()[ids]
+    if rule.expert_scale is not None:
+        d_shares = d_shares * rule.expert_scale.float()[ids]
     mean = (d_shares * shares).sum(-1, keepdim=True)
-    d_scores = spread((d_shares - mean) / total if renormalize else d_shares)
+    d_scores = spread((d_shares - mean) / total if rule.renormalize else d_shares)
 
-    if scoring == 0:  # renormalising cancels softmax's own denominator
-        d_z = scores * (d_scores if renormalize else d_scores - mean)
-    elif scoring == 1:
+    if rule.scoring == 0:  # renormalising cancels softmax's own denominator
+        d_z = scores * (d_scores if rule.renormalize else d_scores - mean)
+    elif rule.scoring == 1:
         d_z = d_scores * scores * (-z).sigmoid()
     else:
         d_z = d_scores * (z.sigmoid() / (2 * scores)).masked_fill(scores == 0, 0)

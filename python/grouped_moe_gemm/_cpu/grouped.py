@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._operand import FP8_BLOCK
+from .._formats.operand import FP8_BLOCK
 
 
 def _fp32(tensor: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._arguments import Rule
+
 
 def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
     return hidden.float() @ weight.float().T
@@ -30,31 +32,21 @@ def scores_of(logits: Tensor, scoring: int) -> Tensor:
     return logits.sigmoid() if scoring == 1 else F.softplus(logits).sqrt()
 
 
-def selection(
-    logits: Tensor,
-    top_k: int,
-    scoring: int,
-    renormalize: bool,
-    scale: float,
-    expert_scale: Tensor | None,
-    num_groups: int,
-    top_groups: int,
-    selection_bias: Tensor | None,
-    logit_bias: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    scores = scores_of(biased(logits, logit_bias), scoring)
-    choice = _nan_last(scores if selection_bias is None else scores + selection_bias)
+def selection(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    scores = scores_of(biased(logits, rule.logit_bias), rule.scoring)
+    choice = _nan_last(scores if rule.selection_bias is None else scores + rule.selection_bias)
 
-    size = logits.shape[-1] // num_groups
-    summed = 1 if selection_bias is None else min(2, size)
-    worth = choice.unflatten(-1, (num_groups, size)).topk(summed).values.sum(-1)
-    groups = _best(_nan_last(worth), top_groups).sort().values
+    size = logits.shape[-1] // rule.num_groups
+    summed = 1 if rule.selection_bias is None else min(2, size)
+    worth = choice.unflatten(-1, (rule.num_groups, size)).topk(summed).values.sum(-1)
+    groups = _best(_nan_last(worth), rule.top_groups).sort().values
     eligible = (groups[..., None] * size + torch.arange(size, device=logits.device)).flatten(-2)
-    ids = eligible.gather(-1, _best(choice.gather(-1, eligible), top_k))
+    ids = eligible.gather(-1, _best(choice.gather(-1, eligible), rule.top_k))
 
     weights = scores.gather(-1, ids)
-    if renormalize:
+    if rule.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    scale, expert_scale = rule.scale, rule.expert_scale
     return weights * (scale if expert_scale is None else scale * expert_scale.float()[ids]), ids
 
 
@@ -64,7 +56,7 @@ def router_gemm(hidden: Tensor, weight: Tensor, out: Tensor) -> None:
 
 def select_experts(logits: Tensor, *rest: Any) -> None:
     *routing, topk_weights, topk_ids = rest
-    weights, ids = selection(logits, *routing)
+    weights, ids = selection(logits, Rule(*routing))
     topk_weights.copy_(weights)
     topk_ids.copy_(ids)
 

@@ -3,16 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import _nvfp4
-
-
-def expert_rows(buffer: Tensor, experts: int, size: int, stride: int | None) -> Tensor:
-    """uint8 [experts, size]: each expert's bytes, which lie `stride` apart in `buffer`."""
-    buffer = buffer.view(torch.uint8)
-    if buffer.dim() > 1 and stride in (None, buffer.stride(0)):
-        return buffer.flatten(1)[:, :size]
-    step = size if stride is None or experts <= 1 else stride
-    return buffer.contiguous().as_strided((experts, size), (step, 1))
+from .._formats import nvfp4
 
 
 def grouped_nvfp4_gemm_bf16(
@@ -30,16 +21,18 @@ def grouped_nvfp4_gemm_bf16(
     zero_skipped: bool = False,
 ) -> None:
     experts, n, k = weight.shape[0], weight.shape[1], 2 * weight.shape[2]
-    codes = expert_rows(weight, experts, n * k // 2, weight_stride)
-    scales = expert_rows(weight_scale, experts, _nvfp4.swizzled_bytes(n, k), weight_scale_stride)
+    codes = nvfp4.expert_rows(weight, experts, n * k // 2, weight_stride)
+    scales = nvfp4.expert_rows(
+        weight_scale, experts, nvfp4.swizzled_bytes(n, k), weight_scale_stride
+    )
     x_codes = input.view(torch.uint8)
-    x_scales = _nvfp4.unswizzle(input_scale.view(torch.uint8).flatten(), len(input), k)
+    x_scales = nvfp4.unswizzle(input_scale.view(torch.uint8).flatten(), len(input), k)
     row_expert = tile_expert.repeat_interleave(tile_rows)
     for expert in tile_expert.unique().tolist():
         rows = row_expert == expert
         if 0 <= expert < experts:
-            x = _nvfp4.decode(x_codes[rows], x_scales[rows])
-            w = _nvfp4.decode(codes[expert].view(n, k // 2), _nvfp4.unswizzle(scales[expert], n, k))
+            x = nvfp4.decode(x_codes[rows], x_scales[rows])
+            w = nvfp4.decode(codes[expert].view(n, k // 2), nvfp4.unswizzle(scales[expert], n, k))
             out[rows] = (x @ w.T * alpha[expert]).to(out.dtype)
         elif zero_skipped:
             out[rows] = 0

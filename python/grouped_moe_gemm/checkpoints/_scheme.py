@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._nvfp4 import BLOCK as NVFP4_BLOCK
-from .._operand import FP8_BLOCK, MX_BLOCK
+from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
+from .._formats.operand import FP8_BLOCK, MX_BLOCK
 from ._files import read_json
 
 CONFIG = "config.json"

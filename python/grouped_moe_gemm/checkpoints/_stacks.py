@@ -1,6 +1,5 @@
 """Builds a layer's `w13` or `w2` one expert at a time, so that little but the result is held."""
 
-import copy
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,11 +69,7 @@ def stack(expert: Callable[[int], Sequence[Weight]], experts: range, device: tor
         for whole, part in zip(stacks, raw, strict=True):
             if part is not None:
                 whole[place].copy_(part[0])
-    if isinstance(one, Tensor):
-        return stacks[0]
-    weight = copy.copy(one)
-    weight._arguments, weight._shape = tuple(stacks), torch.Size((len(experts), *one.shape[1:]))
-    return weight
+    return stacks[0] if isinstance(one, Tensor) else one._part(tuple(stacks))
 
 
 def read_stack(

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._nvfp4 import BLOCK as NVFP4_BLOCK
-from .._operand import FP8_BLOCK, MX_BLOCK
+from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
+from .._formats.operand import FP8_BLOCK, MX_BLOCK
 from .._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight, Weight
 from ._files import Entry, Files
 from ._scheme import CONFIG, MODELOPT_CONFIG, read_config

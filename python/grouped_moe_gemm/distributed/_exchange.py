@@ -6,8 +6,8 @@ Each of `spread` and `collect` is the other's transpose, so a backward pass uses
 import torch
 from torch import Tensor
 
+from .._arguments import Layer
 from ._group import Group
-from ._local import Layer
 from ._placement import share
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import in_places, refuse_second_order
-from .._layer_gradients import layer_gradients, saving_forward
+from .._arguments import DIFFERENTIABLE, Layer
+from .._autograd.common import in_places, refuse_second_order
+from .._autograd.layer import layer_gradients, save_layer, saved_layer, saving_forward
 from ._agreement import Gradients
 from ._exchange import Replicated, Sharded
-from ._local import DIFFERENTIABLE, Layer
 
 
 class ParallelExperts(torch.autograd.Function):
@@ -29,8 +29,7 @@ class ParallelExperts(torch.autograd.Function):
         given = Layer(*arguments)
         layer = exchange.dispatch(given)
         part, preactivation = saving_forward(*layer, workspace=workspace)
-        ctx.save_for_backward(preactivation, *[x if isinstance(x, Tensor) else None for x in layer])
-        ctx.numbers = [None if isinstance(x, Tensor) else x for x in layer]
+        save_layer(ctx, preactivation, layer)
         ctx.exchange = exchange
         ctx.summed = {
             name: (getattr(given, name).shape, getattr(given, name).dtype)
@@ -43,8 +42,7 @@ class ParallelExperts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        preactivation, *tensors = ctx.saved_tensors
-        layer = [ctx.numbers[i] if x is None else x for i, x in enumerate(tensors)]
+        preactivation, layer = saved_layer(ctx)
         needs = dict(zip(Layer._fields, ctx.needs_input_grad[4:], strict=True))
         wanted = [needs[name] or name in ctx.summed for name in DIFFERENTIABLE]
         own = layer_gradients(wanted, ctx.exchange.spread(gradient), preactivation, *layer)

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import wants_gradient
+from .._arguments import SWIGLU, Layer
+from .._autograd.common import wants_gradient
 from .._weights import Weight
 from ._agreement import Gradients, agree, refuse
 from ._exchange import Destinations, Replicated, Sharded, local_map
 from ._gradients import ParallelExperts
 from ._group import Group, ProcessGroup
-from ._local import Layer, layer_of
+from ._local import check_layer, layer_of, plain_if_empty, run_layer, workspace_for
 from ._placement import require_int, share
 
 
@@ -94,7 +95,7 @@ def _facts(layer: Layer, tokens: str, split: tuple[int, ...]) -> list[tuple[str,
     """What must be alike on all ranks. The first two settle which others there are."""
     *leading, width = layer.hidden.shape
     activation = ("SwiGLU", "gelu_tanh", "relu2")[layer.activation]
-    if layer.activation == 0:
+    if layer.activation == SWIGLU:
         activation += str((layer.limit, layer.alpha, layer.up_offset))
     facts = [
         ("the function", "expert_parallel" if split else "tensor_parallel"),
@@ -127,19 +128,20 @@ def _run(
     try:
         if tokens not in ("replicated", "sharded"):
             raise ValueError(f'tokens: must be "replicated" or "sharded"; got {tokens!r}')
-        layer = layer_of(*arguments, **options)
+        layer = layer_of(arguments, options)
         hidden = layer.hidden
         _check_placement(layer, group, split)
         result = hidden.new_empty(hidden.shape) if out is None else out
-        workspace = layer.workspace(offered) if sharded or records or offered is None else offered
-        layer.check(workspace, result)
+        may_grow = sharded or records
+        workspace = workspace_for(layer, offered) if may_grow or offered is None else offered
+        check_layer(layer, workspace, result)
         destinations = Destinations(layer, split[0], group.size) if sharded else None
     except Exception as error:
         if compares:
             refuse(group, messages, error)
         raise
 
-    layer = layer.plain_if_empty()
+    layer = plain_if_empty(layer)
     inputs = wants_gradient(*layer), hidden.requires_grad, layer.topk_weights.requires_grad
     wanted = Gradients(*[records and want for want in inputs])
     if compares:
@@ -162,5 +164,6 @@ def _run(
         return ParallelExperts.apply(exchange, anywhere, offered, anchor, *layer)
     with torch.no_grad():
         layer = exchange.dispatch(layer)
-        (total,) = exchange.collect(layer.run(layer.workspace(workspace) if sharded else workspace))
+        workspace = workspace_for(layer, workspace) if sharded else workspace
+        (total,) = exchange.collect(run_layer(layer, workspace))
         return result.copy_(total.view(hidden.shape))

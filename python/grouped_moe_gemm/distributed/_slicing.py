@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .. import _nvfp4
+from .._formats import nvfp4
+from .._formats.operand import FP8_BLOCK, MX_BLOCK
 from .._library import require_tensor
-from .._moe import _check_interleavable
-from .._operand import FP8_BLOCK, MX_BLOCK
+from .._moe import check_interleavable
 from .._weights import Fp8Weight, Nvfp4Weight, QuantizedWeight, Weight, operand_of
 from ._group import ProcessGroup
 from ._placement import rank_and_size, share
@@ -105,7 +105,7 @@ def _with_columns(w2: Weight, columns: range) -> Weight:
     if isinstance(w2, Fp8Weight):
         per_byte, per_scale = 1, FP8_BLOCK
     else:
-        per_byte, per_scale = 2, _nvfp4.BLOCK if isinstance(w2, Nvfp4Weight) else MX_BLOCK
+        per_byte, per_scale = 2, nvfp4.BLOCK if isinstance(w2, Nvfp4Weight) else MX_BLOCK
     data = _taken(data, 2, _blocks(columns, per_byte))
     scale = None if scale is None else _taken(scale, scale.dim() - 1, _blocks(columns, per_scale))
     return w2._part((data, scale, None if row_scale is None else row_scale.clone()))
@@ -129,7 +129,7 @@ def _check_layer(
             f"concat_gate_up; got {rows}"
         )
     if interleaved:
-        _check_interleavable(w13)
+        check_interleavable(w13)
     for name, bias, size in (("w13_bias", w13_bias, rows), ("w2_bias", w2_bias, width)):
         if bias is not None:
             require_tensor(name, bias)

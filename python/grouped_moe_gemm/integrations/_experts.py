@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._autograd import any_autocast
+from .._autograd.common import any_autocast
 from .._library import require_tensor
 from .._moe import fused_experts
 from .._weights import Weight

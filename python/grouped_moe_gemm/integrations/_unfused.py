@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._autograd import refuse_second_order
-from .._gemm import moe_group_gemm
-from .._grouped_mm import grouped_mm
+from .._autograd.common import refuse_second_order
+from .._gemm.experts import moe_group_gemm
+from .._gemm.grouped import grouped_mm
 from .._library import copying, opaque_op
 from .._weights import Fp8Weight, QuantizedWeight, Weight
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._autograd import autocast_dtype
-from ._grouped_mm import grouped_mm
-from ._routing import Routing, dsv3_router_gemm, select_experts
-from ._stacked_experts import stack_in_place, stacked_experts
+from .._autograd.common import autocast_dtype
+from .._gemm.grouped import grouped_mm
+from .._limits import MOST_EXPERTS, MOST_TOP_K
+from .._routing import Routing, dsv3_router_gemm, select_experts
+from .stacked import stack_in_place, stacked_experts
 
-_MOST_EXPERTS, _MOST_TOP_K = 4096, 32
 _PROJECTIONS = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # gate, up, down
 _ACTIVATION_NAMES = ("act_fn", "act", "activation", "activation_fn")
 # By the class's name, since most are transformers'.
@@ -122,8 +122,8 @@ def _parameters(hidden: Tensor, experts: Any) -> tuple[str, list[list[Tensor]]]:
             f"experts: must have num_experts or a length; got {type(experts).__name__}"
         )
     count = experts.num_experts if hasattr(experts, "num_experts") else len(experts)
-    if not 1 <= count <= _MOST_EXPERTS:
-        raise ValueError(f"experts: there must be from 1 to {_MOST_EXPERTS}; got {count}")
+    if not 1 <= count <= MOST_EXPERTS:
+        raise ValueError(f"experts: there must be from 1 to {MOST_EXPERTS}; got {count}")
     first: list[nn.Linear] = []
     second: list[nn.Linear] = []
     activations = set()
@@ -181,9 +181,9 @@ def linear_moe(hidden: Tensor, gate: nn.Module, experts: Any, top_k: int) -> tup
         )
     routing, (activation, lists) = Routing(top_k), _parameters(hidden, experts)
     count = len(lists[1])
-    if top_k > min(count, _MOST_TOP_K):
+    if top_k > min(count, MOST_TOP_K):
         raise ValueError(
-            f"top_k: must be at most {_MOST_TOP_K}, and at most the {count} experts; got {top_k}"
+            f"top_k: must be at most {MOST_TOP_K}, and at most the {count} experts; got {top_k}"
         )
     _check_gate(gate, hidden, count)
     if not torch.compiler.is_compiling():

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from . import ops
-from ._library import any_layout, require_tensor
-from ._limits import is_large, require_experts, require_size
+from .. import ops
+from .._library import any_layout, require_tensor
+from .._limits import is_large, require_experts, require_size
 
 _multiply = any_layout(ops.grouped_mm_out)
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._library import NAMESPACE
+from .._library import NAMESPACE
 
 _PLAIN = frozenset((type(None), int, float, bool))
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import in_places, refuse_second_order, wants_gradient
-from ._layer_gradients import layer_gradients, saving_forward
-from ._library import opaque_op
-from ._moe import activation_arguments, fused_experts
+from .._autograd.common import in_places, refuse_second_order, wants_gradient
+from .._autograd.layer import layer_gradients, saving_forward
+from .._library import opaque_op
+from .._moe import activation_arguments, fused_experts
 
 _LAYER = (
     "str activation, Tensor hidden, Tensor topk_weights, Tensor topk_ids, Tensor[] w13, "

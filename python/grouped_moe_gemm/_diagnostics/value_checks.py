@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _nvfp4
-from ._cpu.tiles import expert_rows
+from .._formats import nvfp4
 
 Arguments = dict[str, Any]
 _E4M3 = torch.float8_e4m3fn
-_LARGEST_SCALE, _FP8_NAN = 0x7E, 0x7F
 
 
 def _refusal(name: str, need: str, value: object, place: object) -> ValueError:
@@ -42,7 +40,7 @@ def _finite(given: Arguments, name: str, counted: Tensor | None = None) -> None:
         return
     values = given[name]
     if values.dtype == _E4M3:
-        wrong = values.view(torch.uint8) & _FP8_NAN == _FP8_NAN
+        wrong = values.view(torch.uint8) & nvfp4.NAN_E4M3_BYTE == nvfp4.NAN_E4M3_BYTE
     else:
         wrong = ~values.isfinite()
     _refuse(name, "must be finite", values, wrong if counted is None else wrong & counted)
@@ -56,9 +54,9 @@ def _not_nan(given: Arguments, *names: str) -> None:
 
 
 def _scale_bytes(name: str, linear: Tensor, axes: str, counted: Tensor | None = None) -> None:
-    wrong = linear > _LARGEST_SCALE
+    wrong = linear > nvfp4.LARGEST_E4M3_BYTE
     if (place := _first(wrong if counted is None else wrong & counted)) is not None:
-        need = f"a scale byte must be from 0x00 to 0x{_LARGEST_SCALE:02X}"
+        need = f"a scale byte must be from 0x00 to 0x{nvfp4.LARGEST_E4M3_BYTE:02X}"
         raise _refusal(name, need, f"0x{int(linear[tuple(place)]):02X}", f"[{axes}] = {place}")
 
 
@@ -80,12 +78,12 @@ def _tiles(given: Arguments) -> None:
     need = f"must be from 0 to E - 1 = {experts - 1}, or -1 for a skipped tile"
     _refuse("tile_expert", need, ids, (ids < -1) | (ids >= experts))
     rows, k = len(given["input"]), 2 * row_bytes
-    linear = _nvfp4.unswizzle(given["input_scale"].view(torch.uint8).flatten(), rows, k)
+    linear = nvfp4.unswizzle(given["input_scale"].view(torch.uint8).flatten(), rows, k)
     counted = (ids >= 0)[:, None].expand(-1, given["tile_rows"]).reshape(rows, 1)
     _scale_bytes("input_scale", linear, "row, block", counted)
-    size = _nvfp4.swizzled_bytes(n, k)
-    scales = expert_rows(given["weight_scale"], experts, size, given["weight_scale_stride"])
-    _scale_bytes("weight_scale", _nvfp4.unswizzle(scales, n, k), "expert, row, block")
+    size = nvfp4.swizzled_bytes(n, k)
+    scales = nvfp4.expert_rows(given["weight_scale"], experts, size, given["weight_scale_stride"])
+    _scale_bytes("weight_scale", nvfp4.unswizzle(scales, n, k), "expert, row, block")
 
 
 def _grouped(given: Arguments) -> None:

@@ -9,8 +9,9 @@ import torch
 
 import grouped_moe_gemm as gmg
 
-from . import _C, _check_mode, _self_test, _support
-from ._library import portable_kernels
+from .. import _C, _support
+from .._library import portable_kernels
+from . import check_mode, self_test
 
 
 def _say(label: str, text: object) -> None:
@@ -46,7 +47,7 @@ def _build() -> bool:
     for label, listed in (("Machine code", _C.NATIVE_ARCHITECTURES), ("PTX", _C.PTX_ARCHITECTURES)):
         _say(label, ", ".join(f"{capability / 10}" for capability in listed) or "none")
     _say("GMG_PORTABLE", "on" if _C.portable_forced() else "off")
-    _say("GMG_CHECK", "on" if _check_mode.is_on() else "off")
+    _say("GMG_CHECK", "on" if check_mode.is_on() else "off")
     with portable_kernels(False):  # or the lists would leave out Hopper's
         for family in ("gemm", "fused", "expert", "token", "router", "tile"):
             kernels = getattr(_C, f"{family}_kernels")()
@@ -67,7 +68,7 @@ def _gpu(device: torch.device) -> bool:
     return True
 
 
-def _test(case: _self_test.Case, device: torch.device) -> bool:
+def _test(case: self_test.Case, device: torch.device) -> bool:
     error = case.error(device)
     verdict = "ok" if error <= case.limit else "FAILED"
     _say(f"  {case.name}", f"{verdict}, error {error:.1e} (limit {case.limit})")
@@ -84,9 +85,7 @@ def report() -> bool:
     served = [gpu for gpu in gpus if _attempt(str(gpu), partial(_gpu, gpu))]
     device = served[0] if served else torch.device("cpu")
     _say("Self-test on", device)
-    passed += [
-        _attempt(f"  {case.name}", partial(_test, case, device)) for case in _self_test.CASES
-    ]
+    passed += [_attempt(f"  {case.name}", partial(_test, case, device)) for case in self_test.CASES]
     sound = all(passed) and served == gpus
     print("OK" if sound else "FAILED")
     return sound

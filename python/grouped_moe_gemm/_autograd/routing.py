@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ops
-from ._autograd import in_places, new_gradient, present, refuse_second_order
-from ._library import copying, opaque_op, packed
+from .. import ops
+from .._arguments import Rule
+from .._library import copying, declarations, opaque_op, packed
+from .common import in_places, new_gradient, present, refuse_second_order
 
 _router_gemm = copying(ops.dsv3_router_gemm_out)
 _select = copying(ops.select_experts_out)
@@ -16,11 +17,8 @@ _route = copying(ops.route_out)
 _select_backward = copying(ops._select_experts_backward_out)
 _multiply = copying(ops.grouped_mm_out)
 
-_RULE = (
-    "int top_k, int scoring, bool renormalize, float scale, Tensor? expert_scale, int num_groups, "
-    "int top_groups, Tensor? selection_bias, Tensor? logit_bias"
-)
-_EXPERT_SCALE, _LOGIT_BIAS = 4, 8  # places in the rule
+_RULE = declarations(ops.select_experts_out, Rule._fields)
+_EXPERT_SCALE, _LOGIT_BIAS = map(Rule._fields.index, ("expert_scale", "logit_bias"))
 
 
 def new_logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import ops
-from ._library import NAMESPACE, any_layout, refused_layout, require_tensor
-from ._limits import is_large, require_rows, require_weight
-from ._no_gradient import without_gradient
-from ._operand import FP8_BLOCK
-from ._quantize import quantize_fp8
-from ._support import has_fp8_products
-from ._weights import Fp8Weight, QuantizedWeight, RawWeight, Weight, operand_of
+from .. import ops
+from .._autograd.no_gradient import without_gradient
+from .._formats.operand import FP8_BLOCK
+from .._library import _operator, any_layout, refused_layout, require_tensor
+from .._limits import is_large, require_rows, require_weight
+from .._quantize import quantize_fp8
+from .._support import has_fp8_products
+from .._weights import Fp8Weight, QuantizedWeight, RawWeight, Weight, operand_of
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
 _group_gemm_fp8 = any_layout(ops._moe_group_gemm_fp8_out)
-_check_group_gemm = getattr(torch.ops, NAMESPACE)._plan_moe_group_gemm_out.default
+_check_group_gemm = _operator("_plan_moe_group_gemm_out")
 _round = any_layout(ops._round_through_fp8_out)
 
 # With fewer rows an expert, reading the weights sets the pace, whatever the tensor cores multiply.

@@ -7,6 +7,7 @@ from torch import Tensor
 BLOCK = 16
 LARGEST_CODE = 6.0
 LARGEST_E4M3 = 448.0
+LARGEST_E4M3_BYTE, NAN_E4M3_BYTE = 0x7E, 0x7F
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -36,6 +37,15 @@ def unswizzle(swizzled: Tensor, rows: int, k: int) -> Tensor:
     atoms = swizzled[..., : down * across * 512].reshape(*batch, down, across, 32, 4, 4)
     linear = atoms.transpose(-2, -4).reshape(*batch, 128 * down, 4 * across)
     return linear[..., :rows, : k // BLOCK]
+
+
+def expert_rows(buffer: Tensor, experts: int, size: int, stride: int | None) -> Tensor:
+    """uint8 [experts, size]: each expert's bytes, which lie `stride` apart in `buffer`."""
+    buffer = buffer.view(torch.uint8)
+    if buffer.dim() > 1 and stride in (None, buffer.stride(0)):
+        return buffer.flatten(1)[:, :size]
+    step = size if stride is None or experts <= 1 else stride
+    return buffer.contiguous().as_strided((experts, size), (step, 1))
 
 
 def decode_codes(packed: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """`fused_experts` as an autograd function.
 
-`layer` stands for the raw ops' arguments from `hidden` to `quantize_activations`.
+`layer` stands for the fields of a `Layer`, as the plain tuple that autograd and operators pass.
 """
 
 import math
@@ -9,30 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C, ops
-from ._autograd import in_places, new_gradient, present, refuse_second_order
-from ._library import copying, opaque_op, packed
+from .. import _C, ops
+from .._arguments import DIFFERENTIABLE, RELU2, Layer
+from .._library import copying, declarations, opaque_op, packed
+from .common import in_places, new_gradient, present, refuse_second_order
 
 _saving = copying(ops._fused_experts_saving_out)
 _backward = copying(ops._fused_experts_backward_out)
 
-_LAYER = (
-    "Tensor hidden, Tensor w13, Tensor? w13_scale, Tensor? w13_row_scale, Tensor w2, "
-    "Tensor? w2_scale, Tensor? w2_row_scale, Tensor topk_weights, Tensor topk_ids, int activation, "
-    "float limit, float alpha, float up_offset, Tensor? w13_bias, Tensor? w2_bias, "
-    "bool interleaved, bool apply_router_weight_on_input, Tensor? expert_map, "
-    "bool? quantize_activations"
+_LAYER = declarations(ops.fused_experts_out, Layer._fields)
+_HIDDEN, _W13, _W2, _IDS, _ACTIVATION = map(
+    Layer._fields.index, ("hidden", "w13", "w2", "topk_ids", "activation")
 )
-_HIDDEN, _W13, _W2, _WEIGHTS, _IDS, _ACTIVATION, _W13_BIAS, _W2_BIAS = 0, 1, 4, 7, 8, 9, 13, 14
-_DIFFERENTIABLE = _HIDDEN, _W13, _W2, _WEIGHTS, _W13_BIAS, _W2_BIAS  # in the raw op's order
-_RELU2 = 2
+_DIFFERENTIABLE = tuple(map(Layer._fields.index, DIFFERENTIABLE))
 
 
-def _sizes(layer: tuple[Any, ...]) -> tuple[int, int, int, int, int, int]:
+def sizes_of(layer: tuple[Any, ...]) -> tuple[int, int, int, int, int, int]:
     """T, k, H, I, the rows of w13 and E. An absent axis counts as 0, for the operator to refuse."""
     hidden, w13 = layer[_HIDDEN].shape, layer[_W13].shape
     top_k, rows = sum(layer[_IDS].shape[-1:]), sum(w13[1:2])
-    intermediate = rows if layer[_ACTIVATION] == _RELU2 else rows // 2
+    intermediate = rows if layer[_ACTIVATION] == RELU2 else rows // 2
     return math.prod(hidden[:-1]), top_k, sum(hidden[-1:]), intermediate, rows, sum(w13[:1])
 
 
@@ -41,7 +37,7 @@ def _new_results(*layer: Any) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(hidden.shape), hidden.new_empty(layer[_IDS].numel(), rows)
 
 
-def _is_too_small(workspace: Tensor, size: int, device: torch.device) -> bool:
+def is_too_small(workspace: Tensor, size: int, device: torch.device) -> bool:
     """One with any other fault goes on to the operator, which names it."""
     sound = workspace.dtype == torch.uint8 and workspace.dim() == 1 and workspace.device == device
     return sound and len(workspace) < size
@@ -49,12 +45,12 @@ def _is_too_small(workspace: Tensor, size: int, device: torch.device) -> bool:
 
 def saving_forward(*layer: Any, workspace: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The layer's result, and each slot's w13 @ x."""
-    tokens, top_k, width, intermediate, _, experts = _sizes(layer)
+    tokens, top_k, width, intermediate, _, experts = sizes_of(layer)
     hidden, size = (
         layer[_HIDDEN],
         _C.saving_workspace_bytes(tokens, top_k, width, intermediate, experts),
     )
-    if workspace is None or _is_too_small(workspace, size, hidden.device):
+    if workspace is None or is_too_small(workspace, size, hidden.device):
         workspace = hidden.new_empty(size, dtype=torch.uint8)
     results = _new_results(*layer)
     _saving(*layer, workspace, *results)
@@ -79,7 +75,7 @@ def layer_gradients(
     """Those that are wanted of hidden's, w13's, w2's, topk_weights' and the two biases'."""
     hidden = layer[_HIDDEN]
     quantized = any(layer[place].dtype != hidden.dtype for place in (_W13, _W2))
-    size = _C.backward_workspace_bytes(*_sizes(layer), quantized)
+    size = _C.backward_workspace_bytes(*sizes_of(layer), quantized)
     results, workspace = _new_gradients(wanted, layer), hidden.new_empty(size, dtype=torch.uint8)
     _backward(packed(gradient), preactivation, *layer, workspace, *results)
     return present(results)
@@ -96,6 +92,16 @@ _experts_backward = opaque_op(
 )
 
 
+def save_layer(ctx: Any, preactivation: Tensor, layer: tuple[Any, ...]) -> None:
+    ctx.save_for_backward(preactivation, *[x if isinstance(x, Tensor) else None for x in layer])
+    ctx.numbers = [None if isinstance(x, Tensor) else x for x in layer]
+
+
+def saved_layer(ctx: Any) -> tuple[Tensor, list[Any]]:
+    preactivation, *tensors = ctx.saved_tensors
+    return preactivation, [ctx.numbers[i] if x is None else x for i, x in enumerate(tensors)]
+
+
 class Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, workspace: Tensor | None, *layer: Any) -> Tensor:
@@ -103,15 +109,13 @@ class Experts(torch.autograd.Function):
             out, preactivation = _experts_forward(*layer)
         else:
             out, preactivation = saving_forward(*layer, workspace=workspace)
-        ctx.save_for_backward(preactivation, *[x if isinstance(x, Tensor) else None for x in layer])
-        ctx.numbers = [None if isinstance(x, Tensor) else x for x in layer]
+        save_layer(ctx, preactivation, layer)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        preactivation, *tensors = ctx.saved_tensors
-        layer = [ctx.numbers[i] if x is None else x for i, x in enumerate(tensors)]
+        preactivation, layer = saved_layer(ctx)
         needs = ctx.needs_input_grad[1:]
         wanted = [needs[place] for place in _DIFFERENTIABLE]
         found = in_places(_experts_backward(wanted, gradient, preactivation, *layer), wanted)

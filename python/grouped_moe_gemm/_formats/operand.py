@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _nvfp4
+from . import nvfp4
 
 FP8_BLOCK = 128
 MX_BLOCK = 32
@@ -33,9 +33,9 @@ class Operand(NamedTuple):
             rows = scale.repeat_interleave(FP8_BLOCK, 1)[:, : n // len(scale)].flatten(0, 1)
             values = data.float() * rows.repeat_interleave(FP8_BLOCK, 1)[:, :k]
         elif scale.dtype == torch.float8_e4m3fn:
-            values = _nvfp4.decode(data, scale)
+            values = nvfp4.decode(data, scale)
         else:
-            values = _nvfp4.decode_codes(data) * e8m0_values(scale).repeat_interleave(MX_BLOCK, -1)
+            values = nvfp4.decode_codes(data) * e8m0_values(scale).repeat_interleave(MX_BLOCK, -1)
         if self.row_scale is None or n == 0:
             return values
         factors = self.row_scale[index]

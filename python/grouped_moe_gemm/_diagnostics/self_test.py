@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _nvfp4
-from ._gemm import moe_group_gemm
-from ._grouped_mm import grouped_mm
-from ._moe import fused_experts, fused_moe
-from ._quantize import quantize_fp8, quantize_nvfp4
-from ._routing import Routing, dsv3_router_gemm, route, select_experts
-from ._scaled_grouped_mm import scaled_grouped_mm
-from ._tiles import grouped_nvfp4_gemm_bf16
-from ._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight
+from .._formats import nvfp4
+from .._gemm.experts import moe_group_gemm
+from .._gemm.grouped import grouped_mm
+from .._gemm.scaled import scaled_grouped_mm
+from .._gemm.tiles import grouped_nvfp4_gemm_bf16
+from .._moe import fused_experts, fused_moe
+from .._quantize import quantize_fp8, quantize_nvfp4
+from .._routing import Routing, dsv3_router_gemm, route, select_experts
+from .._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight
 
 Results = list[tuple[Tensor, Tensor]]  # what came, and its reference
 _H, _I, _EXPERTS, _TOP_K = 256, 128, 4, 2
@@ -105,8 +105,8 @@ def _group_gemm(device: torch.device) -> Results:
 
 
 def _nvfp4_values(codes: Tensor, scales: Tensor, overall: Tensor) -> Tensor:
-    linear = _nvfp4.unswizzle(scales.cpu(), codes.shape[-2], _H)
-    return _nvfp4.decode(codes.cpu(), linear).double() * overall.cpu()[..., None, None]
+    linear = nvfp4.unswizzle(scales.cpu(), codes.shape[-2], _H)
+    return nvfp4.decode(codes.cpu(), linear).double() * overall.cpu()[..., None, None]
 
 
 def _tiles(device: torch.device) -> Results:

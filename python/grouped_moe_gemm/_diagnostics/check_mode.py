@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._library import NAMESPACE, _operator
-from ._value_checks import CHECKS
+from .._library import NAMESPACE, _operator, checks_of
+from .value_checks import CHECKS
 
-_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _registered: list[torch.library.Library] = []
 
 
@@ -28,13 +27,13 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def _checking_kernel(name: str) -> Callable[..., None]:
-    op, validate = _operator(name), _operator(f"_check_{name}")
+    op, validate = _operator(name), checks_of(name)
     names = [argument.name for argument in op._schema.arguments]
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> None:
         devices = [arg.device for arg in args if isinstance(arg, Tensor)]
         if devices and all(device.type in ("cpu", "cuda") for device in devices):
-            validate.redispatch(_CPU, *args)  # it reads no values, and so suits any device
+            validate(*args)
             if _is_capturing(devices[0]):
                 warnings.warn(
                     "GMG_CHECK cannot synchronise in a CUDA graph, so captured calls go unchecked",

@@ -1,0 +1,52 @@
+"""The two runs of arguments that several raw ops share, by name and in the ops' order.
+
+The public wrappers spell them out instead, since making a tuple would exceed their allowance.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+SWIGLU, GELU_TANH, RELU2 = range(3)  # the values of `Layer.activation`
+
+
+class Layer(NamedTuple):
+    """The arguments of `fused_experts_out`, less its buffers."""
+
+    hidden: Tensor
+    w13: Tensor
+    w13_scale: Tensor | None
+    w13_row_scale: Tensor | None
+    w2: Tensor
+    w2_scale: Tensor | None
+    w2_row_scale: Tensor | None
+    topk_weights: Tensor
+    topk_ids: Tensor
+    activation: int
+    limit: float
+    alpha: float
+    up_offset: float
+    w13_bias: Tensor | None
+    w2_bias: Tensor | None
+    interleaved: bool
+    apply_router_weight_on_input: bool
+    expert_map: Tensor | None
+    quantize_activations: bool | None
+
+
+# In the order of the backward op's results.
+DIFFERENTIABLE = "hidden", "w13", "w2", "topk_weights", "w13_bias", "w2_bias"
+
+
+class Rule(NamedTuple):
+    """A `Routing`, as its `raw_arguments`."""
+
+    top_k: int
+    scoring: int
+    renormalize: bool
+    scale: float
+    expert_scale: Tensor | None
+    num_groups: int
+    top_groups: int
+    selection_bias: Tensor | None
+    logit_bias: Tensor | None

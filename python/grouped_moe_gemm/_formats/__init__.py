@@ -1,0 +1,1 @@
+"""Quantised formats in plain PyTorch. Nothing here calls an operator."""

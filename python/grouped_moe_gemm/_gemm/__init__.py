@@ -1,0 +1,1 @@
+"""The four grouped GEMMs, a module each."""

@@ -1,0 +1,1 @@
+"""The layer over experts that are separate `nn.Linear` modules, for `compat`."""
