@@ -7,7 +7,7 @@ of the evictions alone. Triton, which comes with CUDA builds of torch, supplies 
 import statistics
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 import triton  # type: ignore[import-untyped, import-not-found, unused-ignore]
@@ -48,40 +48,63 @@ def _elapsed_us(call: Call) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def _graph(call: Call, repeats: int) -> Call:
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        for _ in range(repeats):
-            _evict()()
-            call()
-        graph.capture_end()
-    return graph.replay
+class Graph:
+    """A call that has run before and takes about `about_us`, captured between evictions."""
+
+    def __init__(self, call: Call, about_us: float) -> None:
+        self.about_us = about_us
+        self.repeats = max(1 if about_us > 10_000 else 2, min(20, int(3000 / about_us)))
+        self._call = call  # it owns tensors that the graph reads
+        self._graph, evict = torch.cuda.CUDAGraph(), _evict()
+        evict()  # Triton must compile outside the capture
+        with torch.cuda.graph(self._graph):
+            for _ in range(self.repeats):
+                evict()
+                call()
+
+    def elapsed_us(self) -> float:
+        return _elapsed_us(self._graph.replay)
 
 
-def cold_us(call: Call) -> float:
-    _elapsed_us(call)
-    about = _elapsed_us(call)
-    repeats = max(2, min(20, int(3000 / about)))
-    run, idle = _graph(call, repeats), _graph(lambda: None, repeats)
-    samples = []
+def in_turns(
+    graphs: dict[str, Graph], announce: Callable[[str], None] = lambda name: None
+) -> dict[str, float]:
+    """The time of each call. Their graphs have one `about_us`, and meet the same clocks."""
+    about_us = next(iter(graphs.values())).about_us
+    idle = Graph(lambda: None, about_us)
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(9):
-        if about > 300:
-            time.sleep(
-                0.02
-            )  # or the card's power limit would make a time depend on the ones before
-        samples.append((_elapsed_us(run) - _elapsed_us(idle)) / repeats)
-    return statistics.median(samples)
+        for name, graph in graphs.items():
+            announce(name)
+            if about_us > 300:
+                time.sleep(0.02)  # or the card's power limit would tie a time to those before it
+            samples[name].append((graph.elapsed_us() - idle.elapsed_us()) / idle.repeats)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def cold_us(call: Call, about_us: float | None = None) -> float:
+    _elapsed_us(call)
+    return in_turns({"": Graph(call, about_us or _elapsed_us(call))})[""]
 
 
 @cache
-def _flops_per_us() -> float:
+def _flops_per_us(fp8: bool) -> float:
     a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
-    return 2 * 8192**3 / cold_us(lambda: a @ b.T)
+    call: Call = partial(torch.mm, a, b.T)
+    if fp8:
+        a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), a.new_ones(()).float()
+        call = partial(
+            torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+        )
+    return 2 * 8192**3 / cold_us(call, 1000)
 
 
-def floor_us(flops: int, size: int) -> float:
-    """The slower of a kernel that only reads `size` bytes, and `flops` at cuBLAS's BF16 rate."""
-    sample = min(size, 1 << 30)
-    return max(cold_us(_reader(sample)) * size / sample, flops / _flops_per_us())
+@cache
+def _read_us(size: int) -> float:
+    return cold_us(_reader(size), 2 + size / 3e6)
+
+
+def floor_us(flops: int, size: int, fp8: bool = False) -> float:
+    """The slower of a kernel that only reads `size` bytes, and `flops` at cuBLAS's dense rate."""
+    sample, fp8 = min(size, 1 << 30), fp8 and torch.cuda.get_device_capability() >= (8, 9)
+    return max(_read_us(sample) * size / sample, flops / _flops_per_us(fp8))

@@ -1,0 +1,93 @@
+"""grouped_moe_gemm on each op, through its public API. An adapter returns the call to time."""
+
+from functools import partial
+from typing import Any
+
+import grouped_moe_gemm as gmg
+
+from .cases.base import Call
+from .cases.layers import Eager, Forward, Routed
+from .cases.products import Gemm, Hgemm, Quantize, RouterGemm, Tiles
+from .weights import Weights
+
+
+def _weight(w: Weights) -> Any:
+    if w.format == "fp8":
+        return gmg.Fp8Weight.from_checkpoint(w.data, w.scale, granularity="block")
+    if w.format == "nvfp4":
+        return gmg.Nvfp4Weight.from_checkpoint(w.data, w.scale, w.global_scale)
+    if w.format == "mxfp4":
+        return gmg.Mxfp4Weight.from_checkpoint(w.data, w.scale)
+    return w.data
+
+
+def _routing(c: Routed) -> gmg.Routing:
+    model = c.model
+    rule: Any = {"scale": model.scale, "num_groups": model.groups[0], "top_groups": model.groups[1]}
+    return gmg.Routing(model.top_k, model.scoring, model.renormalize, **rule | c.routing.vectors)
+
+
+def _options(c: Forward) -> dict[str, Any]:
+    if c.model.plain:
+        return {}
+    return {
+        "activation": gmg.SwiGLU(*c.model.swiglu) if c.model.swiglu else c.model.activation,
+        "w13_bias": c.layer.biases[0],
+        "w2_bias": c.layer.biases[1],
+        "interleaved": c.model.interleaved,
+        "apply_router_weight_on_input": c.model.weight_on_input,
+    }
+
+
+def layer(c: Forward) -> Call:
+    weights = _weight(c.w13), _weight(c.w2)
+    return partial(gmg.fused_moe, c.x, c.router, *weights, _routing(c), **_options(c))
+
+
+sweep = selection = host = train = layer
+
+
+def experts(c: Forward) -> Call:
+    weights = _weight(c.w13), _weight(c.w2)
+    return partial(gmg.fused_experts, c.x, *weights, c.share, c.ids.int(), **_options(c))
+
+
+def eager(c: Eager) -> Call:
+    if not c.separate:
+        return layer(c)
+    return lambda: gmg.compat.moe_ffn_forward_grouped(c.x, c.gate, c.experts, c.model.top_k)[0]
+
+
+def route(c: Routed) -> Call:
+    return partial(gmg.route, c.x, c.router, _routing(c))
+
+
+def router(c: RouterGemm) -> Call:
+    return partial(gmg.dsv3_router_gemm, c.x, c.w, out_dtype=c.out_dtype)
+
+
+def hgemm(c: Hgemm) -> Call:
+    return partial(gmg.compat.hgemm, c.a, c.b)
+
+
+def gemm(c: Gemm) -> Call:
+    if not c.fp8:
+        return partial(gmg.grouped_mm, c.a, c.b, c.offs)
+    scale, fast = c.w.scale.mT if c.variant == "fp8" else c.w.scale, c.variant == "fp8-row"
+    return partial(gmg.scaled_grouped_mm, c.a, c.b, c.a_scale, scale, c.offs, use_fast_accum=fast)
+
+
+def group_gemm(c: Gemm) -> Call:
+    return partial(gmg.moe_group_gemm, c.a, _weight(c.w), c.counts, quantize_activations=False)
+
+
+def quantize(c: Quantize) -> Call:
+    if c.format == "nvfp4":
+        return partial(gmg.quantize_nvfp4, c.x)
+    return partial(gmg.quantize_fp8, c.x, 128 if c.format == "fp8" else None)
+
+
+def tiles(c: Tiles) -> Call:
+    scales = gmg.swizzle_scales(c.x.scale[0]), gmg.swizzle_scales(c.w.scale)
+    arguments = c.x.data[0], c.w.data, *scales, c.w.global_scale, c.ids
+    return partial(gmg.grouped_nvfp4_gemm_bf16, *arguments, tile_rows=c.tile_rows)

@@ -1,0 +1,81 @@
+"""torch's own operators, with no wait for the device."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..cases.base import Call
+from ..cases.layers import Forward, Routed
+from ..cases.products import Gemm, Hgemm, RouterGemm, Tiles
+from ..weights import BF16
+
+
+def routed(c: Routed) -> tuple[Tensor, Tensor]:
+    if not c.model.plain:  # saturated scores need FP32 logits
+        return c.routing.select(F.linear(c.x.float(), c.router.float()))
+    top, ids = F.linear(c.x, c.router).float().topk(c.model.top_k)
+    return top.softmax(-1), ids
+
+
+def route(c: Routed) -> Call:
+    return partial(routed, c)
+
+
+def layer(c: Forward) -> Call | None:
+    if c.format != "bf16":
+        return None
+    top_k, device = c.model.top_k, c.x.device
+
+    def call() -> Tensor:
+        share, ids = routed(c)
+        share, (experts, order) = share.to(BF16), ids.flatten().sort()
+        every = torch.arange(len(c.router), device=device)
+        offs = torch.searchsorted(experts, every, right=True).int()
+
+        def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            result = torch._grouped_mm(rows, weight.mT, offs)
+            return result if bias is None else result + bias[experts]
+
+        y = c.x[order // top_k]
+        if c.model.weight_on_input:
+            y = y * share.flatten()[order, None]
+        y = c.layer.activate(product(y, c.w13.data, c.layer.biases[0]))
+        y = product(y, c.w2.data, c.layer.biases[1])
+        back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))
+        y = y[back].view(len(c.x), top_k, -1)
+        return (y if c.model.weight_on_input else y * share[..., None]).sum(1)
+
+    return call
+
+
+train = layer
+
+
+def router(c: RouterGemm) -> Call | None:
+    if c.out_dtype == BF16:
+        return partial(F.linear, c.x, c.w)
+    return partial(torch.mm, c.x, c.w.T, out_dtype=c.out_dtype) if c.x.is_cuda else None
+
+
+def hgemm(c: Hgemm) -> Call:
+    return partial(torch.mm, c.a, c.b)
+
+
+def gemm(c: Gemm) -> Call | None:
+    if c.w.format == "bf16":
+        return partial(torch._grouped_mm, c.a, c.b, c.offs)
+    if c.w.format != "fp8-row" or not c.a.is_cuda:
+        return None
+    arguments, fast = (c.a, c.b, c.a_scale, c.w.scale, c.offs), c.variant == "fp8-row"
+    return partial(torch._scaled_grouped_mm, *arguments, out_dtype=BF16, use_fast_accum=fast)
+
+
+def tiles(c: Tiles) -> Call | None:
+    """BF16 operands, dequantised beforehand."""
+    if len(c.ids) % c.used:
+        return None
+    x = c.x.expert(0).to(BF16).unflatten(0, (c.used, -1))
+    w = torch.stack([c.w.expert(e).to(BF16) for e in range(c.used)])
+    return lambda: torch.bmm(x, w.mT).flatten(0, 1)
