@@ -62,5 +62,9 @@ add_custom_target(stamp ALL
   COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/source_hash.py ${stamp})
 add_dependencies(stamp _C)
 
+if(NOT SKBUILD)
+  add_subdirectory(tests/mock_cuda)
+endif()
+
 install(TARGETS _C LIBRARY DESTINATION grouped_moe_gemm)
 install(FILES ${stamp} DESTINATION grouped_moe_gemm)

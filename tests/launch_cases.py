@@ -1,0 +1,224 @@
+"""Random calls of every operation at real sizes, on meta tensors. The package must be imported."""
+
+import math
+import random
+
+import torch
+from routing_cases import MODELS
+from weight_cases import DTYPES, E4M3, FORMATS, k_step
+
+import grouped_moe_gemm as gmg
+from grouped_moe_gemm._formats.nvfp4 import swizzled_bytes
+
+ACTIVATIONS = ["silu", "silu", "gelu_tanh", "relu2"]
+VIEWS = {"padded": (0, 16), "ragged": (0, 1), "shifted": (1, 15), "repeated": None}
+MOST_BYTES = 128 << 30
+
+
+class TooLarge(Exception):
+    """No GPU would hold the case."""
+
+
+def require_room(*shape, itemsize=2):
+    if math.prod(shape) * itemsize > MOST_BYTES:
+        raise TooLarge
+
+
+def empty(*shape, dtype=torch.float32):
+    require_room(*shape, itemsize=dtype.itemsize)
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def view(d, name, *shape, dtype):
+    """Now and then with rows that are padded or off alignment, or with one matrix for all."""
+    kind, (first, *middle, width) = d.pick(name, *[""] * 20, *VIEWS), shape
+    if kind == "repeated":
+        return empty(1, *middle, width, dtype=dtype).expand(shape)
+    start, spare = VIEWS.get(kind) or (0, 0)
+    return empty(first, *middle, start + width + spare, dtype=dtype)[..., start : start + width]
+
+
+def meta_weight(d, name, format, experts, n, k, dtype):
+    if format == "dense":
+        return view(d, name, experts, n, k, dtype=dtype)
+    if format == "transposed":
+        return view(d, name, experts, k, n, dtype=dtype).mT
+    if format.startswith("fp8"):
+        granularity = format[4:] or "block"
+        shape = {"tensor": (), "channel": (n,), "block": (-(-n // 128), -(-k // 128))}[granularity]
+        data, scale = empty(experts, n, k, dtype=E4M3), empty(experts, *shape)
+        return gmg.Fp8Weight.from_checkpoint(data, scale, granularity=granularity)
+    data, scale = (empty(experts, n, k // step, dtype=torch.uint8) for step in (2, k_step(format)))
+    if format == "nvfp4":
+        return gmg.Nvfp4Weight.from_checkpoint(data, scale, empty(experts))
+    return gmg.Mxfp4Weight.from_checkpoint(data, scale)
+
+
+class Draw:
+    """A case's choices, which also describe it."""
+
+    def __init__(self, seed):
+        self.random, self.choices = random.Random(seed), {}
+        self.typical = self.random.random() < 0.4  # with the widths that models have
+
+    def pick(self, name, *options):
+        self.choices[name] = self.random.choice(options)
+        return self.choices[name]
+
+    def count(self, name, most):
+        """From 1 to `most`, and as often below 10 as between 1,000 and 10,000."""
+        return self.pick(name, int(math.exp(self.random.uniform(0, math.log(most + 1)))))
+
+    def width(self, name, step=1):
+        if self.typical:
+            return self.pick(name, 256 * self.random.randint(1, 32))
+        step = max(step, self.random.choice([1, 8, 32, 128, 256]))
+        most = self.random.choice([32768] * 7 + [50_000_000])
+        return self.pick(name, step * self.count(name, most // step) * self.rarely_zero())
+
+    def rows(self, name):
+        most = self.random.choice([16, 1000, 1_000_000] * 2 + [30_000_000])
+        return self.pick(name, self.count(name, most) * self.rarely_zero())
+
+    def rarely_zero(self):
+        return self.random.random() > 0.01
+
+    def trained(self, *tensors):
+        """Makes the call one that has a backward pass, or not."""
+        if self.pick("backward", False, False, True):
+            for tensor in filter(torch.is_tensor, tensors):
+                tensor.requires_grad_()
+
+
+def backward(result):
+    if result.requires_grad:
+        result.backward(torch.empty_like(result))
+
+
+def layer_sizes(d, h_step, i_step):
+    """H, I, E and top_k: any, or a model's with a share of its I."""
+    model = MODELS.get(d.pick("model", *MODELS, *[None] * len(MODELS)))
+    if model is None:
+        experts = d.count("experts", 4096)
+        return d.width("h", h_step), d.width("i", i_step), experts, d.count("k", min(experts, 32))
+    i = model.intermediate // d.pick("shards", 1, 1, 2, 4, 8)
+    return model.hidden, i + -i % i_step, model.experts, model.top_k
+
+
+def draw_routing(d, experts, top_k):
+    names = "selection_bias", "logit_bias", "scale"
+    rule = {name: empty(experts) for name in names if d.pick(name, False, False, True)}
+    groups = math.gcd(experts, d.pick("groups", 1, 1, 8, 4096))
+    kept = max(-(-top_k * groups // experts), groups // 2)
+    return gmg.Routing(top_k, num_groups=groups, top_groups=kept, **rule)
+
+
+def layer(d):
+    first, dtype = d.pick("format", *FORMATS), d.pick("dtype", *DTYPES)
+    second = d.pick("w2 format", *FORMATS, *[first] * 40)
+    h, i, experts, top_k = layer_sizes(d, k_step(first), k_step(second))
+    tokens, activation = d.rows("tokens"), d.pick("activation", *ACTIVATIONS)
+    local, n = -(-experts // d.pick("ranks", 1, 1, 1, 8)), i if activation == "relu2" else 2 * i
+    w13 = meta_weight(d, "w13", first, local, n, h, dtype)
+    w2 = meta_weight(d, "w2", second, local, h, i, dtype)
+    require_room(tokens, top_k, h + n + 8)
+    options = {
+        "activation": activation,
+        "interleaved": n > i and d.pick("interleaved", False, False, True),
+        "apply_router_weight_on_input": d.pick("on input", False, False, True),
+        "expert_map": empty(experts, dtype=torch.int32) if local < experts else None,
+        "quantize_activations": d.pick("quantize", None, None, False, "fp8" in first + second),
+    }
+    if d.pick("biases", False, True):
+        options |= {"w13_bias": empty(local, n), "w2_bias": empty(local, h)}
+    hidden, router = empty(tokens, h, dtype=dtype), empty(experts, h, dtype=dtype)
+    d.trained(hidden, router, w13, w2, options.get("w13_bias"), options.get("w2_bias"))
+    if d.pick("routed", False, True):
+        routing = draw_routing(d, experts, top_k)
+        return backward(gmg.fused_moe(hidden, router, w13, w2, routing, **options))
+    weights, ids = empty(tokens, top_k), empty(tokens, top_k, dtype=torch.int32)
+    backward(gmg.fused_experts(hidden, w13, w2, weights, ids, **options))
+
+
+def router(d):
+    (h, _, experts, top_k), dtype = layer_sizes(d, 1, 1), d.pick("dtype", *DTYPES)
+    hidden, weight = empty(d.rows("tokens"), h, dtype=dtype), empty(experts, h, dtype=dtype)
+    require_room(len(hidden), experts, itemsize=4)
+    routing = draw_routing(d, experts, top_k)
+    d.trained(hidden, weight, routing.scale, routing.logit_bias)
+    logits = gmg.dsv3_router_gemm(hidden, weight, d.pick("out", None, torch.float32))
+    backward(gmg.select_experts(logits, routing)[0])
+
+
+def matrices(d, name, *shape, dtype):
+    *stack, rows, columns = shape
+    if d.pick(f"{name} by columns", False, True):
+        return view(d, name, *stack, columns, rows, dtype=dtype).mT
+    return view(d, name, *shape, dtype=dtype)
+
+
+def grouped_operands(d, dtype):
+    """a, b and offs, in one of the four forms."""
+    groups, split = d.count("groups", 4096), d.pick("split", "m", "m", "n", "k", None)
+    m, n, k = (d.rows(name) if name == split else d.width(name) for name in "mnk")
+    require_room(groups, max(m, n, k), itemsize=256)  # which keeps within the limit on G times M
+    require_room(*[groups] * (split in ("k", None)), m, n, itemsize=4)
+    a = matrices(d, "a", *[groups] * (split in ("n", None)), m, k, dtype=dtype)
+    b = matrices(d, "b", *[groups] * (split in ("m", None)), k, n, dtype=dtype)
+    return a, b, empty(groups, dtype=torch.int32) if split else None
+
+
+def grouped_mm(d):
+    a, b, offs = grouped_operands(d, d.pick("dtype", *DTYPES))
+    d.trained(a, b)
+    backward(gmg.grouped_mm(a, b, offs, out_dtype=d.pick("out", None, None, torch.float32)))
+
+
+def scaled_grouped_mm(d):
+    a, b, offs = grouped_operands(d, E4M3)
+    (*a_stack, m, k), (*b_stack, _, n) = a.shape, b.shape
+    repeats, fast = 1 if a_stack or b_stack else len(offs), d.pick("fast", False, True)
+    scales = empty(*a_stack, repeats * m), empty(*b_stack, repeats * n)
+    if b_stack and not a_stack and not fast and d.pick("blocks", False, True, True):
+        scales = empty(m, -(-k // 128)), empty(*b_stack, -(-k // 128), -(-n // 128))
+    out_dtype = d.pick("out", *DTYPES, torch.float32)
+    gmg.scaled_grouped_mm(a, b, *scales, offs, out_dtype=out_dtype, use_fast_accum=fast)
+
+
+def moe_group_gemm(d):
+    format, dtype = d.pick("format", *FORMATS), d.pick("dtype", *DTYPES)
+    experts, n, k = d.count("experts", 4096), d.width("n"), d.width("k", k_step(format))
+    rows = (experts, d.count("rows", 4096)) if d.pick("padded", False, True) else (d.rows("rows"),)
+    require_room(*rows, n)
+    gmg.moe_group_gemm(
+        view(d, "input", *rows, k, dtype=dtype),
+        meta_weight(d, "weight", format, experts, n, k, dtype),
+        empty(experts, dtype=torch.int32),
+        quantize_activations=d.pick("quantize", None, False, "fp8" in format),
+    )
+
+
+def tile_gemm(d):
+    tiles, tile_rows = d.count("tiles", 100_000), d.pick("tile_rows", 16, 64)
+    experts, n, k = d.count("experts", 4096), d.width("n", 8), d.width("k", 64)
+    require_room(tiles, tile_rows, n)
+    shapes = [
+        (tiles * tile_rows, k // 2),
+        (experts, n, k // 2),
+        (swizzled_bytes(tiles * tile_rows, k),),
+        (experts, swizzled_bytes(n, k)),
+    ]
+    operands = [empty(*shape, dtype=torch.uint8) for shape in shapes]
+    ids = empty(tiles, dtype=torch.int32)
+    gmg.grouped_nvfp4_gemm_bf16(*operands, empty(experts), ids, tile_rows=tile_rows)
+
+
+def quantizers(d):
+    rows, dtype = d.rows("rows"), d.pick("dtype", *DTYPES, torch.float32)
+    gmg.quantize_fp8(empty(rows, d.width("k"), dtype=dtype), d.pick("block", None, 128, 32, 100))
+    stack = [d.count("stack", 100_000)] * d.pick("stacked", False, True)
+    gmg.quantize_nvfp4(empty(*stack, rows, d.width("k of nvfp4", 16), dtype=dtype))
+
+
+CASES = [*[layer] * 6, *[moe_group_gemm] * 2]
+CASES += [router, grouped_mm, grouped_mm, scaled_grouped_mm, tile_gemm, quantizers]
