@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
 
 OURS = "grouped_moe_gemm"
@@ -81,6 +82,18 @@ def small_model(family, device="cpu", implementation=OURS, dtype=torch.bfloat16,
     for experts in experts_in(model):
         randomize(experts)
     return model.to(device).eval()
+
+
+def save_chat_model(path):
+    """A tiny Granite. The words are w0, w1 and so on, and a chat puts w5 before the prompt."""
+    torch.manual_seed(0)
+    small_model("granitemoe", implementation="eager").save_pretrained(path)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, chat_template="w5 {{ messages[0]['content'] }}"
+    ).save_pretrained(path)
+    return path
 
 
 def experts_classes():

@@ -8,25 +8,15 @@ import sys
 import pytest
 import torch
 from _source_loader import ROOT
-from model_cases import OURS, VOCABULARY, small_model
+from model_cases import OURS, save_chat_model
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from grouped_moe_gemm.integrations.transformers import from_pretrained
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """The words are w0, w1 and so on, and a chat puts w5 before the prompt."""
-    path = tmp_path_factory.mktemp("model")
-    torch.manual_seed(0)
-    small_model("granitemoe", implementation="eager").save_pretrained(path)
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    template = "w5 {{ messages[0]['content'] }}"
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(path)
-    return path
+    return save_chat_model(tmp_path_factory.mktemp("model"))
 
 
 def python(*arguments):
