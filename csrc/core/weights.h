@@ -40,6 +40,9 @@ struct Weights {
 
   bool is_quantized() const { return bits_of(format) < 16; }
 
+  // The values of a row of x that share a scale, where it is quantised for these FP8 weights.
+  int activation_block() const { return scale ? kFp8Block : k; }
+
   // The address of the FP8 block scale of one value.
   GMG_HOST_DEVICE const float* block_scale(int expert, uint32_t row, uint32_t column) const {
     constexpr uint32_t kBlock = kFp8Block;

@@ -34,8 +34,8 @@ int64_t lay_out_workspace(LayerProblem& p, int64_t tokens) {
 }
 
 void round_input(const ExpertGemm& gemm, void* to, int rows, const Stream& stream) {
-  const int k = gemm.weights.k;
-  round_through_fp8({gemm.x, to, gemm.dtype, rows, k, gemm.weights.scale ? kFp8Block : k}, stream);
+  const Weights& w = gemm.weights;
+  round_through_fp8({gemm.x, to, gemm.dtype, rows, w.k, w.activation_block()}, stream);
 }
 
 // Runs the router, if there is one, and sets every bit from the first counter to `end`.

@@ -15,9 +15,6 @@ namespace {
 // With fewer rows an expert, reading the weights sets the pace, whatever the tensor cores multiply.
 constexpr int kRowsForFp8 = 64;
 
-// The values of a row that share a scale, where it is quantised for these weights.
-int block_of(const Weights& w) { return w.scale ? kFp8Block : w.k; }
-
 bool has_kernel(const ExpertGemm& gemm, DType dtype, const Gpu& gpu) {
   return find_fused_kernel(gemm_over({}, 1, gemm.weights, dtype), gpu);
 }
@@ -86,10 +83,10 @@ void sort_slots(const LayerProblem& p, const Scratch& scratch, const Stream& str
 void multiply_in_fp8(const LayerProblem& p, const Scratch& scratch, GroupedGemm up, Fusion fusion,
                      GroupedGemm down, const Stream& stream) {
   const Weights &first = p.up.weights, &second = p.down.weights;
-  const int x_blocks = ceil_div(first.k, block_of(first)),
-            h_blocks = ceil_div(second.k, block_of(second));
+  const int x_blocks = ceil_div(first.k, first.activation_block()),
+            h_blocks = ceil_div(second.k, second.activation_block());
   quantize_fp8({p.up.x, p.up.dtype, scratch.x, scratch.x_scales, p.up.slots.tokens, first.k,
-                block_of(first), x_blocks, true},
+                first.activation_block(), x_blocks, true},
                stream);
   up.x.data = scratch.x, up.x_blocks = {scratch.x_scales, 0, x_blocks, first.scale != nullptr};
   fusion.weights = first;
@@ -120,7 +117,8 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedG
     up.x.data = scratch.x;
   }
   if (p.rounds(first)) {
-    round_through_fp8({up.x.data, scratch.x, up.dtype, tokens, first.k, block_of(first)}, stream);
+    round_through_fp8({up.x.data, scratch.x, up.dtype, tokens, first.k, first.activation_block()},
+                      stream);
     up.x.data = scratch.x;
   }
   fusion.pairs_out = second.is_quantized() && pairs;
@@ -128,8 +126,8 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GroupedG
     return run_relay(up, fusion, down, scratch.rows.zeros, stream);
   run_fused_gemm(up, fusion, stream);
   if (p.rounds(second)) {
-    round_through_fp8({scratch.h, scratch.h, up.dtype, up.rows, second.k, block_of(second)},
-                      stream);
+    round_through_fp8(
+        {scratch.h, scratch.h, up.dtype, up.rows, second.k, second.activation_block()}, stream);
   }
   // With a short k the stores set the pace, and the gathering kernel's are the faster.
   const bool short_k = second.k <= 512 && rows_of_expert(p) >= 160;

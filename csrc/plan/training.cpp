@@ -83,8 +83,7 @@ void run_saving_layer(const LayerProblem& p, const Stream& stream) {
   uint8_t* x = arena.take<uint8_t>(int64_t{slots} * w.k * 2);
   launch_sort(p.up.slots, rows, false, stream);
   launch_gather({p.up.x, x, rows.token, rows.ends + w.experts - 1, slots, w.k, w.k}, stream);
-  if (p.rounds(w))
-    round_through_fp8({x, x, p.up.dtype, slots, w.k, w.scale ? kFp8Block : w.k}, stream);
+  if (p.rounds(w)) round_through_fp8({x, x, p.up.dtype, slots, w.k, w.activation_block()}, stream);
   ExpertGemm gemm{};
   gemm.weights = w, gemm.dtype = p.up.dtype, gemm.x = x;
   gemm.out = {p.preactivation, p.up.dtype}, gemm.out_stride = w.n;
