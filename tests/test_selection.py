@@ -75,6 +75,34 @@ def test_ties_go_to_the_lower_id(scoring, device):
         assert torch.equal(ids.long(), logits.argsort(descending=True, stable=True)[:, :32])
 
 
+@pytest.mark.parametrize("experts", [45, 256])
+def test_near_ties_go_to_the_larger_value(experts, device):
+    steps = torch.rand(64, experts).argsort().to(device)
+    # Steps that FP32 scores still tell apart, from well within a GPU key's to well beyond it.
+    for size in (2**-20, 2**-18, 2**-16):
+        ids = gmg.select_experts(steps * size, gmg.Routing(8))[1]
+        assert torch.equal(ids.long(), steps.topk(8).indices)
+    for row, size in zip(steps, (2**-24, 2**-22, 2**-20), strict=False):
+        routing = gmg.Routing(8, "sigmoid", selection_bias=row * size)
+        assert ids_of([0] * experts, routing, device) == row.topk(8).indices.tolist()
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize("gap", [7.9, 9.1, 9.2, 11.0])
+def test_winners_far_below_the_first_keep_their_order_and_weights(gap, renormalize, device):
+    logits = -gap * torch.rand(20, 64).argsort()
+    weights, ids = gmg.select_experts(logits.to(device), gmg.Routing(8, renormalize=renormalize))
+    want = logits.double().softmax(-1).topk(8)
+    assert torch.equal(ids.long().cpu(), want.indices)
+    torch.testing.assert_close(weights.double().cpu(), want.values, rtol=2e-5, atol=0)
+
+
+def test_a_nan_logit_spoils_every_weight_of_its_softmax(device):
+    logits = torch.randn(2, 64, device=device)
+    logits[0, 9], logits[1, 63] = torch.nan, -torch.nan
+    assert gmg.select_experts(logits, gmg.Routing(4))[0].isnan().all()
+
+
 def test_ties_go_to_the_lower_group_and_then_the_lower_id(device):
     routing = gmg.Routing(4, "sigmoid", num_groups=4, top_groups=2)
     assert ids_of([0, 1, 1, 0, 1, 1, 0, 2], routing, device) == [7, 1, 0, 6]
@@ -89,14 +117,15 @@ def test_a_barred_expert_loses_even_to_negative_choice_values(device):
 
 @every_scoring
 @pytest.mark.parametrize("rule", [{}, {"num_groups": 8, "top_groups": 2, "selection_bias": ...}])
-def test_nan_and_infinity_leave_ids_distinct_and_other_rows_alone(scoring, rule, device):
-    routing = random_routing(320, 32, device, scoring=scoring, **rule)
-    logits = torch.randn(8, 320, device=device)
+@pytest.mark.parametrize("experts", [256, 320])
+def test_nan_and_infinity_leave_ids_distinct_and_other_rows_alone(scoring, rule, experts, device):
+    routing = random_routing(experts, 32, device, scoring=scoring, **rule)
+    logits = torch.randn(8, experts, device=device)
     want = gmg.select_experts(logits, routing)
     logits[1], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf
     logits[4, ::2], logits[5, 7], logits[6, 3:] = -torch.nan, torch.inf, -torch.inf
     got = gmg.select_experts(logits, routing)
-    assert_distinct_and_in_range(got[1], 320)
+    assert_distinct_and_in_range(got[1], experts)
     for part, wanted in zip(got, want, strict=True):
         assert_same_bits(part[::7], wanted[::7])
 

@@ -52,7 +52,7 @@ struct RoutingRule {
 
   // The shared memory that one warp selects in: a score and a key for each expert, and a key for
   // each group.
-  static constexpr int kLeastSelectionBytes = 3360;
+  static constexpr int kLeastSelectionBytes = 2048;
   GMG_HOST_DEVICE int selection_bytes() const {
     const int bytes = round_up(4 * (2 * round_up(experts, 32) + groups), 16);
     return bytes > kLeastSelectionBytes ? bytes : kLeastSelectionBytes;

@@ -29,22 +29,23 @@ __device__ __forceinline__ float value_of(uint32_t key) {
   return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
 }
 
-// Eight of this lane's values, from `first` on. Those past the end repeat the last.
+// Eight of this lane's values, from `first` on. Those past the end are `absent`.
 struct Batch {
   float value[8];
 
   template <int Step = 32>
   __device__ __forceinline__ static Batch read(const Array& array, int64_t start, int first,
-                                               int count) {
+                                               int count, float absent = 0.f) {
     Batch batch{};
     if (!array.data) return batch;
     // The dtype is tested outside the loops, so that the loads go out together.
     const auto read_all = [&]<class T>(T) {
+      const T* from = static_cast<const T*>(array.data) + start + first;
+      T given[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        batch.value[i] =
-            static_cast<const T*>(array.data)[start + min(first + Step * i, count - 1)];
-      }
+      for (int i = 0; i < 8; ++i) given[i] = Step * i < count - first ? from[Step * i] : T(absent);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) batch.value[i] = given[i];
     };
     if (array.dtype == DType::kFloat32) {
       read_all(float{});
@@ -64,7 +65,7 @@ __device__ __forceinline__ void score(const RoutingRule& rule, const Array& logi
   float largest = -INFINITY;
 #pragma unroll 1
   for (int first = lane; first < padded; first += 256) {
-    const Batch logit = Batch::read(logits, token * experts, first, experts);
+    const Batch logit = Batch::read(logits, token * experts, first, experts, -INFINITY);
     const Batch bias = Batch::read(rule.logit_bias, 0, first, experts);
     const Batch selection_bias = Batch::read(rule.selection_bias, 0, first, experts);
 #pragma unroll
@@ -201,133 +202,174 @@ __device__ __forceinline__ bool fits_registers(const RoutingRule& rule) {
          (rule.top_groups == rule.groups || (size >= 8 && (size & (size - 1)) == 0));
 }
 
-struct RankingMemory {
-  float scores[256];
-  uint4 lane_best[8];
-  uint64_t candidates[256];
-  int order[kMostTopK], count;
+// Softmax keeps the order of the logits, so unless the rule adds to the scores they can wait.
+__device__ __forceinline__ bool ranks_logits(const RoutingRule& rule) {
+  return (rule.scoring == Scoring::kSoftmax) & !rule.selection_bias.data &
+         (rule.top_groups == rule.groups);
+}
+
+// A lane's eight adjacent experts.
+struct alignas(16) Eight {
+  float value[8];
+
+  // Past `count` they are minus infinity.
+  __device__ __forceinline__ static Eight read(const Array& logits, int64_t start, int count) {
+    const int first = threadIdx.x % 32 * 8;
+    const bool whole = (logits.dtype == DType::kFloat32) & (count % 8 == 0) &
+                       (reinterpret_cast<uintptr_t>(logits.data) % 16 == 0);
+    Eight own;
+#pragma unroll
+    for (float& value : own.value) value = -INFINITY;
+    if (whole && first < count)
+      own = load<Eight>(static_cast<const float*>(logits.data) + start + first);
+    return whole ? own : bit_cast<Eight>(Batch::read<1>(logits, start, first, count, -INFINITY));
+  }
+
+  __device__ __forceinline__ float warp_max() const {
+    float largest = value[0];
+#pragma unroll
+    for (int i = 1; i < 8; ++i) largest = fmaxf(largest, value[i]);
+    return value_of(__reduce_max_sync(~0u, key_of(largest)));
+  }
 };
-static_assert(sizeof(RankingMemory) <= RoutingRule::kLeastSelectionBytes);
 
-// Gives lane j the expert with the j-th largest key, without taking `top_k` rounds. The top_k-th
-// largest of the lanes' maxima is a bound that every winner reaches and few other keys do, and
-// those few are ranked by counting.
-__device__ __forceinline__ int best_keys(const uint32_t (&keys)[8], int top_k,
-                                         RankingMemory& memory) {
+// Gives lane j the expert with the j-th largest value, or every lane -1 if it cannot be sure.
+//
+// A key holds the distance below the largest value, in steps of 2^-18 / gain, and then the id. So
+// one reduction finds each place. That takes values within a step of each other for equal, which is
+// checked afterwards, as is that none is NaN and no winner lies 64 / gain below the first.
+__device__ __forceinline__ int best_values(const Eight& own, float gain, int top_k, Eight* all) {
   const int lane = threadIdx.x % 32;
-  const uint32_t best = max(max(max(keys[0], keys[1]), max(keys[2], keys[3])),
-                            max(max(keys[4], keys[5]), max(keys[6], keys[7])));
-  reinterpret_cast<uint32_t*>(memory.lane_best)[lane] = best;
-  if (lane == 0) memory.count = 0;
-  __syncwarp();
-  uint4 better{};
+  all[lane] = own;
+  const float largest = own.warp_max();
+  const auto key_at = [](float distance) { return __float_as_uint(distance) << 8; };
+  uint32_t keys[8];
 #pragma unroll
-  for (const uint4 others : memory.lane_best) {
-    better.x += others.x > best, better.y += others.y > best, better.z += others.z > best,
-        better.w += others.w > best;
-  }
-  const bool leads = (better.x + better.y) + (better.z + better.w) < top_k;
-  const uint32_t bound = max(__reduce_min_sync(~0u, leads ? best : ~0u), 1u);
+  for (int i = 0; i < 8; ++i)
+    keys[i] = key_at(fminf(fmaf(largest - own.value[i], gain, 32.f), 127.f)) + 8 * lane + i;
 
-  int own = 0;
-#pragma unroll
-  for (uint32_t key : keys) own += key >= bound;
-  uint64_t* next = memory.candidates + shared_add(&memory.count, own);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    // The low word breaks ties in favour of the lower id.
-    if (keys[i] >= bound) *next++ = uint64_t{keys[i]} << 32 | uint32_t(~(8 * lane + i));
-  }
-  __syncwarp();
-  const int count = memory.count;
+  // Keys below `next` are taken, and wrap around to lie behind the others.
+  uint32_t next = 0, expert = 0;
 #pragma unroll 1
-  for (int index = lane; index < count; index += 32) {
-    const uint64_t candidate = memory.candidates[index];
-    int rank = 0;
-#pragma unroll 1
-    for (int first = 0; first < count; first += 16) {
+  for (int place = 0; place < top_k; ++place) {
+    uint32_t least[] = {keys[0] - next, keys[1] - next};
 #pragma unroll
-      for (int i = 0; i < 16; ++i)
-        rank += (first + i < count) & (memory.candidates[first + i] > candidate);
-    }
-    if (rank < top_k) memory.order[rank] = ~static_cast<uint32_t>(candidate);
+    for (int i = 2; i < 8; ++i) least[i % 2] = min(keys[i] - next, least[i % 2]);
+    next += __reduce_min_sync(~0u, min(least[0], least[1])) + 1;
+    if (lane == place) expert = (next - 1) % 256;
   }
+
   __syncwarp();
-  return lane < top_k ? memory.order[lane] : 0;
+  const auto value_at = [&](uint32_t e) { return reinterpret_cast<const float*>(all)[e]; };
+  const float value = value_at(expert), last = value_at((next - 1) % 256);
+  bool wrong = (__shfl_down_sync(~0u, value, 1) > value && lane + 1 < top_k) || next > key_at(96.f);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) wrong |= keys[i] >= next && !(own.value[i] <= last);
+  return __any_sync(~0u, wrong) ? -1 : int(expert);
+}
+
+// From logits to choice values, with minus infinity for experts that cannot win.
+__device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Eight& own,
+                                                   Eight* scores) {
+  const int lane = threadIdx.x % 32, real = rule.experts - 8 * lane;
+  const Batch bias = Batch::read<1>(rule.selection_bias, 0, 8 * lane, rule.experts);
+  if (rule.scoring == Scoring::kSoftmax) {
+    const float largest = own.warp_max();
+    float total = 0.f;
+#pragma unroll
+    for (float& value : own.value) total += value = __expf(value - largest);
+    total = __fdividef(1.f, warp_sum(total));
+#pragma unroll
+    for (float& value : own.value) value *= total;
+  } else {
+#pragma unroll
+    for (float& value : own.value) value = __fdividef(1.f, 1.f + __expf(-value));
+  }
+  scores[lane] = own;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) own.value[i] = i < real ? own.value[i] + bias.value[i] : -INFINITY;
+  if (rule.top_groups == rule.groups) return;
+
+  const int lanes = rule.group_size / 8;
+  BestTwo two;
+#pragma unroll
+  for (float value : own.value) two.add(key_of(value));
+  two.merge(lanes);
+  const uint32_t worth = two.worth(rule);
+  int better = 0;
+#pragma unroll 8
+  for (int other = 0; other < rule.experts / 8; other += lanes)
+    better += __shfl_sync(~0u, worth, other) + (other + lanes <= lane) > worth;
+#pragma unroll
+  for (float& value : own.value) value = better < rule.top_groups ? value : -INFINITY;
 }
 
 // Several times faster: a lone warp waits for each instruction that depends on the one before.
+// Gives -1 in the rare cases that it leaves to the other way.
 __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const Array& logits,
                                                  int64_t token, void* memory) {
-  const int lane = threadIdx.x % 32, first = 8 * lane, real = rule.experts - first;
-  Batch score = Batch::read<1>(logits, token * rule.experts, first, rule.experts);
-  const Batch bias = Batch::read<1>(rule.logit_bias, 0, first, rule.experts);
-  const Batch selection_bias = Batch::read<1>(rule.selection_bias, 0, first, rule.experts);
-  float largest = -INFINITY, total = 0.f;
+  const int first = threadIdx.x % 32 * 8;
+  Eight own = Eight::read(logits, token * rule.experts, rule.experts);
+  if (rule.logit_bias.data) [[unlikely]] {
+    const Batch bias = Batch::read<1>(rule.logit_bias, 0, first, rule.experts);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) largest = fmaxf(largest, score.value[i] += bias.value[i]);
-  if (rule.scoring == Scoring::kSoftmax) {
-    largest = value_of(__reduce_max_sync(~0u, key_of(largest)));
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      total += score.value[i] = i < real ? __expf(score.value[i] - largest) : 0.f;
-    total = __fdividef(1.f, warp_sum(total));
-#pragma unroll
-    for (float& value : score.value) value *= total;
-  } else {
-#pragma unroll
-    for (float& value : score.value) value = __fdividef(1.f, 1.f + __expf(-value));
+    for (int i = 0; i < 8; ++i) own.value[i] += bias.value[i];
   }
-  uint32_t keys[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    keys[i] = i < real ? key_of(score.value[i] + selection_bias.value[i]) : 0;
-    if (i < real) static_cast<float*>(memory)[first + i] = score.value[i];
-  }
-
-  if (rule.top_groups < rule.groups) {
-    const int lanes = rule.group_size / 8;
-    BestTwo two;
-#pragma unroll
-    for (uint32_t key : keys) two.add(key);
-    two.merge(lanes);
-    const uint32_t own = two.worth(rule);
-    int better = 0;
-#pragma unroll 8
-    for (int other = 0; other < rule.experts / 8; other += lanes) {
-      better += __shfl_sync(~0u, own, other) + (other + lanes <= lane) > own;
-    }
-#pragma unroll
-    for (uint32_t& key : keys) key = better < rule.top_groups ? key : 0;
-  }
-
-  return best_keys(keys, rule.top_k, *static_cast<RankingMemory*>(memory));
+  static_assert(2 * 32 * sizeof(Eight) <= RoutingRule::kLeastSelectionBytes);
+  Eight* values = static_cast<Eight*>(memory);
+  float gain = 1.f;
+  if (!ranks_logits(rule)) [[unlikely]]
+    score_in_registers(rule, own, values), values += 32, gain = 16.f;
+  return best_values(own, gain, rule.top_k, values);
 }
 
 }  // namespace selection
 
-// Gives lane j the j-th best expert. `memory` is rule.selection_bytes() of shared memory.
-__device__ __forceinline__ int rank_experts(const RoutingRule& rule, const Array& logits,
-                                            int64_t token, void* memory) {
+struct Ranking {
+  int expert;       // in lane j, the j-th best
+  bool has_scores;  // whether the memory starts with the scores, or still with softmax's logits
+};
+
+// `memory` is rule.selection_bytes() of shared memory.
+__device__ __forceinline__ Ranking rank_experts(const RoutingRule& rule, const Array& logits,
+                                                int64_t token, void* memory) {
   using namespace selection;
-  if (fits_registers(rule)) return rank_in_registers(rule, logits, token, memory);
-  return rank_in_memory(rule, logits, token, memory);
+  if (fits_registers(rule)) [[likely]] {
+    const int expert = rank_in_registers(rule, logits, token, memory);
+    if (expert >= 0) [[likely]]
+      return {expert, !ranks_logits(rule)};
+    __syncwarp();
+  }
+  return {rank_in_memory(rule, logits, token, memory), true};
 }
 
 // The weights of the experts that rank_experts gave, from the memory that it left.
-__device__ __forceinline__ float weight_of(const RoutingRule& rule, int expert,
+__device__ __forceinline__ float weight_of(const RoutingRule& rule, const Ranking& ranking,
                                            const void* memory) {
+  const int lane = threadIdx.x % 32;
   __syncwarp();
-  float weight = threadIdx.x % 32 < rule.top_k ? static_cast<const float*>(memory)[expert] : 0.f;
+  float weight = static_cast<const float*>(memory)[ranking.expert];
+  if (!ranking.has_scores) {
+    const float largest = __shfl_sync(~0u, weight, 0);
+    weight = __expf(weight - largest);
+    if (!rule.renormalize) {
+      float total = 0.f;
+#pragma unroll
+      for (float logit : static_cast<const selection::Eight*>(memory)[lane].value)
+        total += __expf(logit - largest);
+      weight = __fdividef(weight, warp_sum(total));
+    }
+  }
+  if (lane >= rule.top_k) weight = 0.f;
   if (rule.renormalize) weight = __fdividef(weight, warp_sum(weight) + 1e-20f);
-  return weight * (rule.scale * read_float_or(rule.expert_scale, expert, 1.f));
+  return weight * (rule.scale * read_float_or(rule.expert_scale, ranking.expert, 1.f));
 }
 
 __device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits,
                                                  int64_t token, void* memory,
                                                  bool weighted = true) {
-  const int expert = rank_experts(rule, logits, token, memory);
-  return {expert, weighted ? weight_of(rule, expert, memory) : 0.f};
+  const Ranking ranking = rank_experts(rule, logits, token, memory);
+  return {ranking.expert, weighted ? weight_of(rule, ranking, memory) : 0.f};
 }
 
 // The local expert of an id, or -1 for an empty slot.

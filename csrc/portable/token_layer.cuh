@@ -35,6 +35,7 @@ struct TokenBlock {
 
   struct Header {
     int expert[kMostTopK], id[kMostTopK];  // local, and as selected
+    bool has_scores;                       // of the selection
     float weight[kMostTopK];
     int share, next_share;
   };
@@ -265,9 +266,11 @@ struct TokenBlock {
     const int lane = threadIdx.x;
     int64_t id = -1;
     if (slots.logits) {
-      id = header.id[lane] =
+      const Ranking ranking =
           rank_experts(slots.rule, {const_cast<float*>(slots.logits), DType::kFloat32}, token,
                        memory + layer.selection);
+      id = header.id[lane] = ranking.expert;
+      if (lane == 0) header.has_scores = ranking.has_scores;
     } else if (lane < top_k) {
       id = read_integer(slots.ids, first_slot + lane);
     }
@@ -277,8 +280,8 @@ struct TokenBlock {
   __device__ __forceinline__ void weigh_experts() const {
     const SlotSource& slots = layer.up.slots;
     const int lane = threadIdx.x;
-    header.weight[lane] = slots.logits
-                              ? weight_of(slots.rule, header.id[lane], memory + layer.selection)
+    header.weight[lane] = slots.logits ? weight_of(slots.rule, {header.id[lane], header.has_scores},
+                                                   memory + layer.selection)
                           : lane < top_k ? read_float(slots.weights, first_slot + lane)
                                          : 0.f;
   }

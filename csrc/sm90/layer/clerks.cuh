@@ -47,9 +47,16 @@ struct Clerks : Block<Format> {
 
   // By the dealing warp.
   __device__ __forceinline__ void start_dealing() const {
-    if (p.source != RowSource::kTable) {
+    const bool routes = p.source == RowSource::kRouteToken;
+    if (!this->one_token()) {
+      if (routes) wait_for_previous_kernel();  // which sets the counters
+      if (lane_id() == 0) header.first_ticket = take_ticket();
+      __syncwarp();
+    }
+    if (routes) {
+      Router<Format>::meet();
       if (B::pair) Router<Format>{*this}.list_groups();
-    } else if (p.start != ExpertGemm::Start::kEarlyKnowingRows) {
+    } else if (p.source == RowSource::kTable && p.start != ExpertGemm::Start::kEarlyKnowingRows) {
       wait_for_previous_kernel();
     }
   }
@@ -57,6 +64,7 @@ struct Clerks : Block<Format> {
   // By the other warp. The next kernel may read the table as soon as it starts.
   __device__ __forceinline__ void start_looking_up() const {
     if (p.start != ExpertGemm::Start::kEarlyKnowingRows) wait_for_previous_kernel();
+    if (p.source == RowSource::kRouteToken) Router<Format>::meet();
     if (fills_table(p)) fill_table(p, header.choices);
     allow_next_kernel();
   }

@@ -65,11 +65,8 @@ __device__ __forceinline__ void set_up(const Block<Format>& block, int warp) {
       header.item_ready[i].init(1), header.rows_ready[i].init(1);
     header.item_started.init(1);
   }
-  const bool routes = block.p.source == RowSource::kRouteToken;
-  if (warp < 8) {
-    if (routes) Router<Format>{block}.route();
-  } else if (warp < 20) {
-    if constexpr (B::kPerScale > 0) clear_tile_scales(block, threadIdx.x - 8 * 32, 12 * 32);
+  if (warp < 20) {
+    if constexpr (B::kPerScale > 0) clear_tile_scales(block, threadIdx.x, 20 * 32);
   } else if (warp == 20 && cute::elect_one_sync()) {
 #pragma unroll
     for (int number = 0; number < 2 && (number == 0 || block.pair); ++number) {
@@ -78,9 +75,6 @@ __device__ __forceinline__ void set_up(const Block<Format>& block, int warp) {
       if (phase.schedule.scale_loads == ScaleLoads::kBoxes)
         cute::prefetch_tma_descriptor(&phase.scales);
     }
-  } else if (warp == 22 && !block.one_token()) {
-    if (routes) wait_for_previous_kernel();  // which sets the counters
-    if (lane_id() == 0) header.first_ticket = Clerks<Format>{block}.take_ticket();
   }
   __syncthreads();
 }
@@ -102,6 +96,7 @@ __global__ void __launch_bounds__(kLayerThreads, 1)
 
   // Six warpgroups start with 80 registers a thread, too few for a multiplier.
   if (warp < 8) {
+    if (first.p.source == RowSource::kRouteToken) Router<Format>{first}.route();
     cutlass::arch::warpgroup_reg_alloc<Pair ? 128 : 112>();
     return Multiplier<Format, T>::run(first, warp);
   }

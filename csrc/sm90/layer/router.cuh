@@ -15,7 +15,8 @@ struct Router : Block<Format> {
 
   const int top_k = p.slots.rule.top_k, slots = p.slots.tokens * top_k;
 
-  // By the first eight warps, one for each token, before the roles part. They borrow the ring.
+  // By the first eight warps, one for each token, which borrow the ring. The other roles have
+  // reached their loops by then.
   __device__ __forceinline__ void route() const {
     const int token = threadIdx.x / 32;
     wait_for_previous_kernel();
@@ -27,7 +28,11 @@ struct Router : Block<Format> {
       cutlass::arch::fence_view_async_shared();
     }
     if (B::pair) sync_threads<2 * kTeam>(), sort();
+    meet();
   }
+
+  // By those warps and the two clerks, which may then read the routing.
+  __device__ __forceinline__ static void meet() { __barrier_sync_count(2, 2 * kTeam + 64); }
 
   // Four threads find a slot's place in the order of experts, by counting.
   __device__ __forceinline__ void sort() const {
