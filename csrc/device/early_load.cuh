@@ -27,6 +27,18 @@ __device__ __forceinline__ Words<4> load_chunk(const void* from, bool real) {
   return w;
 }
 
+// The same through L1. These loads go out in the order in which they are written.
+__device__ __forceinline__ Words<4> load_in_order(const void* from, bool real) {
+  Words<4> w{};
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0;"
+      "@p ld.relaxed.cta.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+      : "l"(from), "r"(uint32_t{real})
+      : "memory");
+  return w;
+}
+
 // One, two or four bytes. Gives `value` unless `real`.
 template <class T>
 __device__ __forceinline__ uint32_t load_early(const void* from, bool real, uint32_t value = 0) {

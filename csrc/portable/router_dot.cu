@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProble
   const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.x} * p.k;
   const T* weight = static_cast<const T*>(p.weight) + int64_t{blockIdx.y} * p.k;
 
+  allow_next_kernel();
   make_blank(p.blank, blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
   float sums[kChunks] = {};
 #pragma unroll 1
@@ -30,7 +31,6 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_dot(const RouterProble
       if (const int k = first + 8 * i * blockDim.x; k < p.k)
         a[i] = load<uint4>(weight + k), b[i] = load<uint4>(x + k);
     }
-    allow_next_kernel();
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       float u[8], v[8];

@@ -18,4 +18,12 @@ __device__ __forceinline__ void send(float4 value, float4* slot, Barrier& receiv
       : "memory");
 }
 
+__device__ __forceinline__ void send(float value, float* slot, Barrier& received, unsigned rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+          cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), rank)),
+      "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(&received), rank)), "f"(value)
+      : "memory");
+}
+
 }  // namespace gmg::sm90

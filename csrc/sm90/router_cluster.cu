@@ -10,6 +10,7 @@
 #include "core/routing.h"
 #include "device/array.cuh"
 #include "device/blank.cuh"
+#include "device/early_load.cuh"
 #include "device/elements.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
@@ -20,64 +21,90 @@ namespace {
 
 constexpr int kTokens = 16, kTiles = 2, kStepK = 128, kMostWarps = 14, kMostBlocks = 8;
 
-template <int Most, int Threads>
-__device__ __forceinline__ float4 sum_of(const float4 (&parts)[Most][Threads], int count) {
-  float4 total{};
-#pragma unroll
-  for (int i = 0; i < Most; ++i) {
-    const float4 part = i < count ? parts[i][threadIdx.x] : float4{};
-    total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+constexpr int kSums = 8 * kTiles * kTokens;
+
+// Each of a block's first threads has one of the sums. Parts that nobody writes count as zeros.
+template <int Most>
+struct alignas(16) Parts {
+  float part[Most][kSums];
+
+  __device__ __forceinline__ void clear_from(int count) {
+#pragma unroll 1
+    for (int i = count; i < Most; ++i) part[i][threadIdx.x] = 0.f;
   }
-  return total;
-}
 
-// A lane's 32 values of one row in one step.
-struct Fragment {
-  Words<4> chunk[4] = {};
-
-  __device__ __forceinline__ void fetch(const void* matrix, int row, int rows, int k, int k_total) {
-    const uint16_t* from = static_cast<const uint16_t*>(matrix) + int64_t{row} * k_total + k;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (row < rows && k + 32 * i < k_total) chunk[i] = load<Words<4>>(from + 32 * i);
+  template <int Begin = 0, int End = Most>
+  __device__ __forceinline__ float sum() const {
+    if constexpr (End - Begin == 1) {
+      return part[Begin][threadIdx.x];
+    } else {
+      return sum<Begin, (Begin + End) / 2>() + sum<(Begin + End) / 2, End>();
     }
   }
 };
 
+// A lane's 32 values of one row in one step.
+struct Fragment {
+  Words<4> chunk[4];
+
+  // Those in the first or the second half of the row's two lines.
+  __device__ __forceinline__ void fetch(int half, const void* matrix, int row, int rows, int k,
+                                        int k_total) {
+    const uint16_t* from = static_cast<const uint16_t*>(matrix) + int64_t{row} * k_total + k;
+#pragma unroll
+    for (int i = half; i < 4; i += 2)
+      chunk[i] = load_in_order(from + 32 * i, row < rows && k + 32 * i < k_total);
+  }
+};
+
 // Tokens are mma's A, and each tile of eight experts a B. Even the test for blanking would show in
-// the plain router's time.
+// the plain router's time. The first `loaders` warps take steps of K, and any others only add up.
 template <class T, bool Blanks>
-__global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterProblem p) {
-  __shared__ float4 of_warp[kMostWarps][32 * kTiles], of_block[kMostBlocks][32 * kTiles];
+__global__ void __launch_bounds__(32 * kMostWarps)
+    router_cluster(const RouterProblem p, int loaders) {
+  __shared__ Parts<kMostWarps> of_warp;
+  __shared__ Parts<kMostBlocks> of_block;
   __shared__ uint64_t barrier;
   Barrier& received = reinterpret_cast<Barrier&>(barrier);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, g = threadIdx.x % 32 / 4,
             c = threadIdx.x % 4;
   const int first_expert = blockIdx.x * 8 * kTiles, first_token = blockIdx.z * kTokens;
 
+  allow_next_kernel();
   float sum[kTiles][4] = {};
-  int k = (blockIdx.y * warps + warp) * kStepK + 8 * c;
+  int k = (warp < loaders ? (blockIdx.y * loaders + warp) * kStepK : p.k) + 8 * c;
   bool announced = false;
+  int out_index = -1;
 #pragma unroll 1
   do {
     Fragment a[2], b[kTiles];
+    // Measured to be the best order: a start on every line, with x first, and then the rest.
 #pragma unroll
-    for (int n = 0; n < kTiles; ++n)
-      b[n].fetch(p.weight, first_expert + 8 * n + g, p.experts, k, p.k);
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) a[r].fetch(p.x, first_token + 8 * r + g, p.tokens, k, p.k);
+      for (int r = 0; r < 2; ++r) a[r].fetch(half, p.x, first_token + 8 * r + g, p.tokens, k, p.k);
+#pragma unroll
+      for (int n = 0; n < kTiles; ++n)
+        b[n].fetch(half, p.weight, first_expert + 8 * n + g, p.experts, k, p.k);
+    }
     if (!announced) {  // in the shadow of the first loads
       if (warp == 0 && cute::elect_one_sync()) {
         received.init(1);
         cutlass::arch::fence_barrier_init();
-        received.arrive_and_expect_tx(gridDim.y * sizeof of_block[0]);
+        received.arrive_and_expect_tx(gridDim.y * sizeof of_block.part[0]);
       }
       __syncwarp();
       cute::cluster_arrive_relaxed();
-      allow_next_kernel();
       if (Blanks && blockIdx.y + blockIdx.z == 0)
         make_blank(p.blank, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
-      if (Blanks) __syncwarp();
+      if (threadIdx.x < kSums) {
+        of_warp.clear_from(warps), of_block.clear_from(gridDim.y);
+        const int lane = threadIdx.x / 4 % 32, i = threadIdx.x % 4;  // that had this thread's sum
+        const int token = first_token + i / 2 * 8 + lane / 4,
+                  expert = first_expert + threadIdx.x / 128 * 8 + lane % 4 * 2 + i % 2;
+        if (token < p.tokens && expert < p.experts) out_index = token * p.experts + expert;
+      }
+      __syncwarp();
       cute::cluster_wait();
       announced = true;
     }
@@ -91,30 +118,23 @@ __global__ void __launch_bounds__(32 * kMostWarps) router_cluster(const RouterPr
                b[n].chunk[i / 2][j + 1]);
       }
     }
-    k += gridDim.y * warps * kStepK;
+    k += gridDim.y * loaders * kStepK;
   } while (k - 8 * c < p.k);
 
 #pragma unroll
   for (int n = 0; n < kTiles; ++n)
-    of_warp[warp][32 * n + threadIdx.x % 32] = bit_cast<float4>(sum[n]);
+    store(&of_warp.part[warp][128 * n + threadIdx.x % 32 * 4], bit_cast<float4>(sum[n]));
   __syncthreads();
-  if (warp >= kTiles) return;
-  float4 total = sum_of(of_warp, warps);
+  if (threadIdx.x >= kSums) return;
+  float total = of_warp.sum();
   if (gridDim.y > 1) {
-    send(total, &of_block[blockIdx.y][threadIdx.x], received, 0);
+    send(total, &of_block.part[blockIdx.y][threadIdx.x], received, 0);
     if (blockIdx.y > 0) return;
     received.wait(0);
-    total = sum_of(of_block, gridDim.y);
+    asm volatile("" ::: "memory");
+    total = of_block.sum();
   }
-  const float values[] = {total.x, total.y, total.z, total.w};
-  with_element_type<T>(p.out, [&](auto* out) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int token = first_token + i / 2 * 8 + g,
-                expert = first_expert + 8 * warp + 2 * c + i % 2;
-      if (token < p.tokens && expert < p.experts) out[token * p.experts + expert] = values[i];
-    }
-  });
+  if (out_index >= 0) with_element_type<T>(p.out, [&](auto* out) { out[out_index] = total; });
 }
 
 void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
@@ -125,12 +145,14 @@ void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
   const int room = 3 * stream.gpu.sms / 4 / (expert_tiles * token_tiles);
   const int blocks =
       std::clamp(std::min(std::max(room, ceil_div(steps, kMostWarps)), steps / 2), 1, kMostBlocks);
-  const int warps = std::clamp(ceil_div(steps, blocks), kTiles, kMostWarps);
-  const Grid grid{
-      .blocks = dim3(expert_tiles, blocks, token_tiles), .threads = 32 * warps, .cluster = blocks};
+  const int loaders = std::min(ceil_div(steps, blocks), kMostWarps);
+  const Grid grid{.blocks = dim3(expert_tiles, blocks, token_tiles),
+                  .threads = std::max(32 * loaders, kSums),
+                  .cluster = blocks};
   with_16_bit_type(p.dtype, [&]<class T>() {
-    (p.blank.chunks > 0 ? launch<router_cluster<T, true>, RouterProblem>
-                        : launch<router_cluster<T, false>, RouterProblem>)(stream, grid, p);
+    (p.blank.chunks > 0
+         ? launch<router_cluster<T, true>, RouterProblem, int>
+         : launch<router_cluster<T, false>, RouterProblem, int>)(stream, grid, p, loaders);
   });
 }
 

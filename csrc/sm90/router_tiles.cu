@@ -25,7 +25,7 @@ constexpr int kStageK = 64, kMostSplits = 8;
 
 template <int Side>
 struct alignas(1024) Memory {
-  static constexpr int kStages = Side == 64 ? 12 : 6, kPitch = Side + 8;
+  static constexpr int kStages = 6, kPitch = Side + 8;
   union {
     uint8_t stages[kStages][2][Side * 128];
     float sums[Side][kPitch];
@@ -122,7 +122,7 @@ void launch_router_tiles(const RouterProblem& p, const Stream& stream) {
   const int64_t across = ceil_div(p.experts, Side), row = 2 * int64_t{p.k};
   // A cluster lies within one group of SMs, so those of more than two blocks leave some unused.
   const int64_t tiles = across * ceil_div(int64_t{p.batch}, Side), sms = stream.gpu.sms;
-  const int room = std::max(std::min<int64_t>(sms / tiles, 2), sms * 7 / 8 / tiles);
+  const int room = std::max(std::min<int64_t>(sms / tiles, 2), sms * 3 / 4 / tiles);
   const int splits = std::clamp(std::min(room, p.k / (4 * kStageK)), 1, kMostSplits);
   const Params params{box_map({p.x, row, p.tokens, 1, row, 0, true}, Side),
                       box_map({p.weight, row, p.experts, 1, row, 0, true}, Side), p};
