@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <stdexcept>
 
+#include "core/math.h"
 #include "device/runtime.h"
 
 namespace gmg {
@@ -38,6 +39,14 @@ struct Grid {
   int cluster = 1;  // blocks along y
   bool early = false;
 };
+
+// An early kernel's blocks crowd onto the first SMs that the previous kernel leaves, and each SM
+// reads L2 at a limited rate. With this much shared memory each, they spread over all SMs.
+inline int spreading_bytes(int64_t blocks, const Gpu& gpu) {
+  constexpr int kOfSm = 228 << 10, kMostOnSm = 16;
+  const int64_t on_sm = ceil_div(blocks, gpu.sms);
+  return gpu.hopper && on_sm > 0 && on_sm <= kMostOnSm ? kOfSm / (on_sm + 1) : 0;
+}
 
 // Lifts a kernel's limit on dynamic shared memory to all that it can have, once for each device.
 // Returns the bytes of its static shared memory.

@@ -3,6 +3,7 @@
 
 #include "core/expert_gemm.h"
 #include "device/array.cuh"
+#include "device/bits.cuh"
 #include "device/sync.cuh"
 
 namespace gmg {
@@ -23,7 +24,7 @@ struct SlotSum {
     weight = down.weight_on_input ? 1.f : __ldcg(down.table.weight + slot);
   }
 
-  // By whole warps. Each lane writes four columns from `column` on, those below `end`.
+  // By whole warps. Each lane writes four columns of 16 bits from `column` on, those below `end`.
   __device__ __forceinline__ void write(const Array& out, int column, int end) const {
     const int top_k = down.slots.rule.top_k;
     const float* rows = static_cast<const float*>(down.out.data) +
@@ -47,11 +48,16 @@ struct SlotSum {
         total[2] += factor * parts[i].z, total[3] += factor * parts[i].w;
       }
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (column + i < end)
-        write_float(out, int64_t{token} * down.weights.n + column + i, total[i]);
-    }
+    const bool halves = out.dtype == DType::kFloat16;
+    const auto pair = [&](int i) {
+      return halves ? bit_cast<uint32_t>(__floats2half2_rn(total[i], total[i + 1]))
+                    : bit_cast<uint32_t>(__floats2bfloat162_rn(total[i], total[i + 1]));
+    };
+    const uint64_t bits = uint64_t{pair(2)} << 32 | pair(0);
+    uint16_t* to = static_cast<uint16_t*>(out.data) + int64_t{token} * down.weights.n + column;
+    if (column + 4 <= end && reinterpret_cast<uintptr_t>(to) % 8 == 0) return store(to, bits);
+#pragma unroll 1
+    for (int i = 0; i < min(end - column, 4); ++i) to[i] = bits >> 16 * i;
   }
 };
 

@@ -23,10 +23,13 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_combine(const ExpertGemm& down, Array out, const Stream& stream) {
   const Divisor column_blocks(ceil_div(down.weights.n, kColumns));
-  launch<combine_slots>(
-      stream,
-      {.blocks = down.slots.tokens * column_blocks.value, .threads = kThreads, .early = true}, down,
-      out, column_blocks);
+  const int blocks = down.slots.tokens * column_blocks.value;
+  launch<combine_slots>(stream,
+                        {.blocks = blocks,
+                         .threads = kThreads,
+                         .shared_bytes = spreading_bytes(blocks, stream.gpu),
+                         .early = true},
+                        down, out, column_blocks);
 }
 
 }  // namespace gmg

@@ -128,8 +128,10 @@ void launch_pairing(const void* x, void* out, int64_t runs, const Stream& stream
 void launch_combine(const RowCombine& p, const Stream& stream) {
   if (p.tokens == 0 || p.n == 0) return;
   const int warps = ceil_div(p.n, 32 * kRun), parts = ceil_div(warps, kWarps);
-  const Grid grid{
-      .blocks = p.tokens * parts, .threads = 32 * ceil_div(warps, parts), .early = true};
+  const Grid grid{.blocks = p.tokens * parts,
+                  .threads = 32 * ceil_div(warps, parts),
+                  .shared_bytes = spreading_bytes(p.tokens * parts, stream.gpu),
+                  .early = true};
   with_16_bit_type(p.out.dtype,
                    [&]<class T>() { launch<combine_rows<T>>(stream, grid, p, parts); });
 }

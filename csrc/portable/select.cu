@@ -97,12 +97,15 @@ __global__ void __launch_bounds__(kMostGroupThreads)
 
 void launch_select(const SelectProblem& p, bool early, const Stream& stream) {
   if (p.tokens == 0) return;
-  launch<select_tokens>(stream,
-                        {.blocks = ceil_div(p.tokens, kSelectWarps),
-                         .threads = 32 * kSelectWarps,
-                         .shared_bytes = kSelectWarps * p.rule.selection_bytes(),
-                         .early = early},
-                        p);
+  const int blocks = ceil_div(p.tokens, kSelectWarps);
+  const int spreading = early ? spreading_bytes(blocks, stream.gpu) : 0;
+  launch<select_tokens>(
+      stream,
+      {.blocks = blocks,
+       .threads = 32 * kSelectWarps,
+       .shared_bytes = std::max(kSelectWarps * p.rule.selection_bytes(), spreading),
+       .early = early},
+      p);
 }
 
 void launch_grouping(const SlotSource& given, const SlotTable& table, int group_rows, int groups,
