@@ -155,6 +155,13 @@ def test_a_block_that_takes_many_tiles_gets_each_right(format, quantize):
         check_result(layer, *with_strays(layer, tokens, 6))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "quantize"), [("dense", False), ("fp8", True)])
+def test_long_tiles_that_are_dealt_by_cost_cover_every_row(format, quantize):
+    layer = layer_of(format, 2560, 1024, 5, "cuda", quantize_activations=quantize)
+    check_result(layer, *with_counts(layer, [2500, 0, 1, 700, 1900]))
+
+
 @pytest.mark.parametrize(("tokens", "top_k"), [(4095, 1), (2048, 2), (4097, 1), (4100, 5)])
 @pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64], ids=str)
 def test_edges_of_the_sorts_blocks(tokens, top_k, id_dtype, device):

@@ -111,12 +111,15 @@ struct GemmKernel {
 
 inline constexpr int kGemmStageK = 128;  // bytes
 inline constexpr int kGemmMostStages = 8, kGemmSharedBytes = 227 << 10;
+inline constexpr int kMostCrews = 96;
 
 struct GemmSchedule {
   int tokens;              // the most that a tile has
   int cluster;             // blocks that share a tile of x, and take adjacent tiles of w
   bool shares_w;           // or they share a tile of w, and split the rows
   int clusters, n_blocks;  // in the grid; along n
+  // Where tiles are dealt by their cost, the clusters that take adjacent ones together; else 0.
+  int crew;
   int stages, stage_bytes;
   bool streams_w;     // L2 should give it up first
   bool loads_scales;  // FP4's suit TMA

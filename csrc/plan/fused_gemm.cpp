@@ -50,6 +50,7 @@ GemmSchedule schedule_of(const FusedKernel& kernel, const GroupedGemm& p, const 
   s.clusters = gpu.sms / s.cluster;
   s.stage_bytes = kernel.stage_bytes + s.tokens * kernel.token_bytes;
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
+  s.crew = crew_for(p, s, kernel.step);
   return s;
 }
 

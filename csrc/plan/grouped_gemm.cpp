@@ -1,6 +1,7 @@
 #include "plan/grouped_gemm.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "core/registry.h"
 #include "plan/expert_gemm.h"
@@ -75,9 +76,10 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
   s.tokens =
       std::min<int64_t>(kernel.tokens, round_up(int64_t{wanted}, p.x.k_major ? kernel.step : 64));
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
-  // Two blocks that share x move in step, which costs more than it saves where tiles are short.
+  // Two blocks that share x move in step, which costs more than it saves where tiles are short,
+  // unless the result is very wide.
   // With an odd number of tiles one idles now and then, which shows where reading w binds.
-  const bool short_tiles = p.split == Split::kRows && p.k <= 1024;
+  const bool short_tiles = p.split == Split::kRows && p.k <= 1024 && n_tiles <= 32;
   const bool pairs_up = n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64);
   s.cluster =
       kernel.source != GemmSource::kElements && s.tokens > 64 && pairs_up && !short_tiles ? 2 : 1;
@@ -87,6 +89,7 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMostStages);
   s.stores_boxes = stores_boxes(p);
   s.streams_w = p.early && streams_weights(p, s.tokens);
+  s.crew = crew_for(p, s, kernel.step);
   return s;
 }
 
@@ -159,6 +162,19 @@ bool streams_weights(const GroupedGemm& p, int tile_rows) {
   // With FP4 that is several stages, whose lines are fetched together.
   return p.split == Split::kRows && p.out_rows() * p.n * size_of(p.out.dtype) < kKeptBytes &&
          bits_of(p.packed.format) > 4 && RowLoad{p.rows, p.groups, p.rows}.likely_most <= tile_rows;
+}
+
+int crew_for(const GroupedGemm& p, const GemmSchedule& s, int step) {
+  if (p.split != Split::kRows || p.groups < 2 || !p.x.k_major || s.clusters == 0) return 0;
+  const int crew = std::gcd(s.clusters, s.n_blocks);
+  const int64_t stages = int64_t{p.k} * size_of(p.dtype) / kGemmStageK;
+  // Taking tiles in turn lets clusters drift apart, the more so the coarser the widths. That costs
+  // most where k is long, since L2 then loses what they share. With few rows, widths do not set
+  // the time.
+  const bool gains = p.rows / p.groups >= 256 && stages >= (step < 64 ? 40 : 16) &&
+                     int64_t{p.rows} / s.tokens * s.n_blocks >= 3 * s.clusters;
+  // The scheduler must deal a round in the time of a tile.
+  return gains && s.clusters / crew <= std::min<int64_t>(kMostCrews, 2 * stages) ? crew : 0;
 }
 
 void set_weights(GroupedGemm& p, const Weights& w) {

@@ -2,11 +2,13 @@
 //
 // A group's rows are cut evenly, so that 1,040 become five tiles of 208 and none is nearly empty.
 // Its tiles are numbered band by band, with the rows changing fastest within a band. The clusters
-// take those numbers in turn, so at any time they share a few tiles of w and one band of x.
+// take those numbers in turn, so at any time they share a few tiles of w and one band of x. Long
+// tiles go instead to whichever crew of clusters will be free first.
 #pragma once
 
 #include "device/launch.cuh"
 #include "sm90/grouped/block.cuh"
+#include "sm90/grouped/dealer.cuh"
 
 namespace gmg::sm90::grouped {
 
@@ -16,6 +18,7 @@ struct Scheduler : Block<S> {
   using B::memory, B::p, B::s;
 
   static constexpr uint32_t kBand = 12;
+  static constexpr uint32_t kFixedCost = 64;  // of a tile, in rows
 
   // The blocks of a cluster that split a tile's rows.
   __device__ uint32_t sharers() const { return S::kGathers && s.shares_w ? s.cluster : 1; }
@@ -24,28 +27,41 @@ struct Scheduler : Block<S> {
     return ceil_div(rows, s.tokens * sharers());
   }
 
-  __device__ __forceinline__ Tile tile_of(const GemmGroup& group, uint32_t number) const {
-    const uint32_t real = tiles_across(group.rows) * s.n_blocks;
-    const bool zeros = number >= real;
-    if (zeros) number -= real;
-    const uint32_t rows = zeros ? group.zero_rows : group.rows, across = tiles_across(rows);
-    const uint32_t first = number / (kBand * s.n_blocks) * kBand,
-                   band = min(across - first, +kBand);
-    number -= first * s.n_blocks;
-    // Turning the order with each n spreads the wider tiles over all clusters.
-    const uint32_t n_block = number / band, place = first + (number + n_block) % band;
-    const uint32_t step = S::kStep * sharers(), steps = ceil_div(rows, step),
-                   least = steps / across, wider = steps - least * across;
-    const uint32_t start = (place * least + min(place, wider)) * step;
+  // How a group's rows are cut: into tiles of `least` steps, the first `wider` with one more.
+  struct Cut {
+    uint32_t rows, across, least, wider;
+  };
+  __device__ uint32_t step() const { return S::kStep * sharers(); }
+  __device__ __forceinline__ Cut cut_of(uint32_t rows) const {
+    const uint32_t across = tiles_across(rows), steps = ceil_div(rows, step());
+    return {rows, across, steps / across, steps % across};
+  }
+
+  __device__ __forceinline__ Tile tile_at(const GemmGroup& group, bool zeros, const Cut& cut,
+                                          uint32_t place, uint32_t n_block) const {
+    const uint32_t start = (place * cut.least + min(place, cut.wider)) * step();
     const int row = group.row + (zeros ? group.rows : 0) + start;
     return {zeros ? -1 : group.index,
             int(sharers() > 1 ? n_block : n_block * s.cluster + blockIdx.y) * S::kWeightRows,
             row,
             p.split == Split::kRows ? row : group.index * p.rows + row,
             place == 0 ? group.head : 0,
-            int(min((least + (place < wider)) * step, rows - start)),
+            int(min((cut.least + (place < cut.wider)) * step(), cut.rows - start)),
             zeros ? 0 : group.k_begin,
             zeros ? 0 : group.k_end};
+  }
+
+  __device__ __forceinline__ Tile tile_of(const GemmGroup& group, uint32_t number) const {
+    const uint32_t real = tiles_across(group.rows) * s.n_blocks;
+    const bool zeros = number >= real;
+    if (zeros) number -= real;
+    const Cut cut = cut_of(zeros ? group.zero_rows : group.rows);
+    const uint32_t first = number / (kBand * s.n_blocks) * kBand,
+                   band = min(cut.across - first, +kBand);
+    number -= first * s.n_blocks;
+    // Turning the order with each n spreads the wider tiles over all clusters.
+    const uint32_t n_block = number / band;
+    return tile_at(group, zeros, cut, first + (number + n_block) % band, n_block);
   }
 
   // A part may have no rows.
@@ -77,23 +93,28 @@ struct Scheduler : Block<S> {
     memory.tile_full[slot].arrive();
   }
 
-  __device__ __forceinline__ void run() const {
-    uint32_t published = 0, number = blockIdx.x;  // among the tiles of the current 32 groups
+  // Calls visit(group, last) with each 32 groups, one in each lane.
+  template <class Visit>
+  __device__ __forceinline__ void scan_groups(Visit visit) const {
     const GroupScanner scanner{p};
     const int groups = scanner.count();
-    // The other warps do nothing without a tile, so this wait serves them too.
-    wait_for_previous_kernel();
-    allow_next_kernel();
     int last_end = p.first_row ? *p.first_row : 0;
     int64_t next = scanner.size_of(lane_id());
 #pragma unroll 1
     for (int first = 0; first < groups; first += 32) {
       const GemmGroup group = scanner.group_at(first + lane_id(), next, last_end);
       next = scanner.size_of(first + 32 + lane_id());
+      visit(group, first + 32 >= groups);
+    }
+  }
+
+  // Both ways return the number of the block's tiles.
+  __device__ __forceinline__ uint32_t take_in_turn() const {
+    uint32_t published = 0, number = blockIdx.x;  // among the tiles of the current 32 groups
+    scan_groups([&](const GemmGroup& group, bool last) {
       const uint32_t own = (tiles_across(group.rows) + tiles_across(group.zero_rows)) * s.n_blocks;
       const uint32_t end = scan_lanes(own, [](uint32_t a, uint32_t b) { return a + b; }),
                      all = __shfl_sync(~0u, end, 31);
-      const bool last = first + 32 >= groups;
 #pragma unroll 1
       for (;; number += gridDim.x) {
         // Where the last round would leave most clusters idle, they share its tiles.
@@ -108,7 +129,46 @@ struct Scheduler : Block<S> {
         published += __any_sync(~0u, tile.rows > 0);
       }
       number -= all;
-    }
+    });
+    return published;
+  }
+
+  // Only where the groups split the rows. Then one has either rows or zeros.
+  __device__ __forceinline__ uint32_t take_by_cost() const {
+    Dealer dealer(gridDim.x / s.crew);
+    const uint32_t crew = blockIdx.x / s.crew;
+    uint32_t published = 0;
+    scan_groups([&](const GemmGroup& own, bool) {
+#pragma unroll 1
+      for (int lane = 0; lane < 32; ++lane) {
+        const int index = __shfl_sync(~0u, own.index, lane), row = __shfl_sync(~0u, own.row, lane),
+                  rows = __shfl_sync(~0u, own.rows + own.zero_rows, lane);
+        if (rows == 0) continue;
+        const bool zeros = index >= p.groups;
+        const Cut cut = cut_of(rows);
+#pragma unroll 1
+        for (uint32_t first = 0, place = 0, n_block = 0; first < cut.across;) {
+          const uint32_t width = (cut.least + (place < cut.wider)) * S::kStep;
+          if (dealer.deal(zeros ? 1 : width + kFixedCost) == crew) {
+            const GemmGroup group{index, row, 0, 0, 0, 0, p.k};
+            const Tile tile = tile_at(group, zeros, cut, place, n_block + blockIdx.x % s.crew);
+            if (lane_id() == 0) publish(share_of(tile), published);
+            ++published;
+          }
+          if (++place < min(first + kBand, cut.across)) continue;
+          if ((n_block += s.crew) == s.n_blocks) n_block = 0, first += kBand;
+          place = first;
+        }
+      }
+    });
+    return published;
+  }
+
+  __device__ __forceinline__ void run() const {
+    // The other warps do nothing without a tile, so this wait serves them too.
+    wait_for_previous_kernel();
+    allow_next_kernel();
+    const uint32_t published = s.crew > 0 ? take_by_cost() : take_in_turn();
     if (lane_id() == 0) publish({}, published);
   }
 };
