@@ -5,6 +5,7 @@
 // An expert's rows are cut into groups, and a block takes one group and a run of weight rows.
 #pragma once
 
+#include <cmath>
 #include <string>
 
 #include "core/array.h"
@@ -22,6 +23,9 @@ struct Activation {
   float limit = 0.f, alpha = 0.f, up_offset = 0.f;
 
   GMG_HOST_DEVICE bool gated() const { return kind == Kind::kSwiGlu || kind == Kind::kGeluTanh; }
+  GMG_HOST_DEVICE bool is_silu() const {
+    return kind == Kind::kSwiGlu && limit == INFINITY && alpha == 1.f && up_offset == 0.f;
+  }
   // Whether gate and up lie in two halves, from each of which a tile takes half of its rows.
   GMG_HOST_DEVICE bool halves() const { return gated() && !interleaved; }
 };

@@ -47,11 +47,6 @@ __device__ __forceinline__ float activate(const Activation& activation, float ga
   return activation.kind == Activation::Kind::kRelu2 ? relu2(gate) : gated(activation, gate, up);
 }
 
-__device__ __forceinline__ bool is_silu(const Activation& activation) {
-  return activation.kind == Activation::Kind::kSwiGlu && activation.limit == INFINITY &&
-         activation.alpha == 1.f && activation.up_offset == 0.f;
-}
-
 // With one special-function instruction, for epilogues that those would bind. By PTX's bound on
 // tanh, the error is at most 2^-12 of the gate.
 __device__ __forceinline__ float silu(float gate) {

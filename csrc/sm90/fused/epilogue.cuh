@@ -12,7 +12,8 @@
 namespace gmg::sm90::fused {
 
 template <class S>
-class Epilogue : Block<S> {
+class Epilogue : protected Block<S> {
+ protected:
   using B = Block<S>;
   using B::memory, B::p;
   using T = typename S::Element;
@@ -53,7 +54,7 @@ class Epilogue : Block<S> {
     if (fusion.weight) weigh(tile, sum);
     if (p.bias.data) add_bias(tile, sum);
     if (activation.interleaved) deinterleave(tile, sum);
-    if (is_silu(activation)) {
+    if (activation.is_silu()) {
       for_each_value(tile, [&](int i) { set(sum[0][i], silu(sum[0][i]) * sum[1][i]); });
     } else if (activation.gated()) {
       for_each_value(tile, [&](int i) { set(sum[0][i], gated(activation, sum[0][i], sum[1][i])); });
@@ -74,7 +75,7 @@ class Epilogue : Block<S> {
 
   __device__ void finish() const {}
 
- private:
+ protected:
   __device__ void renumber() { number = thread_number(); }
   __device__ int thread() const { return number % 128; }
   __device__ int own_column() const { return thread() / 32 * 16 + number % 32 / 4; }

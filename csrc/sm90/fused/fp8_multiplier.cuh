@@ -28,22 +28,33 @@ struct Fp8Multiplier : Block<S> {
     return cute::cast_smem_ptr_to_uint(memory.pieces) + first_of_warp() * 128;
   }
 
+  // x stays in registers for both halves, which spares shared memory a sixth of its reads.
   __device__ __forceinline__ void multiply(Half (&sum)[2], int stages) {
-    float product[1][kFp8Block / 2] = {};
-    const uint32_t own = kept(S::kScalesAt + 4 * (threadIdx.x / 32 * 16 + lane_id() / 4));
+    Half product = {};
+    const uint32_t first = threadIdx.x / 32 * 16,
+                   own = kept(S::kScalesAt + 4 * (first + lane_id() / 4)),
+                   own_x = kept(S::kWBytes + swizzled(first + lane_id() % 16, lane_id() / 16 * 16));
     // Where ptxas can see that a product overwrites its registers, it moves them about and spills.
     const bool never = s.stages == 0, scaled = fusion_of(*this).weights.scale;
-    bool ready = false;
+    Words<4> x[4];
+    const auto load_x = [&] {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) x[i] = load_matrices((this->address(at) + own_x) ^ 32 * i);
+    };
+    this->wait_for(at);
+    load_x();
 #pragma unroll 1
     do {
       const uint32_t used = at.stage, stage = this->address(at), w = this->operand_address(at);
-      if (!ready) memory.full[used].wait(at.phase);
-      asm volatile("" ::: "memory");
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        grouped::start_product<typename S::Element, kFp8Block, true, true>(
-            product, w + (S::kWBytes + team * kBoxBytes) / 16, w + half * (2 * kBoxBytes / 16),
-            never);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          grouped::start_from_registers<typename S::Element, kFp8Block>(
+              product, x[i], w + half * (2 * kBoxBytes / 16) + 2 * i, i > 0 || never);
+        }
+        cute::warpgroup_commit_batch();
         const float of_w =
             scaled ? load_shared<float>(stage + S::kScalesAt + 4 * (S::kTokens + half)) : 1.f;
         float scales[] = {load_shared<float>(stage + own) * of_w,
@@ -51,18 +62,18 @@ struct Fp8Multiplier : Block<S> {
         pin(scales);
         if (half == 1) {  // the tensor cores would wait for this between two products
           this->advance(at);
-          ready = __all_sync(~0u, memory.full[at.stage].test_wait(at.phase));
+          if (--stages > 0) this->wait_for(at);
         }
         cute::warpgroup_wait<0>();
-        if (half == 1) this->release(used);
+        if (half == 1) load_x(), this->release(used);  // after the last stage, x goes unused
 #pragma unroll
         for (int i = 0; i < kFp8Block / 2; ++i) {
-          cute::warpgroup_fence_operand(product[0][i]);
-          sum[half][i] += product[0][i] * scales[i / 2 % 2];
+          cute::warpgroup_fence_operand(product[i]);
+          sum[half][i] += product[i] * scales[i / 2 % 2];
           cute::warpgroup_fence_operand(sum[half][i]);
         }
       }
-    } while (--stages > 0);
+    } while (stages > 0);
   }
 
   // Stores the warp's 16 staged lines at the bytes of a row from `first` on, as far as `end`.
@@ -178,7 +189,7 @@ struct Fp8Multiplier : Block<S> {
           [](float& value, float bias) { value += bias; });
     }
     const bool gated = fusion.activation.gated();
-    if (is_silu(fusion.activation)) {
+    if (fusion.activation.is_silu()) {
 #pragma unroll
       for (int i = 0; i < kFp8Block / 2; ++i) sum[0][i] = silu(sum[0][i]) * sum[1][i];
     } else if (gated) {

@@ -40,6 +40,8 @@ GMG_ATOMS(16) GMG_ATOMS(32) GMG_ATOMS(48) GMG_ATOMS(64) GMG_ATOMS(80) GMG_ATOMS(
 GMG_ATOMS(128) GMG_ATOMS(144) GMG_ATOMS(160) GMG_ATOMS(176) GMG_ATOMS(192) GMG_ATOMS(208)
 GMG_ATOMS(224) GMG_ATOMS(240) GMG_ATOMS(256)
 #undef GMG_ATOMS
+template <> struct RegisterAtom<__nv_fp8_e4m3, 128>
+    : detail::gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<> {};
 static_assert(sizeof(Atom<__half, 256, true, true>) > 0, "the list must reach the widest tile");
 // clang-format on
 
@@ -76,7 +78,7 @@ __device__ __forceinline__ void start_product(float (&sum)[Tiles][Registers], ui
   cute::warpgroup_commit_batch();
 }
 
-// One step of 16 of k, with w in registers. The caller fences and commits.
+// One step of 32 bytes of k, with wgmma's A in registers. The caller fences and commits.
 template <class Element, int N, int Registers>
 __device__ __forceinline__ void start_from_registers(float (&sum)[Registers], const Words<4>& w,
                                                      uint32_t x, bool adds) {
