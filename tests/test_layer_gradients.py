@@ -128,8 +128,9 @@ def test_concatenated_halves_keep_their_own_scales(format, device):
 )  # fmt: skip
 def test_edges_of_h_and_i(format, h, i, each_way):
     h, i = (size + -size % k_step(format) for size in (h, i))
-    layer = layer_of(format, h, i, 3, each_way, bias=torch.float32)
-    check_gradients(layer, *with_strays(layer, 180 if each_way == "cuda" else 24, 2))
+    for bias in (torch.float32, None):  # without one, Hopper differentiates in a GEMM's epilogue
+        layer = layer_of(format, h, i, 3, each_way, bias=bias)
+        check_gradients(layer, *with_strays(layer, 180 if each_way == "cuda" else 24, 2))
 
 
 @pytest.mark.parametrize("format", ["dense", "transposed"])

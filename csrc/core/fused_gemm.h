@@ -21,6 +21,16 @@ struct Relay {
   int awaited_tiles = 0;  // for the second GEMM: how many the first has along n
 };
 
+// On Hopper, for 16-bit weights whose n is contiguous: the product is dh, the gradient of
+// h = silu(gate) * up without the routing weight. `out`, with packed rows, then receives weight *
+// h.
+struct SiluGradient {
+  const void* z;  // [rows, 2n]: gates and then ups
+  const float* weight;
+  void* dz;     // like z, or null for a plain product
+  float* dots;  // [rows, ceil(n / 64)]: parts of the dot product of dh and h
+};
+
 // What a GroupedGemm lacks. Its `sizes` are ends.
 struct Fusion {
   const int* token = nullptr;  // null for the row itself
@@ -35,6 +45,7 @@ struct Fusion {
   Prefetch next{};                // by each block that has loaded its last tile
   float* out_scales = nullptr;    // for a result in E4M3: one for each 128 values of a row
   Relay relay{};
+  SiluGradient silu_gradient{};
 };
 
 struct FusedKernel {

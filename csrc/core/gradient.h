@@ -33,6 +33,15 @@ struct ActivationGradient {
 };
 void launch_activation_gradient(const ActivationGradient& problem, const Stream& stream);
 
+// out[slot] = the sum of its row of `parts`, or 0 for an empty slot.
+struct SlotTotals {
+  const float* parts;
+  const int* row;
+  int slots, count;  // a row has `count` parts
+  Array out;
+};
+void launch_slot_totals(const SlotTotals& problem, const Stream& stream);
+
 // Writes the gradient of each token's logits or, if `for_scale`, its share of expert_scale's.
 struct SelectionGradient {
   RoutingRule rule;

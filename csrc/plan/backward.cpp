@@ -2,6 +2,8 @@
 //
 //   dh = dy[token] * w2      dz, weight * h and the routing weights' gradient from dh and z
 //   dw2 = dy[token]^T * (weight * h)      dw13 = dz^T * x[token]      dx = sum of dz * w13
+//
+// For the common layer, Hopper does the first line in one kernel.
 
 #include "core/gradient.h"
 #include "core/registry.h"
@@ -34,6 +36,7 @@ struct Scratch {
   SortedRows rows;
   Matrix wide;  // sorted copies of dy and of x, and at last each slot's dx
   Matrix h, dz;
+  float* dots;
   uint8_t* expanded;
   int64_t expanded_bytes, bytes;
 
@@ -45,6 +48,7 @@ struct Scratch {
     };
     rows = take_sorted_rows(arena, slots, experts);
     wide = matrix(hidden), h = matrix(intermediate), dz = matrix(w13_rows);
+    dots = arena.take<float>(slots * ceil_div(intermediate, 64));
     const int64_t expert = 2 * padded(w13_rows) * padded(hidden);
     expanded_bytes =
         quantized ? std::min(experts * expert, std::max(expert, kMostExpandedBytes)) : 0;
@@ -59,10 +63,17 @@ class Backward {
 
   void run() {
     launch_sort(up_.slots, rows_, false, stream_);
-    times_weights(p_.dy, {}, down_.weights, scratch_.h);
+    const bool differentiated =
+        times_weights(p_.dy, {}, down_.weights, scratch_.h, silu_gradient());
     const float* weight = up_.weight_on_input ? nullptr : rows_.weight;
     if (up_.weight_on_input && p_.for_w13_bias.data) through_activation(true), sum_dz();
-    through_activation(false);
+    if (!differentiated) {
+      through_activation(false);
+    } else if (p_.for_weights.data) {
+      launch_slot_totals(
+          {scratch_.dots, rows_.row, slots_, ceil_div(down_.weights.k, 64), p_.for_weights},
+          stream_);
+    }
     if (!up_.weight_on_input) sum_dz();
     if (p_.for_w2_bias.data) {
       launch_sums({{const_cast<void*>(p_.dy), dtype_},
@@ -105,10 +116,22 @@ class Backward {
            find_fused_kernel(gemm, stream_.gpu);
   }
 
-  // out = x * w, where x is the rows of `tokens`, or else `sorted`.
-  void times_weights(const void* tokens, const Matrix& sorted, const Weights& w,
-                     const Matrix& out) {
-    if (slots_ == 0 || w.k == 0) return;
+  // For the common layer, where dh's GEMM can apply it. Otherwise `dz` is null.
+  SiluGradient silu_gradient() const {
+    const bool common = up_.activation.is_silu() && up_.activation.halves() &&
+                        !up_.weight_on_input && !up_.bias.data && !down_.bias.data;
+    if (!common || !stream_.gpu.hopper || down_.weights.format == WeightFormat::kTransposed ||
+        forced_kernel == "copied_rows")
+      return {};
+    return {p_.layer.preactivation, rows_.weight, scratch_.dz.data, scratch_.dots};
+  }
+
+  // out = x * w, where x is the rows of `tokens`, or else `sorted`. Returns whether it went on
+  // `through` the activation.
+  bool times_weights(const void* tokens, const Matrix& sorted, const Weights& w, const Matrix& out,
+                     const SiluGradient& through = {}) {
+    if (slots_ == 0 || w.k == 0) return false;
+    bool went_through = false;
     const bool expands = w.is_quantized() && w.n > 0;
     const int64_t line = 2 * padded(w.k);
     const int step =
@@ -133,13 +156,16 @@ class Backward {
       if (first > 0) gemm.first_row = part.ends - 1;
       gemm.out = {out.data, dtype_}, gemm.out_row_stride = out.stride;
       gemm.x = (tokens ? of_tokens(tokens) : sorted).rows();
-      if (tokens && gathers(gemm)) {
-        run_fused_gemm(gemm, {.token = rows_.token, .dtype = dtype_}, stream_);
+      went_through = through.dz && find_fused_kernel(gemm, stream_.gpu);
+      if (went_through || (tokens && gathers(gemm))) {
+        run_fused_gemm(gemm, {.token = rows_.token, .dtype = dtype_, .silu_gradient = through},
+                       stream_);
       } else {
         if (tokens) gemm.x = sorted_copy(tokens).rows();
         run_grouped_gemm(gemm, stream_);
       }
     }
+    return went_through;
   }
 
   // Each expert's sum of the outer products of the rows of `tokens` and of `sorted`.

@@ -1,4 +1,6 @@
-// The activation's gradient, a warp for each slot. It works out the activation again on the way.
+// The activation's gradient, a warp for each row. It works out the activation again on the way.
+//
+// The last rows come first, since L2 still holds them, and the next GEMM starts with the first.
 
 #include "core/gradient.h"
 #include "device/array.cuh"
@@ -77,64 +79,96 @@ __device__ __forceinline__ float dy_times_bias(const ActivationGradient& p, int6
 template <class T, bool Plain>
 __global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
     activation_gradient(const __grid_constant__ ActivationGradient p) {
-  const uint32_t slot = blockIdx.x * kWarps + threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int64_t row = p.slots - 1 - int(blockIdx.x * kWarps + threadIdx.x / 32);
   allow_next_kernel();
   wait_for_previous_kernel();
-  if (slot >= p.slots) return;
-  const int64_t row = p.rows.row[slot];
+  if (row < 0) return;
+  // An empty slot has no row, so the warp of that number stands in.
+  const bool empty = p.rows.row[row] < 0;
+  const int experts = p.source.local_experts, rows = experts > 0 ? p.rows.ends[experts - 1] : 0;
+  if (empty && p.weight_gradient.data && lane == 0) write_float(p.weight_gradient, row, 0.f);
+  if (row >= rows) return;
+
+  const int token = p.rows.token[row];
+  const auto slot = [&] {
+    const bool own = lane < p.top_k && p.rows.row[token * p.top_k + lane] == row;
+    return token * p.top_k + __ffs(__ballot_sync(~0u, own)) - 1;
+  };
   float for_weight = 0.f;
-  if (row >= 0) {
-    const float weight = read_float(p.source.weights, slot);
-    const float before = p.weight_on_input ? weight : 1.f, after = p.weight_on_input ? 1.f : weight;
-    const int64_t n = p.width << p.activation.gated();
-    int64_t expert = 0;
-    if (p.bias.data || p.down_bias.data) {
-      expert = read_integer(p.source.ids, slot);
-      if (p.source.map_size >= 0) expert = read_integer(p.source.expert_map, expert);
-    }
-    T* h_row = static_cast<T*>(p.activation_rows) + row * p.activation_stride;
-    const bool interleaved = !Plain && p.activation.interleaved;
-    Run<T> next_dh, next_z[2];
-    const auto request = [&](int at) {
-      next_dh = Run<T>::template read<Plain>(h_row + at, p.width - at);
-      Columns(p, at, interleaved)
-          .read<Plain>(static_cast<const T*>(p.preactivation) + row * n, next_z);
-    };
-    request(threadIdx.x % 32 * kRun);
-    for (int at = threadIdx.x % 32 * kRun; at < p.width; at += 32 * kRun) {
-      const Columns columns(p, at, interleaved);
-      const Run<T> dh = next_dh;
-      float z[2 * kRun], bias[2 * kRun] = {}, dz[2 * kRun], h[kRun];
-      columns.widen(next_z, z);
-      request(at + 32 * kRun);
-      if (!Plain && p.bias.data) {
-        with_element_type<T>(p.bias, [&]<class B>(B* all) {
-          Run<B> runs[2];
-          columns.read<false>(all + expert * n, runs);
-          columns.widen(runs, bias);
-        });
-      }
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const Slopes f = slopes(p.activation, fmaf(z[i], before, bias[i]),
-                                fmaf(z[kRun + i], before, bias[kRun + i]));
-        const float for_gate = dh[i] * f.by_gate, for_up = dh[i] * f.by_up;
-        for_weight += p.weight_on_input ? for_gate * z[i] + for_up * z[kRun + i] : dh[i] * f.value;
-        const float factor = p.for_bias ? 1.f : weight;
-        dz[i] = for_gate * factor, dz[kRun + i] = for_up * factor, h[i] = f.value * after;
-      }
-      columns.write<Plain>(static_cast<T*>(p.out) + row * p.out_stride, dz);
-      if (!p.for_bias) Run<T>::rounded(h).template write<Plain>(h_row + at, p.width - at);
-    }
-    if (p.weight_gradient.data && p.down_bias.data && !p.weight_on_input)
-      for_weight += dy_times_bias<T>(p, slot / p.top_k, expert);
+  const float weight = p.rows.weight[row];
+  const float before = p.weight_on_input ? weight : 1.f, after = p.weight_on_input ? 1.f : weight;
+  const int64_t n = p.width << p.activation.gated();
+  int64_t expert = 0;
+  if (p.bias.data || p.down_bias.data) {
+    expert = read_integer(p.source.ids, slot());
+    if (p.source.map_size >= 0) expert = read_integer(p.source.expert_map, expert);
   }
+  T* h_row = static_cast<T*>(p.activation_rows) + row * p.activation_stride;
+  const bool interleaved = !Plain && p.activation.interleaved;
+  Run<T> next_dh, next_z[2];
+  const auto request = [&](int at) {
+    next_dh = Run<T>::template read<Plain>(h_row + at, p.width - at);
+    Columns(p, at, interleaved)
+        .read<Plain>(static_cast<const T*>(p.preactivation) + row * n, next_z);
+  };
+  request(threadIdx.x % 32 * kRun);
+  for (int at = threadIdx.x % 32 * kRun; at < p.width; at += 32 * kRun) {
+    const Columns columns(p, at, interleaved);
+    const Run<T> dh = next_dh;
+    float z[2 * kRun], bias[2 * kRun] = {}, dz[2 * kRun], h[kRun];
+    columns.widen(next_z, z);
+    request(at + 32 * kRun);
+    if (!Plain && p.bias.data) {
+      with_element_type<T>(p.bias, [&]<class B>(B* all) {
+        Run<B> runs[2];
+        columns.read<false>(all + expert * n, runs);
+        columns.widen(runs, bias);
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const Slopes f = slopes(p.activation, fmaf(z[i], before, bias[i]),
+                              fmaf(z[kRun + i], before, bias[kRun + i]));
+      const float for_gate = dh[i] * f.by_gate, for_up = dh[i] * f.by_up;
+      for_weight += p.weight_on_input ? for_gate * z[i] + for_up * z[kRun + i] : dh[i] * f.value;
+      const float factor = p.for_bias ? 1.f : weight;
+      dz[i] = for_gate * factor, dz[kRun + i] = for_up * factor, h[i] = f.value * after;
+    }
+    columns.write<Plain>(static_cast<T*>(p.out) + row * p.out_stride, dz);
+    if (!p.for_bias) Run<T>::rounded(h).template write<Plain>(h_row + at, p.width - at);
+  }
+  if (p.weight_gradient.data && p.down_bias.data && !p.weight_on_input)
+    for_weight += dy_times_bias<T>(p, token, expert);
+  if (!p.weight_gradient.data) return;
+  const int own_slot = slot();
   for_weight = warp_sum(for_weight);
-  if (p.weight_gradient.data && threadIdx.x % 32 == 0)
-    write_float(p.weight_gradient, slot, for_weight);
+  if (lane == 0) write_float(p.weight_gradient, own_slot, for_weight);
+}
+
+// Eight lanes for each slot.
+__global__ void __launch_bounds__(32 * kWarps) slot_totals(const SlotTotals p) {
+  const uint32_t slot = blockIdx.x * (4 * kWarps) + threadIdx.x / 8;
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  const int64_t row = slot < p.slots ? p.row[slot] : -1;
+  float total = 0.f;
+  for (int i = threadIdx.x % 8; i < p.count && row >= 0; i += 8)
+    total += p.parts[row * p.count + i];
+#pragma unroll
+  for (int distance = 1; distance < 8; distance *= 2)
+    total += __shfl_xor_sync(~0u, total, distance);
+  if (slot < p.slots && threadIdx.x % 8 == 0) write_float(p.out, slot, total);
 }
 
 }  // namespace
+
+void launch_slot_totals(const SlotTotals& p, const Stream& stream) {
+  launch<slot_totals>(
+      stream,
+      {.blocks = ceil_div(unsigned(p.slots), 4 * kWarps), .threads = 32 * kWarps, .early = true},
+      p);
+}
 
 void launch_activation_gradient(const ActivationGradient& p, const Stream& stream) {
   if (p.slots == 0) return;

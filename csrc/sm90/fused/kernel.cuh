@@ -14,6 +14,7 @@
 #include "sm90/fused/gradient_loader.cuh"
 #include "sm90/fused/relay.cuh"
 #include "sm90/fused/row_loader.cuh"
+#include "sm90/fused/silu_epilogue.cuh"
 #include "sm90/grouped/kernel.cuh"
 
 namespace gmg::sm90::fused {
@@ -27,7 +28,9 @@ __device__ __forceinline__ void multiply(const Block<S>& block, int team) {
   } else if constexpr (S::kDecodes) {
     Decoder<S>{block, team}.run();
   } else {
-    grouped::Multiplier<S, WMajorK, true, Epilogue<S>>{block, team}.run();
+    // The backward pass sees the usual weights transposed.
+    using Finisher = std::conditional_t<WMajorK, Epilogue<S>, SiluEpilogue<S>>;
+    grouped::Multiplier<S, WMajorK, true, Finisher>{block, team}.run();
   }
 }
 
