@@ -51,11 +51,16 @@ struct Nvfp4 {
 
   template <class T, int N, int Pitch, int Most>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Most][4], const Slice& slice) {
-    Words<4> codes[4];
+    constexpr int kHeld =
+        Pitch == 64 && (Most > 3 || kIsHalf<T>) ? 2 : 4;  // those are short of registers
+    Words<kHeld> codes[4];
+    const auto load_codes = [&](int r, int step) {
+      codes[r] = load_shared<Words<kHeld>>(slice.weights + r * 8 * Pitch + 4 * step);
+    };
     std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162> scales[4];
 #pragma unroll
     for (int r = 0; r < 4; ++r) {  // row g + 8r
-      codes[r] = load_shared<Words<4>>(slice.weights + r * 8 * Pitch);
+      load_codes(r, 0);
       const uint32_t at = slice.scales[r / 2] + r % 2 * slice.scale_step;
       // With a pitch of 128 rows are aligned, so their scales start at even addresses.
       const uint32_t two = Pitch == 128
@@ -71,8 +76,10 @@ struct Nvfp4 {
     for (int step = 0; step < 4; ++step) {
       e2m1::Pairs a[4];
 #pragma unroll
-      for (int r = 0; r < 4; ++r)
-        a[r] = e2m1::decode(codes[r][step], step < 2 ? scales[r].x : scales[r].y);
+      for (int r = 0; r < 4; ++r) {
+        a[r] = e2m1::decode(codes[r][step % kHeld], step < 2 ? scales[r].x : scales[r].y);
+        if (step + 1 == kHeld && kHeld < 4) load_codes(r, kHeld);
+      }
 #pragma unroll
       for (int n = 0; n < N; ++n) {
         const e2m1::Pairs x = fp4::load_x(slice.x ^ 16 * step, n);

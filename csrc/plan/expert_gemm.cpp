@@ -45,8 +45,11 @@ double estimated_cost(const ExpertKernel& kernel, const ExpertGemm& gemm, const 
   const double waves = load.busy_experts * std::ceil(mean_rows / kernel.tokens) * tiles / gpu.sms;
   // With no decoding and one tile of tokens, 55% of the SMs can use all of the bandwidth.
   const double enough = !in_layer && bits_of(w.format) == 16 && kernel.tokens == 8 ? 0.55 : 1;
-  const double idle_sms =
-      waves < 1 ? std::max(1., enough / waves) : 0.5 + 0.5 * std::ceil(waves) / waves;
+  // With several tokens the last wave is half full on average. The portable FP8 kernels were
+  // measured to choose better without that.
+  const bool on_average = gemm.slots.tokens > 1 && (kernel.persistent() || bits_of(w.format) != 8);
+  const double rounds = on_average ? waves + 0.5 : std::ceil(waves);
+  const double idle_sms = waves < 1 ? std::max(1., enough / waves) : 0.5 + 0.5 * rounds / waves;
 
   const double x_bytes =
       std::min<double>(mean_rows, kernel.tokens) * 16 / (rows * bits_of(w.format));
@@ -89,13 +92,16 @@ ExpertSchedule schedule_expert_gemm(const ExpertKernel& kernel, const ExpertGemm
   s.first_wave = expert_stage::blocks_on_sm(gemm.weights.format, kernel.tokens) * gpu.sms;
 
   // A run of tiles should be long enough to be worth starting, and short enough to even out the
-  // SMs. Decoding FP4 leaves no time to catch up after a start.
+  // SMs. Decoding FP4 leaves no time to catch up after a start, but with a few tokens the end of
+  // the down projection weighs more.
   const int tiles = ceil_div(s.tile.part_rows, s.tile.span);
   const double tile_bytes = std::max(kernel.weight_rows * row_bytes(gemm.weights), 1.);
   const double all_tiles = std::max(load.busy_experts, double(load.rows) / group_rows) * tiles;
-  const double run_bytes =
-      kernel.persistent() && bits_of(gemm.weights.format) > 4 ? 64 << 10 : 128 << 10;
-  const int least_runs = (kernel.persistent() ? 3 : 2) * gpu.sms;
+  const bool ends_soon =
+      gemm.source == RowSource::kRouteToken && gemm.activation.kind == Activation::Kind::kNone;
+  const bool short_runs = kernel.persistent() && (bits_of(gemm.weights.format) > 4 || ends_soon);
+  const double run_bytes = short_runs ? 64 << 10 : 128 << 10;
+  const int least_runs = (kernel.persistent() ? 3 : gemm.slots.tokens > 1 ? 8 : 2) * gpu.sms;
   int run = static_cast<int>(std::min(all_tiles / least_runs, run_bytes / tile_bytes) + 0.5);
   // One token's groups are known in number, so each SM can have exactly one run.
   if (kernel.persistent() && gemm.source != RowSource::kTable && gemm.slots.tokens == 1)

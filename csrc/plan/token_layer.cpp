@@ -14,7 +14,7 @@ constexpr int kMostSharedBytes = 131 << 10;
 
 // TMA streams faster than loads to registers do, and the other kernels read an expert once for all
 // of its tokens. Past this many pieces a block, that outweighs their slower start and end.
-constexpr int kMostPieces = 400;
+unsigned most_pieces(const Gpu& gpu) { return gpu.hopper ? 340 : 400; }
 
 constexpr int kMostTokens = counter::kTiles - counter::kTickets;
 
@@ -94,7 +94,8 @@ const TokenKernel* plan_token_layer(const LayerProblem& p, const Gpu& gpu, Token
     }
     if (!runs || is_forced<ExpertKernel>()) continue;
     const auto pieces = [](const TokenGemm& cut) { return cut.most_tiles * cut.pieces.value; };
-    if (!is_forced<TokenKernel>() && pieces(layer.up_cut) + pieces(layer.down_cut) <= kMostPieces)
+    if (!is_forced<TokenKernel>() &&
+        pieces(layer.up_cut) + pieces(layer.down_cut) <= most_pieces(gpu))
       return &kernel;
   }
   return nullptr;

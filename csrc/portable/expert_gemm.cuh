@@ -157,10 +157,8 @@ void register_expert_kernels(const char* format_name) {
 // A format's kernels: both activation types, for one tile of tokens and for several.
 template <class Format>
 struct RegisterExpertFormat {
-  // Decoding FP4 leaves registers for fewer sums.
-  static constexpr int kMost = Format::kFormat == WeightFormat::kMxfp4   ? 2
-                               : Format::kFormat == WeightFormat::kNvfp4 ? 3
-                                                                         : 4;
+  // MXFP4 scales its sums in FP32, which leaves registers for fewer.
+  static constexpr int kMost = Format::kFormat == WeightFormat::kMxfp4 ? 2 : 4;
 
   explicit RegisterExpertFormat(const char* name) {
     register_expert_kernels<Format, __nv_bfloat16, 1>(name);

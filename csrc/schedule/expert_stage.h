@@ -61,8 +61,10 @@ constexpr int blocks_on_sm(WeightFormat format, int tokens) {
 }
 inline constexpr int kSmallBudget = (228 << 10) / 3 - kOverheadBytes;
 
+// So may FP4's others, since cutting a group in two means decoding its weights twice.
 constexpr bool fits(WeightFormat format, int tile_rows, int tokens) {
-  return kLeastStages * bytes(format, tile_rows, slices_across(tile_rows), tokens) + kSlackBytes <=
+  const int stages = bits_of(format) == 4 ? 2 : kLeastStages;
+  return stages * bytes(format, tile_rows, slices_across(tile_rows), tokens) + kSlackBytes <=
          kBudget;
 }
 
