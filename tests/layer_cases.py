@@ -13,6 +13,17 @@ import grouped_moe_gemm as gmg
 LIMIT = 0.008
 
 
+def occupy_most_sms():
+    """Starts long products on another stream, with one tile for each SM but eight."""
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones(sms - 8, 1, 1 << 18, dtype=torch.bfloat16, device="cuda")
+        weight = x.new_ones(1, 32, 1 << 18).expand(len(x), -1, -1)
+        for _ in range(10):
+            gmg.moe_group_gemm(x, weight, None)
+
+
 def activated(y, activation, interleaved):
     if activation == "relu2":
         return y.clamp_min(0) ** 2

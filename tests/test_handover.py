@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checking import assert_rows_close, assert_same_bits, captured
-from layer_cases import LIMIT, Layer
+from layer_cases import LIMIT, Layer, occupy_most_sms
 from routing_cases import BIASED, random_routing
 from training_cases import check_result, layer_of, with_counts, with_strays
 
@@ -77,17 +77,10 @@ def test_replays_on_few_free_sms_give_the_same_bits(format, tokens):
     layer = relayed_layer(format)
     inputs = [layer.inputs(tokens, 8) for _ in range(2)]
     given = [tensor.clone() for tensor in inputs[0]]
-    sms = torch.cuda.get_device_properties(0).multi_processor_count
-    # A long product with one tile for each of most SMs.
-    x = torch.ones(sms - 8, 1, 1 << 18, dtype=torch.bfloat16, device="cuda")
-    weight = x.new_ones(1, 32, 1 << 18).expand(len(x), -1, -1)
     with pair_kernel(format) if tokens <= 40 else forced_kernel("many_tokens"):
         wanted = [layer.experts(*each) for each in inputs]
         graph, result = captured(lambda: layer.experts(*given))
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(10):
-            gmg.moe_group_gemm(x, weight, None)
+    occupy_most_sms()
     results = []
     for turn in range(40):
         for tensor, value in zip(given, inputs[turn % 2], strict=True):

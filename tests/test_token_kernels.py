@@ -6,7 +6,7 @@ import nvfp4_cases
 import pytest
 import torch
 from checking import assert_rows_close, assert_same_bits
-from layer_cases import Layer
+from layer_cases import Layer, occupy_most_sms
 from routing_cases import BIASED, random_routing
 from test_decoding import every_code_in_every_place
 from weight_cases import mxfp4_values
@@ -86,16 +86,9 @@ def test_running_blocks_take_the_shares_of_those_that_cannot_start(kernel, token
     format, dtype = kind_of(kernel)
     layer = Layer.random(format, 2048, 512, 8, "cuda", dtype)
     given = layer.inputs(tokens, 8)
-    sms = torch.cuda.get_device_properties(0).multi_processor_count
-    # A long product with one tile for each of most SMs.
-    x = torch.ones(sms - 8, 1, 1 << 18, dtype=dtype, device="cuda")
-    weight = x.new_ones(1, 32, 1 << 18).expand(len(x), -1, -1)
     with forced_kernel(kernel):
         want = layer.experts(*given)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(10):
-                gmg.moe_group_gemm(x, weight, None)
+        occupy_most_sms()
         results = [layer.experts(*given) for _ in range(20)]
     torch.cuda.synchronize()
     assert_same_bits(torch.stack(results), want.expand(20, -1, -1))
