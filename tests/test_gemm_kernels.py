@@ -142,7 +142,7 @@ def test_edges_of_the_kernel_for_block_scales(kernel, device):
 @pytest.mark.parametrize("n_tiles", [12, 14, 16], ids=["crews of 6", "crews of 1", "crews of 2"])
 @pytest.mark.parametrize("blocks", [False, True])
 def test_long_tiles_that_are_dealt_by_cost_cover_every_row(n_tiles, blocks):
-    sizes = [3400, 0, *range(1, 500, 15), 0, 257]
+    sizes = [3400, 0, *range(1, 1400, 42), 0, 257]
     given = {"dtype": E4M3, "blocks": True} if blocks else {}
     n, k = 128 * n_tiles - 8, 40 * STAGE_BYTES // (1 if blocks else 2)
     Case.of_groups("m", sizes, 0, n, k, "cuda", lines="aligned", spare=700, **given).check()

@@ -77,8 +77,8 @@ GemmSchedule schedule_of(const GemmKernel& kernel, const GroupedGemm& p, const L
       std::min<int64_t>(kernel.tokens, round_up(int64_t{wanted}, p.x.k_major ? kernel.step : 64));
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
   // Two blocks that share x move in step, which costs more than it saves where tiles are short,
-  // unless the result is very wide.
-  // With an odd number of tiles one idles now and then, which shows where reading w binds.
+  // unless the result is very wide. With an odd number of tiles one idles now and then, which shows
+  // where reading w binds.
   const bool short_tiles = p.split == Split::kRows && p.k <= 1024 && n_tiles <= 32;
   const bool pairs_up = n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64);
   s.cluster =
@@ -171,7 +171,8 @@ int crew_for(const GroupedGemm& p, const GemmSchedule& s, int step) {
   // Taking tiles in turn lets clusters drift apart, the more so the coarser the widths. That costs
   // most where k is long, since L2 then loses what they share. With few rows, widths do not set
   // the time.
-  const bool gains = p.rows / p.groups >= 256 && stages >= (step < 64 ? 40 : 16) &&
+  const bool coarse = step >= 64;
+  const bool gains = p.rows / p.groups >= (coarse ? 256 : 640) && stages >= (coarse ? 16 : 40) &&
                      int64_t{p.rows} / s.tokens * s.n_blocks >= 3 * s.clusters;
   // The scheduler must deal a round in the time of a tile.
   return gains && s.clusters / crew <= std::min<int64_t>(kMostCrews, 2 * stages) ? crew : 0;
