@@ -6,10 +6,10 @@
 
 namespace gmg {
 
-// Fills in all that follows from the weights and from x's dtype.
 // `GemmSchedule::crew`, given the rest of the schedule and the step of the tiles' widths.
 int crew_for(const GroupedGemm& p, const GemmSchedule& s, int step);
 
+// Fills in all that follows from the weights and from x's dtype.
 void set_weights(GroupedGemm& problem, const Weights& weights);
 
 // Whether L2 should give up the weights first, in a layer's GEMM, whose result the next one reads.
