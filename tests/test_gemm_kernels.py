@@ -139,6 +139,30 @@ def test_edges_of_the_kernel_for_block_scales(kernel, device):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
+@pytest.mark.parametrize(
+    "kernel", [k for k in _C.gemm_kernels() if k.rows_first], ids=lambda k: k.name
+)
+@pytest.mark.parametrize("stages", [*range(1, 11), *around(16)])
+def test_block_scales_and_results_stay_with_their_tiles(kernel, stages):
+    """A result leaves some stages into the next tile, of which a warpgroup may have no rows."""
+    sizes, k = [7 * i * i % 401 for i in range(40)], stages * STAGE_BYTES
+    given = {"dtype": E4M3, "lines": "aligned", "orders": "rc", "out_dtype": DTYPES[stages % 2]}
+    check(kernel, Case.of_groups("m", sizes, 0, 1272, k, "cuda", blocks=True, spare=600, **given))
+
+
+@pytest.mark.gpu
+def test_block_scales_whose_rows_are_4_gib_apart():
+    torch.manual_seed(0)
+    a, b = (torch.randn(*shape, device="cuda").to(E4M3) for shape in [(2, 256), (1, 128, 256)])
+    scale_a, scale_b = torch.rand(2, 2, device="cuda"), torch.rand(1, 2, 1, device="cuda")
+    far = torch.empty_strided((2, 2), (1 << 30, 1), device="cuda").copy_(scale_a)
+    offs = torch.tensor([2], dtype=torch.int32, device="cuda")
+    results = [gmg.scaled_grouped_mm(a, b.mT, scale, scale_b, offs) for scale in (far, scale_a)]
+    assert torch.equal(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("n_tiles", [12, 14, 16], ids=["crews of 6", "crews of 1", "crews of 2"])
 @pytest.mark.parametrize("blocks", [False, True])
 def test_long_tiles_that_are_dealt_by_cost_cover_every_row(n_tiles, blocks):

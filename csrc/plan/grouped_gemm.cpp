@@ -36,7 +36,8 @@ bool can_run(const GemmKernel& kernel, const GroupedGemm& p, const Gpu& gpu) {
   if (is_portable(kernel)) return suits_portable_gemm(p);
   if (kernel.promotes != p.promotes) return false;
   if (kernel.teams == GemmTeams::kRowsFirst &&
-      (!p.x_blocks.data || !stores_boxes(p) || p.bias.data || p.w_scale.data))
+      (!p.x_blocks.data || 4 * p.x_blocks.row_stride > UINT32_MAX || !stores_boxes(p) ||
+       p.bias.data || p.w_scale.data))
     return false;
   if (kernel.source == GemmSource::kElements) return true;
   if (!suits_tma(p.x, p.rows, p.k)) return false;

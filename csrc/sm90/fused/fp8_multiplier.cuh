@@ -28,52 +28,39 @@ struct Fp8Multiplier : Block<S> {
     return cute::cast_smem_ptr_to_uint(memory.pieces) + first_of_warp() * 128;
   }
 
-  // x stays in registers for both halves, which spares shared memory a sixth of its reads.
+  // The tensor cores serve the other warpgroup while this one scales. That takes nearly as long as
+  // a product, so whatever else a stage needs is done while its own are under way.
   __device__ __forceinline__ void multiply(Half (&sum)[2], int stages) {
-    Half product = {};
-    const uint32_t first = threadIdx.x / 32 * 16,
-                   own = kept(S::kScalesAt + 4 * (first + lane_id() / 4)),
-                   own_x = kept(S::kWBytes + swizzled(first + lane_id() % 16, lane_id() / 16 * 16));
+    Half product[1] = {};
+    const uint32_t own = kept(S::kScalesAt + 4 * (threadIdx.x / 32 * 16 + lane_id() / 4));
     // Where ptxas can see that a product overwrites its registers, it moves them about and spills.
     const bool never = s.stages == 0, scaled = fusion_of(*this).weights.scale;
-    Words<4> x[4];
-    const auto load_x = [&] {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) x[i] = load_matrices((this->address(at) + own_x) ^ 32 * i);
+    const auto start = [&](int half) {
+      const uint32_t w = this->operand_address(at);
+      grouped::start_product<typename S::Element, kFp8Block, true, true>(
+          product, w + (S::kWBytes + team * kBoxBytes) / 16, w + half * (2 * kBoxBytes / 16),
+          never);
     };
     this->wait_for(at);
-    load_x();
 #pragma unroll 1
     do {
-      const uint32_t used = at.stage, stage = this->address(at), w = this->operand_address(at);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          grouped::start_from_registers<typename S::Element, kFp8Block>(
-              product, x[i], w + half * (2 * kBoxBytes / 16) + 2 * i, i > 0 || never);
-        }
-        cute::warpgroup_commit_batch();
-        const float of_w =
-            scaled ? load_shared<float>(stage + S::kScalesAt + 4 * (S::kTokens + half)) : 1.f;
-        float scales[] = {load_shared<float>(stage + own) * of_w,
-                          load_shared<float>(stage + own + 32) * of_w};
-        pin(scales);
-        if (half == 1) {  // the tensor cores would wait for this between two products
-          this->advance(at);
-          if (--stages > 0) this->wait_for(at);
-        }
-        cute::warpgroup_wait<0>();
-        if (half == 1) load_x(), this->release(used);  // after the last stage, x goes unused
-#pragma unroll
-        for (int i = 0; i < kFp8Block / 2; ++i) {
-          cute::warpgroup_fence_operand(product[i]);
-          sum[half][i] += product[i] * scales[i / 2 % 2];
-          cute::warpgroup_fence_operand(sum[half][i]);
-        }
-      }
-    } while (stages > 0);
+      const uint32_t used = at.stage, stage = this->address(at);
+      start(0);
+      const float2 of_w =
+          scaled ? load_shared<float2>(stage + S::kScalesAt + 4 * S::kTokens) : float2{1.f, 1.f};
+      const float top = load_shared<float>(stage + own),
+                  bottom = load_shared<float>(stage + own + 32);
+      float scales[] = {top * of_w.x, bottom * of_w.x, top * of_w.y, bottom * of_w.y};
+      pin(scales);
+      cute::warpgroup_wait<0>();
+      grouped::add_scaled(sum[0], product[0], scales[0], scales[1]);
+      start(1);
+      this->advance(at);
+      if (stages != 1) this->wait_for(at);
+      cute::warpgroup_wait<0>();
+      this->release(used);
+      grouped::add_scaled(sum[1], product[0], scales[2], scales[3]);
+    } while (--stages > 0);
   }
 
   // Stores the warp's 16 staged lines at the bytes of a row from `first` on, as far as `end`.

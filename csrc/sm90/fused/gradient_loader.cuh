@@ -29,24 +29,29 @@ struct GradientLoader : Block<S> {
     return tile.k_end - tile.k_begin < S::kStageK;
   }
 
+  template <int Cluster>
+  __device__ __forceinline__ void load_tile(const Tile& tile, Position& at) const {
+    const Side own = side(tile, s.shares_w);
+    const int boxes = is_short(tile) ? 0 : own.boxes, line = blockIdx.y * 32;
+#pragma unroll 1
+    for (int k = tile.k_begin; k < tile.k_end; k += S::kStageK, this->advance(at)) {
+      memory.empty[at.stage].wait(at.phase ^ 1);
+      if (!cute::elect_one_sync()) continue;
+      Barrier& full = memory.full[at.stage];
+      full.arrive_and_expect_tx(boxes * kBoxBytes);
+#pragma unroll 1
+      for (int box = 0; box < boxes; ++box) {
+        B::template load_for_cluster<Cluster>(
+            params.w, full, this->address(at) + own.offset + box * kBoxBytes + line * 128,
+            2 * (own.first + 64 * box), min(k, tile.k_end - S::kStageK) + line, 0);
+      }
+    }
+  }
+
   __device__ __forceinline__ void load_stages() const {
     Position at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
-      const Side own = side(tile, s.shares_w);
-      const int boxes = is_short(tile) ? 0 : own.boxes, line = blockIdx.y * 32;
-#pragma unroll 1
-      for (int k = tile.k_begin; k < tile.k_end; k += S::kStageK, this->advance(at)) {
-        memory.empty[at.stage].wait(at.phase ^ 1);
-        if (!cute::elect_one_sync()) continue;
-        Barrier& full = memory.full[at.stage];
-        full.arrive_and_expect_tx(boxes * kBoxBytes);
-#pragma unroll 1
-        for (int box = 0; box < boxes; ++box) {
-          this->load_for_cluster(
-              params.w, full, this->address(at) + own.offset + box * kBoxBytes + line * 128,
-              2 * (own.first + 64 * box), min(k, tile.k_end - S::kStageK) + line, 0);
-        }
-      }
+      this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, at); });
     });
   }
 

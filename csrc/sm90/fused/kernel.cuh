@@ -48,7 +48,11 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   } else {
     cutlass::arch::warpgroup_reg_dealloc<S::kScaled && S::kTokens <= 96 ? 40 : 56>();
     if (warp == 8) {
-      Loader{block}.load_stages();
+      if constexpr (S::kSplitsK) {
+        Loader{block}.load_stages();
+      } else {
+        Loader{block}.template load_stages<WMajorK>();
+      }
     } else if (warp == 9) {
       const bool relays = !S::kSplitsK && !S::kFp8 && params.fusion.relay.counters;
       relays ? RelayScheduler<S>{{block}}.run() : grouped::Scheduler<S>{block}.run();

@@ -13,38 +13,46 @@ struct RowLoader : Block<S> {
   using B::memory, B::p, B::s, B::params, typename B::Position;
 
   // Each block of a cluster loads two of the boxes for both.
+  template <bool MajorK, int Cluster>
+  __device__ __forceinline__ void load_tile(const Tile& tile, Position& at) const {
+    constexpr int kBoxes = 4 / Cluster;
+    const int matrix = p.w.group_stride ? tile.group : 0,
+              first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
+    const bool with_scales = S::kFp4 && s.loads_scales;
+    int rows[kBoxes];
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) rows[box] = first_row(*this, tile, first + box);
+#pragma unroll 1
+    for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
+      memory.empty[at.stage].wait(at.phase ^ 1);
+      if (!cute::elect_one_sync()) continue;
+      Barrier& full = memory.full[at.stage];
+      full.arrive_and_expect_tx(with_scales ? S::kWBytes : S::kScalesAt);
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        B::template load_for_cluster<Cluster>(
+            params.w, full, this->address(at) + (first + box) * 64 * S::kLineBytes,
+            MajorK ? i * S::kLineBytes : 2 * rows[box], MajorK ? rows[box] : i * S::kStageK, matrix,
+            this->w_hint());
+      }
+#pragma unroll
+      for (int box = 0; box < kBoxes && with_scales; ++box) {
+        load_box(
+            params.x[0], full,
+            __cvta_shared_to_generic(this->address(at) + S::kScalesAt + box * 64 * S::kScalePitch),
+            i * S::kScaleBytes & ~15, rows[box], tile.group);
+      }
+    }
+  }
+
+  template <bool MajorK>
   __device__ __forceinline__ void load_stages() const {
     Position at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
-      const int matrix = p.w.group_stride ? tile.group : 0;
-      const int rows[] = {first_row(*this, tile, 0), first_row(*this, tile, 1),
-                          first_row(*this, tile, 2), first_row(*this, tile, 3)};
-      const bool with_scales = S::kFp4 && s.loads_scales;
-#pragma unroll 1
-      for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
-        memory.empty[at.stage].wait(at.phase ^ 1);
-        if (!cute::elect_one_sync()) continue;
-        Barrier& full = memory.full[at.stage];
-        full.arrive_and_expect_tx(with_scales ? S::kWBytes : S::kScalesAt);
-#pragma unroll
-        for (int box = 0; box < 4; ++box) {
-          const uint32_t to = this->address(at) + box * 64 * S::kLineBytes;
-          if constexpr (S::kDecodes) {
-            load_box(params.w, full, __cvta_shared_to_generic(to), i * S::kLineBytes, rows[box],
-                     matrix, this->w_hint());
-          } else if (s.cluster == 1 || box / 2 == blockIdx.y) {
-            this->load_for_cluster(params.w, full, to, p.w.k_major ? i * 128 : 2 * rows[box],
-                                   p.w.k_major ? rows[box] : i * S::kStageK, matrix,
-                                   this->w_hint());
-          }
-        }
-#pragma unroll
-        for (int box = 0; box < 4 && with_scales; ++box) {
-          load_box(params.x[0], full,
-                   __cvta_shared_to_generic(this->address(at) + S::kScalesAt +
-                                            box * 64 * S::kScalePitch),
-                   i * S::kScaleBytes & ~15, rows[box], tile.group);
-        }
+      if constexpr (S::kDecodes) {  // such blocks form no clusters
+        load_tile<MajorK, 1>(tile, at);
+      } else {
+        this->with_cluster([&]<int Cluster>() { load_tile<MajorK, Cluster>(tile, at); });
       }
     });
     if (cute::elect_one_sync()) prefetch_share(fusion_of(*this).next);

@@ -25,6 +25,8 @@ using Tile = GemmTile;
 // A piece of the result on its way out: 32 rows by 64 columns.
 inline constexpr int kPieceTokens = 32, kPieceBytes = kPieceTokens * 128;
 
+inline constexpr int kHelpers = 64;  // threads
+
 template <int Pairs>
 __device__ __forceinline__ void round_pairs(const float* values, uint32_t (&pairs)[Pairs],
                                             bool to_half) {
@@ -77,7 +79,7 @@ struct Block {
     uint8_t pieces[2][S::kPieces][kPieceBytes];
     Barrier full[kGemmMostStages], empty[kGemmMostStages];
     Barrier landed[kGemmMostStages];  // for stages that are trimmed before they count as full
-    Barrier tile_full[kTileSlots], tile_empty[kTileSlots], turn[2], scales_full[2], scales_empty[2];
+    Barrier tile_full[kTileSlots], tile_empty[kTileSlots], turn[2], scales_full, scales_empty;
     Tile tiles[kTileSlots];
     struct alignas(16) {
       float x[S::kRowsFirst ? 4 : S::kTokens], w[64 * S::kRowTiles];
@@ -117,35 +119,46 @@ struct Block {
   }
   // Whether the stage at `k` holds some of another group's k.
   __device__ bool needs_trimming(const Tile& tile, int k) const {
-    return k < tile.k_begin || (k + S::kStageK > tile.k_end && tile.k_end < p.k);
+    return (k < tile.k_begin) | ((k + S::kStageK > tile.k_end) & (tile.k_end < p.k));
   }
 
-  __device__ bool trims() const { return !S::kFills && p.split == Split::kK; }
+  // Block scales, which `kRowsFirst` needs, never come with a split k.
+  __device__ bool trims() const { return !S::kFills && !S::kRowsFirst && p.split == Split::kK; }
   __device__ bool has_block_scales() const { return S::kHasBlockScales && p.x_blocks.data; }
 
-  // By a multiplying warp: calls visit(scales, stages) with each batch of a tile's stages.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_batch(int stages, uint32_t& batches, Visit visit) const {
-#pragma unroll 1
-    for (; stages > 0; stages -= kBatch, ++batches) {
-      memory.scales_full[batches % 2].wait(batches / 2 % 2);
-      asm volatile("" ::: "memory");
-      visit(memory.block_scales[batches % 2], min(stages, kBatch));
-      warp_arrive(memory.scales_empty[batches % 2]);
-    }
+  // By a multiplying warp that is done with one batch of scales: returns the next one's offset in
+  // `block_scales`, in bytes. `place` starts at 0. Once all have come, the other place is refilled.
+  __device__ __forceinline__ uint32_t take_batch(uint32_t& place) const {
+    memory.scales_full.wait(place);
+    asm volatile("" ::: "memory");
+    warp_arrive(memory.scales_empty);
+    const uint32_t offset = place * sizeof memory.block_scales[0];
+    place ^= 1;
+    return offset;
   }
 
   using Hint = cute::TMA::CacheHintSm90;
   __device__ Hint w_hint() const { return s.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL; }
 
+  // Calls `function.template operator()<Cluster>()`, so that a loop need not ask in each stage.
+  template <class Function>
+  __device__ __forceinline__ void with_cluster(Function function) const {
+    s.cluster == 1 ? function.template operator()<1>() : function.template operator()<2>();
+  }
+
   // Loads a box to the same place in each block of the cluster.
-  __device__ __forceinline__ void load_for_cluster(const CUtensorMap& map, Barrier& full,
-                                                   uint32_t to, int byte, int line, int matrix,
-                                                   Hint hint = Hint::EVICT_NORMAL) const {
+  template <int Cluster>
+  __device__ __forceinline__ static void load_for_cluster(const CUtensorMap& map, Barrier& full,
+                                                          uint32_t to, int byte, int line,
+                                                          int matrix,
+                                                          Hint hint = Hint::EVICT_NORMAL) {
     void* place = __cvta_shared_to_generic(to);
-    if (s.cluster == 1) return load_box(map, full, place, byte, line, matrix, hint);
-    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, static_cast<uint64_t>(hint), place,
-                                           byte, line, matrix);
+    if constexpr (Cluster == 1) {
+      load_box(map, full, place, byte, line, matrix, hint);
+    } else {
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, raw(full), 3, static_cast<uint64_t>(hint), place,
+                                             byte, line, matrix);
+    }
   }
 
   // By a multiplying warp, which may then read the stage. What cp.async brought is in shared memory
@@ -160,21 +173,23 @@ struct Block {
     memory.empty[stage].arrive(lane_id(), lane_id() < s.cluster);
   }
 
-  // By `Threads` threads: stores a staged piece of `Rows` rows by 64 columns, from the tile's `row`
-  // on. The first thread counts one group of TMA stores either way.
+  // Whether all of `Rows` rows from the tile's `row` on are its own, and not another tile's.
+  template <int Rows>
+  __device__ static bool owns(const Tile& tile, int row) {
+    return row >= tile.head && row + Rows <= tile.rows;
+  }
+
+  // By one thread: sends a staged piece of 64 columns, whose rows the tile owns, by TMA.
+  __device__ __forceinline__ void store_piece(const Tile& tile, uint32_t piece, int row,
+                                              int n) const {
+    cute::SM90_TMA_STORE_3D::copy(&params.out, __cvta_shared_to_generic(piece), 2 * n,
+                                  tile.out_row + row, 0);
+  }
+
+  // By `Threads` threads: stores those of a piece's `Rows` rows that the tile owns.
   template <int Rows, int Threads>
-  __device__ __forceinline__ void store_rows(const Tile& tile, uint32_t piece, int row, int n,
-                                             int thread) const {
-    const bool whole = row >= tile.head && row + Rows <= tile.rows;
-    if (thread == 0) {
-      if (whole) {
-        cute::SM90_TMA_STORE_3D::copy(&params.out, __cvta_shared_to_generic(piece), 2 * n,
-                                      tile.out_row + row, 0);
-      }
-      cute::tma_store_arrive();
-    }
-    if (whole) return;
-    // The piece's other rows are another tile's.
+  __device__ __forceinline__ void store_own_rows(const Tile& tile, uint32_t piece, int row, int n,
+                                                 int thread) const {
     const int column = n + thread % 8 * 8;
 #pragma unroll 1
     for (int r = thread / 8; r < min(tile.rows - row, Rows); r += Threads / 8) {

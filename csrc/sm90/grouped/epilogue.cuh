@@ -127,7 +127,12 @@ class Epilogue : Block<S> {
     cutlass::arch::fence_view_async_shared();
     if (thread() == 0) cute::tma_store_wait<S::kPieces - 2>();  // the next piece's place is free
     sync();
-    this->template store_rows<kPieceTokens, 128>(tile, piece, row, n, thread());
+    const bool whole = B::template owns<kPieceTokens>(tile, row);
+    if (thread() == 0) {
+      if (whole) this->store_piece(tile, piece, row, n);
+      cute::tma_store_arrive();  // the wait above counts a group for every piece
+    }
+    if (!whole) this->template store_own_rows<kPieceTokens, 128>(tile, piece, row, n, thread());
   }
 
   __device__ __forceinline__ void store_elements(const Tile& tile, const float (&values)[kValues],

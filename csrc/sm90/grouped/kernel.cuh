@@ -24,6 +24,7 @@
 #include "sm90/grouped/multiplier.cuh"
 #include "sm90/grouped/product.cuh"
 #include "sm90/grouped/row_multiplier.cuh"
+#include "sm90/grouped/scaler.cuh"
 #include "sm90/grouped/scheduler.cuh"
 
 namespace gmg::sm90::grouped {
@@ -56,10 +57,9 @@ __device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arri
       memory.landed[i].init(1);
       if (i < Block<S>::kTileSlots)
         memory.tile_full[i].init(1), memory.tile_empty[i].init(S::kMultipliers + producers);
-      if (i < 2)
-        memory.turn[i].init(4), memory.scales_full[i].init(2),
-            memory.scales_empty[i].init(S::kMultipliers);
+      if (i < 2) memory.turn[i].init(4);
     }
+    memory.scales_full.init(kHelpers / 32), memory.scales_empty.init(S::kMultipliers);
     cutlass::arch::fence_barrier_init();
   }
   block.s.cluster > 1 ? cute::cluster_sync() : __syncthreads();
@@ -88,13 +88,14 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   } else if (role < 4) {
     cutlass::arch::warpgroup_reg_dealloc<S::kMultipliers == 12 ? 56 : 40>();
     if (role == 0) {
-      if constexpr (S::kSource != GemmSource::kElements) Loader<S>{block}.load_stages();
+      if constexpr (S::kSource != GemmSource::kElements)
+        Loader<S>{block}.template load_stages<WMajorK, XMajorK>();
     } else if (role == 1) {
       Scheduler<S>{block}.run();
     } else if (block.trims()) {
       Loader<S>{block}.trim_stages();
     } else if (block.has_block_scales()) {
-      if constexpr (S::kHasBlockScales) Loader<S>{block}.scale_stages();
+      if constexpr (S::kHasBlockScales) Scaler<S>{block}.run();
     }
   } else if constexpr (S::kFills) {
     cutlass::arch::warpgroup_reg_dealloc<120>();

@@ -1,4 +1,4 @@
-// The warps that fill the ring by TMA, and the two that trim its stages or add their block scales.
+// The warps that fill the ring by TMA, and the two that trim its stages.
 #pragma once
 
 #include "device/sync.cuh"
@@ -11,53 +11,64 @@ template <class S>
 struct Loader : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s, B::params, typename B::Position;
-  static constexpr int kSize = sizeof(typename S::Element), kHelpers = 64;
+  static constexpr int kSize = sizeof(typename S::Element);
 
   __device__ static void* place(uint32_t address) { return __cvta_shared_to_generic(address); }
 
+  template <bool MajorK>
   __device__ __forceinline__ void load_w(const Tile& tile, int k, Barrier& full,
                                          uint32_t to) const {
     const int matrix = p.w.group_stride ? tile.group : 0;
-    if (p.w.k_major)
-      return load_box(params.w, full, place(to), k * kSize, tile.n, matrix, this->w_hint());
 #pragma unroll
-    for (int box = 0; box < S::kWeightRows / 64; ++box) {
-      load_box(params.w, full, place(to + box * kBoxBytes), (tile.n + 64 * box) * kSize, k, matrix,
+    for (int box = 0; box < (MajorK ? 1 : S::kWeightRows / 64); ++box) {
+      load_box(params.w, full, place(to + box * kBoxBytes),
+               (MajorK ? k : tile.n + 64 * box) * kSize, MajorK ? tile.n : k, matrix,
                this->w_hint());
     }
   }
 
   // Each block of a cluster loads its share of the lines for all. Rows past the tile's are
   // harmless.
+  template <bool MajorK, int Cluster>
   __device__ __forceinline__ void load_x(const Tile& tile, int width, int k, Barrier& full,
                                          uint32_t to) const {
     const int matrix = p.x.group_stride ? tile.group : 0;
-    const int first = blockIdx.y * (p.x.k_major ? width / 2 : 32);
+    const int first = Cluster == 1 ? 0 : blockIdx.y * (MajorK ? width / 2 : 32);
     const auto load = [&](const CUtensorMap& map, int byte, int line) {
-      this->load_for_cluster(map, full, to + first * 128, byte, line + first, matrix);
+      B::template load_for_cluster<Cluster>(map, full, to + first * 128, byte, line + first,
+                                            matrix);
     };
-    if (p.x.k_major) return load(params.x[width / 16 - 1], k * kSize, tile.row);
+    if constexpr (MajorK) {
+      load(params.x[width / 16 - 1], k * kSize, tile.row);
+    } else {
 #pragma unroll 1
-    for (int row = tile.row; row < tile.row + width; row += 64, to += kBoxBytes)
-      load(params.x[0], row * kSize, k);
+      for (int row = tile.row; row < tile.row + width; row += 64, to += kBoxBytes)
+        load(params.x[0], row * kSize, k);
+    }
   }
 
+  template <bool WMajorK, bool XMajorK, int Cluster>
+  __device__ __forceinline__ void load_tile(const Tile& tile, Position& at) const {
+    const int width = round_up(tile.rows, XMajorK ? S::kStep : 64);
+    const int bytes = (S::kFills ? 0 : S::kWBytes) + width * 128;
+#pragma unroll 1
+    for (int left = B::stages_of(tile), k = B::first_k(tile); left > 0;
+         --left, k += S::kStageK, this->advance(at)) {
+      Barrier& full =
+          (this->trims() & this->needs_trimming(tile, k) ? memory.landed : memory.full)[at.stage];
+      memory.empty[at.stage].wait(at.phase ^ 1);
+      if (!cute::elect_one_sync()) continue;
+      full.arrive_and_expect_tx(bytes);
+      if constexpr (!S::kFills) load_w<WMajorK>(tile, k, full, this->address(at));
+      load_x<XMajorK, Cluster>(tile, width, k, full, this->address(at) + S::kWBytes);
+    }
+  }
+
+  template <bool WMajorK, bool XMajorK>
   __device__ __forceinline__ void load_stages() const {
     Position at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
-      const int width = p.x.k_major ? round_up(tile.rows, S::kStep) : round_up(tile.rows, 64);
-      const int bytes = (S::kFills ? 0 : S::kWBytes) + width * 128;
-#pragma unroll 1
-      for (int left = B::stages_of(tile), k = B::first_k(tile); left > 0;
-           --left, k += S::kStageK, this->advance(at)) {
-        memory.empty[at.stage].wait(at.phase ^ 1);
-        if (!cute::elect_one_sync()) continue;
-        Barrier& full = (this->trims() && this->needs_trimming(tile, k) ? memory.landed
-                                                                        : memory.full)[at.stage];
-        full.arrive_and_expect_tx(bytes);
-        if constexpr (!S::kFills) load_w(tile, k, full, this->address(at));
-        load_x(tile, width, k, full, this->address(at) + S::kWBytes);
-      }
+      this->with_cluster([&]<int Cluster>() { load_tile<WMajorK, XMajorK, Cluster>(tile, at); });
     });
   }
 
@@ -119,41 +130,6 @@ struct Loader : Block<S> {
         if (threadIdx.x % kHelpers == 0) memory.full[at.stage].arrive();
       }
       this->skip(next, stages);
-    });
-  }
-
-  // Writes each stage's products of x's and w's scales, in the order in which the multiplying
-  // threads meet their rows of x. Adjacent lanes load a batch of stages' scales, which are adjacent
-  // too.
-  __device__ __forceinline__ void scale_stages() const {
-    constexpr int kBatch = B::kBatch, kSpan = 4 * kHelpers / kBatch, kVectors = S::kTokens / kSpan;
-    const int own_stage = threadIdx.x % kBatch, own = threadIdx.x % kHelpers / kBatch;
-    uint32_t batches = 0;
-    this->for_each_tile([&](const Tile& tile, uint32_t) {
-      const int stages = B::stages_of(tile), block = min(tile.n, p.n - 1) / kFp8Block;
-#pragma unroll 1
-      for (int first = 0; first < stages; first += kBatch, ++batches) {
-        const int k = min(first + own_stage, stages - 1);
-        const float* x =
-            p.x_blocks.data + tile.out_row * p.x_blocks.row_stride + k * p.x_blocks.k_stride;
-        const float w = __ldg(p.w_blocks.data + tile.group * p.w_blocks.group_stride +
-                              block * p.w_blocks.row_stride + k * p.w_blocks.k_stride);
-        float scales[kVectors][4];
-#pragma unroll
-        for (int i = 0; i < 4 * kVectors; ++i) {
-          const int row = i / 4 * kSpan + own / 4 * 16 + own % 4 * 2 +
-                          (S::kRowsFirst ? i % 4 / 2 + i % 2 * 8 : i % 4 / 2 * 8 + i % 2);
-          scales[i / 4][i % 4] = row < tile.rows ? __ldg(x + row * p.x_blocks.row_stride) : 0.f;
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * kVectors; ++i) scales[i / 4][i % 4] *= w;
-        memory.scales_empty[batches % 2].wait(~(batches / 2) % 2);
-        asm volatile("" ::: "memory");
-        float* to = memory.block_scales[batches % 2] + own_stage * B::kScalePitch + 4 * own;
-#pragma unroll
-        for (int v = 0; v < kVectors; ++v) store(to + kSpan * v, bit_cast<float4>(scales[v]));
-        warp_arrive(memory.scales_full[batches % 2]);
-      }
     });
   }
 };

@@ -15,7 +15,7 @@ struct Multiplier : Block<S> {
 
   const int team;
   Position at{};
-  uint32_t batches = 0;
+  uint32_t place_of_scales = 0;
 
   template <int N, class Registers>
   __device__ __forceinline__ void start(Registers& sum, bool adds) {
@@ -82,14 +82,17 @@ struct Multiplier : Block<S> {
         add_stage<N>(sum, [&](int j) { return scales[j / 2 % 2]; });
       }
     } else if (this->has_block_scales()) {
-      this->for_each_batch(stages, batches, [&](const float* scales, int count) {
 #pragma unroll 1
-        for (scales += 4 * (lane_id() % 4); count > 0; --count, scales += B::kScalePitch) {
+      for (; stages > 0; stages -= B::kBatch) {
+        const float* scales =
+            memory.block_scales[0] + this->take_batch(place_of_scales) / 4 + 4 * (lane_id() % 4);
+#pragma unroll 1
+        for (int count = min(stages, B::kBatch); count > 0; --count, scales += B::kScalePitch) {
           add_stage<N>(sum, [&](int j) {
             return __uint_as_float(load<Words<4>>(scales + j / 8 * 16)[j / 4 % 2 * 2 + j % 2]);
           });
         }
-      });
+      }
     } else {
 #pragma unroll 1
       for (int i = 0; i < stages; ++i) add_stage<N>(sum, [](int) { return 1.f; });

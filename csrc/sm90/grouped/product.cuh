@@ -40,8 +40,6 @@ GMG_ATOMS(16) GMG_ATOMS(32) GMG_ATOMS(48) GMG_ATOMS(64) GMG_ATOMS(80) GMG_ATOMS(
 GMG_ATOMS(128) GMG_ATOMS(144) GMG_ATOMS(160) GMG_ATOMS(176) GMG_ATOMS(192) GMG_ATOMS(208)
 GMG_ATOMS(224) GMG_ATOMS(240) GMG_ATOMS(256)
 #undef GMG_ATOMS
-template <> struct RegisterAtom<__nv_fp8_e4m3, 128>
-    : detail::gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<> {};
 static_assert(sizeof(Atom<__half, 256, true, true>) > 0, "the list must reach the widest tile");
 // clang-format on
 
@@ -87,6 +85,18 @@ __device__ __forceinline__ void start_from_registers(float (&sum)[Registers], co
     RegisterAtom<Element, N>::fma(w[0], w[1], w[2], w[3], describe<true>(x), sum[I]...,
                                   adds ? Scale::One : Scale::Zero);
   }(std::make_index_sequence<N / 2>{});
+}
+
+// Adds a finished product to the sums, with one scale for a thread's row g and one for g + 8.
+template <int Registers>
+__device__ __forceinline__ void add_scaled(float (&sum)[Registers], float (&product)[Registers],
+                                           float top, float bottom) {
+#pragma unroll
+  for (int i = 0; i < Registers; ++i) {
+    cute::warpgroup_fence_operand(product[i]);
+    sum[i] += product[i] * (i / 2 % 2 ? bottom : top);
+    cute::warpgroup_fence_operand(sum[i]);
+  }
 }
 
 // Calls `function.template operator()<N>()` for the least multiple of Step that holds `rows`.
