@@ -6,7 +6,7 @@
 //
 // Beside wgmma a warp issues an instruction only about every other clock, and scaling alone takes
 // half of those. So each instruction of a stage counts, in any warp, and all that can wait is done
-// while a product is under way: the loops' branches, the next scales and the last tile's result.
+// while a product is under way: branches, the next scales and tile, and the last tile's result.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -50,7 +50,7 @@ struct RowMultiplier : Block<S> {
     const uint32_t used = at.stage;
     this->advance(at);
     cute::warpgroup_wait<0>();
-    if (lane_id() < s.cluster)
+    if (lane_id() < s.cluster)  // as release() does
       asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_empty + 8 * used));
     add_scaled(sum, product[0], two.x, two.y);
   }
@@ -61,9 +61,9 @@ struct RowMultiplier : Block<S> {
       add(scales), start();
   }
 
-  // Finishes a tile whose first product is under way. The warpgroups send the `staged` result at
-  // different stages, since loads would queue behind all of it.
-  __device__ __forceinline__ void multiply(int stages, const Tile& staged) {
+  // Finishes a tile whose first product is under way, and returns the tile of that `number`. The
+  // warpgroups send the `staged` result at different stages, since loads would queue behind it all.
+  __device__ __forceinline__ Tile multiply(int stages, const Tile& staged, uint32_t number) {
     const int before_sending = min(1 + 2 * team, stages - 1);
     uint32_t scales = this->take_batch(place_of_scales);
     add_and_start(before_sending, scales);
@@ -75,7 +75,9 @@ struct RowMultiplier : Block<S> {
       if ((left -= run) < 0) break;
       scales = this->take_batch(place_of_scales);
     }
+    const Tile next = this->take_tile(number);
     add(scales);
+    return next;
   }
 
   // For a warpgroup that has none of the tile's rows.
@@ -135,17 +137,19 @@ struct RowMultiplier : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    Tile last{};
+    Tile last{}, next = this->take_tile(0);
 #pragma unroll 1
-    for (uint32_t i = 0;; ++i) {
-      const Tile tile = this->take_tile(i);
+    for (uint32_t number = 1;; ++number) {
+      const Tile tile = next;
       const int stages = B::stages_of(tile);
       if (64 * team < tile.rows && stages > 0) {
-        start(), stage(last), multiply(stages, last);
+        start(), stage(last);
+        next = multiply(stages, last, number);
       } else {
         stage(last), send(last);
         if (tile.rows == 0) break;
         pass(stages);
+        next = this->take_tile(number);
       }
       last = tile;
     }
