@@ -60,6 +60,14 @@ def test_sums_are_promoted_unless_fast_accumulation_is_asked_for(fast):
     assert KERNELS[plan.kernel].promotes != fast
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("rows", [24, 64, 128])
+def test_block_scales_with_a_short_k_take_the_kernel_that_stores_while_it_multiplies(rows):
+    a, b = meta(16 * rows, 256, dtype=E4M3), meta(16, 7168, 256, dtype=E4M3).mT
+    scales = meta(16 * rows, 2, dtype=torch.float32), meta(16, 2, 56, dtype=torch.float32)
+    assert KERNELS[gmg.explain(gmg.scaled_grouped_mm, a, b, *scales, OFFS).kernel].rows_first
+
+
 @both_functions
 @every_form
 def test_the_named_kernel_gives_the_calls_bits_and_nothing_is_written(dtype, form, device):

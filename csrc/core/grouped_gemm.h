@@ -87,11 +87,11 @@ constexpr const char* source_name(GemmSource source, WeightFormat format) {
   return format == WeightFormat::kFp8 ? "fp8" : format == WeightFormat::kNvfp4 ? "nvfp4" : "mxfp4";
 }
 
-// How the two multiplying warpgroups divide the work.
+// How the multiplying warpgroups divide the work.
 enum class GemmTeams : int {
   kSharing,      // each takes half of a tile's columns
   kAlternating,  // they take whole tiles in turn
-  kRowsFirst,    // sharing, with x as wgmma's A; only for block scales, with a plain 16-bit result
+  kRowsFirst,    // each takes 64 rows as wgmma's A; only for block scales and a plain 16-bit result
 };
 
 struct GemmSchedule;

@@ -36,7 +36,7 @@ bool can_run(const GemmKernel& kernel, const GroupedGemm& p, const Gpu& gpu) {
   if (is_portable(kernel)) return suits_portable_gemm(p);
   if (kernel.promotes != p.promotes) return false;
   if (kernel.teams == GemmTeams::kRowsFirst &&
-      (!p.x_blocks.data || 4 * p.x_blocks.row_stride > UINT32_MAX || !stores_boxes(p) ||
+      (!p.x_blocks.data || p.x_blocks.row_stride > UINT32_MAX / 4 || !stores_boxes(p) ||
        p.bias.data || p.w_scale.data))
     return false;
   if (kernel.source == GemmSource::kElements) return true;
@@ -128,8 +128,8 @@ Estimate estimate(const GemmKernel& kernel, const GroupedGemm& p, const Load& lo
       is_portable(kernel)
           ? 2000 + stages * kernel.weight_rows / 8. / size * std::max<double>(width, kernel.step)
           : stages * std::max({tensor + 0.25 * from_l2, from_l2, filling});
-  const double tile =
-      kernel.teams == GemmTeams::kAlternating ? std::max(loop + 100, storing) : loop + storing;
+  const bool stores_meanwhile = kernel.teams != GemmTeams::kSharing;
+  const double tile = stores_meanwhile ? std::max(loop + 100, storing) : loop + storing;
   const double rounds = load.ragged && waves > 1 ? waves + 0.5 : std::ceil(waves);
 
   const double w_bytes =
