@@ -68,6 +68,15 @@ def test_block_scales_with_a_short_k_take_the_kernel_that_stores_while_it_multip
     assert KERNELS[gmg.explain(gmg.scaled_grouped_mm, a, b, *scales, OFFS).kernel].rows_first
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("stride", "fits"), [((1 << 30) - 1, True), (1 << 30, False)])
+def test_rows_first_needs_a_stride_of_block_scales_that_fits_32_bits(stride, fits):
+    a, b = meta(2, 256, dtype=E4M3), meta(16, 128, 256, dtype=E4M3).mT
+    scale_a = torch.empty_strided((2, 2), (stride, 1), device="meta")
+    plan = gmg.explain(gmg.scaled_grouped_mm, a, b, scale_a, scale_a.new_empty(16, 2, 1), OFFS)
+    assert any(KERNELS[candidate.kernel].rows_first for candidate in plan.candidates) == fits
+
+
 @both_functions
 @every_form
 def test_the_named_kernel_gives_the_calls_bits_and_nothing_is_written(dtype, form, device):
