@@ -139,7 +139,7 @@ def _plan_moe_group_gemm(
     weight: Weight,
     expert_counts: Tensor | None,
     *,
-    quantize_activations: bool | None = None,
+    quantize_activations: bool | None = False,
     out: Tensor | None = None,
 ) -> Explanation:
     raw = operand_of("weight", weight)

@@ -163,7 +163,7 @@ def fused_experts(
     interleaved: bool = False,
     apply_router_weight_on_input: bool = False,
     expert_map: Tensor | None = None,
-    quantize_activations: bool | None = None,
+    quantize_activations: bool | None = False,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
@@ -244,7 +244,7 @@ def fused_moe(
     interleaved: bool = False,
     apply_router_weight_on_input: bool = False,
     expert_map: Tensor | None = None,
-    quantize_activations: bool | None = None,
+    quantize_activations: bool | None = False,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
@@ -323,7 +323,7 @@ def moe_and_logits(
 ) -> tuple[Tensor, Tensor]:
     """`fused_moe`'s result, and its FP32 logits, which have a gradient too."""
     hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
-    options = *activation_arguments(activation), w13_bias, w2_bias, False, False, None, None
+    options = *activation_arguments(activation), w13_bias, w2_bias, False, False, None, False
     _check_moe(hidden, router_weight, w13, w2, routing, options, None)
     logits = dsv3_router_gemm(hidden, router_weight, torch.float32)
     weights, ids = select_experts(logits, routing)

@@ -93,7 +93,7 @@ def moe_group_gemm(
     weight: Weight,
     expert_counts: Tensor | None,
     *,
-    quantize_activations: bool | None = None,
+    quantize_activations: bool | None = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """Multiplies each expert's rows by `weight[e].T`. Rows that belong to no expert give zeros.

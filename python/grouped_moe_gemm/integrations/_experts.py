@@ -66,7 +66,7 @@ def experts_forward(
     if module.has_bias:
         w13_bias = _factors(getattr(module, first + "_bias"), dtype)
         w2_bias = _factors(module.down_proj_bias, dtype)
-    quantize = getattr(module, "quantize_activations", None)
+    quantize = getattr(module, "quantize_activations", False)
     normed = getattr(module, "has_post_expert_norm", False)
 
     activation = None if normed else activation_of(module, gated, interleaved)

@@ -25,7 +25,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
-    quantize_activations: bool | None = None,
+    quantize_activations: bool | None = False,
     model_class: type | None = None,
     attn_implementation: str | None = None,
     progress: bool = True,
