@@ -26,6 +26,8 @@ def every_code_in_every_place(scales, block, k=128):
     scale = torch.tensor(scales, dtype=torch.uint8)[
         (row // 16 + torch.arange(k // block)) % len(scales)
     ]
+    if block == 32:  # MXFP4's byte 0 loads only over zeros
+        codes *= (scale != 0).repeat_interleave(block, 1)
     return (codes[:, 0::2] | codes[:, 1::2] << 4)[None], scale[None]
 
 

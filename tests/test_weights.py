@@ -123,6 +123,76 @@ def test_each_half_of_gate_and_up_keeps_its_own_scales(format, i, device):
         layer.check_experts(*layer.inputs(tokens, 2))
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])
+def test_joined_gate_and_up_may_come_with_a_scale_each(format, device):
+    gate, up = (random_weight(format, 3, 24, 64, device) for _ in range(2))
+    joined = gmg.concat_gate_up(gate.given, up.given)
+    weight = type(joined).from_checkpoint(*(p for p in joined.raw_arguments if p is not None))
+    exact = torch.cat([gate.exact(), up.exact()], 1)
+    check_group_gemm(WeightCase(weight, lambda e, r: exact[e, r], "cpu"), [2, 0, 9], device)
+    x, w2 = (torch.ones(s, device=device).bfloat16() for s in ((1, 64), (3, 64, 24)))
+    with pytest.raises(ValueError, match=r"^interleaved: "):
+        gmg.fused_experts(x, weight, w2, x[:, :1], x[:, :1].int(), interleaved=True)
+
+
+def test_two_fp8_scales_for_two_rows_are_by_channel():
+    weight = Fp8Weight.from_checkpoint(torch.ones(3, 2, 8).to(E4M3), torch.ones(3, 2))
+    assert weight.granularity == "channel"
+
+
+def under_one_scale(format, byte, scale, device):
+    """Ones, except that the last scale is `scale`, over zeros and one `byte`."""
+    k, one = (256, 0x38) if format.startswith("fp8") else (128, 0x22)
+    data = torch.full((2, 256, k), one, dtype=torch.uint8, device=device)
+    shape, covered = {
+        "fp8": ((2, 2), data[1, 128:, 128:]),
+        "fp8_channel": ((256,), data[1, -1:]),
+        "fp8_tensor": ((2,), data[1, 128:]),
+        "nvfp4": ((2,), data[1, 128:]),
+        "mxfp4": ((256, 8), data[1, -1:, -16:]),
+    }[format]
+    covered.fill_(0x80)  # negative zero
+    covered[-1, -2] = byte
+    scales = torch.ones(2, *shape, device=device)
+    scales = (127 * scales).byte() if format == "mxfp4" else scales
+    scales.view(-1)[-1] = scale
+    if format == "nvfp4":
+        return Nvfp4Weight.from_checkpoint(data, data.new_full((2, 256, 16), 0x38), scales)
+    if format == "mxfp4":
+        return Mxfp4Weight.from_checkpoint(data, scales)
+    return Fp8Weight.from_checkpoint(data.view(E4M3), scales)
+
+
+@quantised_formats
+def test_a_scale_may_be_extreme_only_where_its_values_survive(format, device):
+    tiny, huge = ([0], 254) if format == "mxfp4" else ([0, 1e-45], 3e38)
+    for scale in (*tiny, huge):
+        values = under_one_scale(format, 0, scale, device).dequantize(torch.float32)
+        assert values.unique().tolist() == [0, 1]
+    for scale in tiny:
+        with pytest.raises(ValueError, match=r"scale: .* into zeros; got .* in expert 1"):
+            under_one_scale(format, 0x10, scale, device)
+    with pytest.raises(ValueError, match=r"scale: .* into infinity; got .* in expert 1"):
+        under_one_scale(format, 0x70, huge, device)
+    for scale in (1, 254) if format == "mxfp4" else (1e-39, 3e38):
+        value = under_one_scale(format, 0x10, scale, device).dequantize(torch.float32)[1, -1, -3:]
+        assert value.isfinite().all() and value.any()
+
+
+@pytest.mark.parametrize("format", FORMATS[2:5])
+@pytest.mark.parametrize("byte", [0x7F, 0xFF])
+def test_a_nan_byte_in_fp8_data_is_refused(format, byte, device):
+    assert under_one_scale(format, byte - 1, 1, device).dequantize().abs().max() == 448
+    with pytest.raises(ValueError, match=r"^data: .*NaN"):
+        under_one_scale(format, byte, 1, device)
+
+
+@quantised_formats
+def test_the_least_bf16_values_can_be_quantised(format):
+    values = torch.full((1, 2, 32), 2.0**-133).bfloat16()
+    assert (quantize(format, values).dequantize(torch.float32) <= 2.0**-132).all()
+
+
 def zeros(*shape, dtype=torch.uint8):
     return torch.zeros(shape, dtype=dtype)
 
@@ -145,6 +215,11 @@ BAD = [
     ("scale", lambda: Nvfp4Weight.from_checkpoint(CODES, zeros(2, 4, 2) + 0x80, torch.ones(2))),
     ("global_scale", lambda: Nvfp4Weight.from_checkpoint(CODES, zeros(2, 4, 2), torch.ones(1))),
     ("global_scale", lambda: Nvfp4Weight.from_checkpoint(CODES, zeros(2, 4, 2), torch.ones(2) / 0)),
+    (
+        "global_scale",
+        lambda: Nvfp4Weight.from_checkpoint(CODES[:, :3], zeros(2, 3, 2), torch.ones(2, 2)),
+    ),
+    ("scale", lambda: Fp8Weight.from_checkpoint(ONES[:, :3].to(E4M3), torch.ones(2, 2))),
     ("data", lambda: Mxfp4Weight.from_checkpoint(CODES[..., :8], zeros(2, 4, 1))),
     ("scale", lambda: Mxfp4Weight.from_checkpoint(CODES, zeros(2, 4, 1) + 0xFF)),
     ("scale", lambda: Mxfp4Weight.from_checkpoint(CODES, zeros(2, 4, 1, dtype=E4M3))),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._formats import nvfp4
 from ._formats.operand import FP8_BLOCK, MX_BLOCK, Operand
+from ._formats.ranges import check_range, has_nan
 from ._library import packed, require_tensor
 from ._quantize import quantize_nvfp4
 
@@ -72,6 +73,11 @@ def _fp32_scale(name: str, scale: Tensor) -> Tensor:
     scale = packed(scale.detach().float())
     _check_values(name, scale.isfinite(), "every value must be finite")
     return scale
+
+
+def _by_rows(scale: Tensor) -> Tensor:
+    """[E, parts], each for an equal run of rows."""
+    return scale[:, None] if scale.dim() == 1 else scale.flatten(1)
 
 
 def _finite_magnitudes(values: Tensor) -> Tensor:
@@ -152,6 +158,7 @@ class Fp8Weight(QuantizedWeight):
 
         `scale` is [E] for "tensor", [E, N] or [E, N, 1] for "channel", and
         [E, ceil(N/128), ceil(K/128)] for "block". None reads the granularity from that shape.
+        A "tensor" scale [E, 2] has gate's, for the first half of the rows, and then up's.
         """
         _check("data", data, (_E4M3,))
         _check("scale", scale, _FLOATS, like=data)
@@ -161,6 +168,8 @@ class Fp8Weight(QuantizedWeight):
             "channel": [(experts, n), (experts, n, 1)],
             "block": [(experts, -(-n // FP8_BLOCK), -(-k // FP8_BLOCK))],
         }
+        if n % 2 == 0 and (n != 2 or granularity == "tensor"):
+            shapes["tensor"].append((experts, 2))
         if granularity is not None:
             shapes = {granularity: shapes[cls._known(granularity)]}
         fitting = [name for name, forms in shapes.items() if scale.shape in forms]
@@ -176,13 +185,16 @@ class Fp8Weight(QuantizedWeight):
             )
 
         data, scale = packed(data.detach()), _fp32_scale("scale", scale)
+        if has_nan(data):
+            raise ValueError("data: every value must be finite; got NaN (the byte 0x7F or 0xFF)")
         if fitting[0] == "block":
-            weight = cls(Operand(data, scale[:, None]), 1)
+            operand = Operand(data, scale[:, None])
         else:
-            weight = cls(
-                Operand(data, None, scale.view(experts, n if fitting[0] == "channel" else 1)), 1
-            )
+            operand = Operand(data, None, _by_rows(scale))
+        check_range("scale", operand)
+        weight = cls(operand, 1)
         weight._granularity = fitting[0]
+        weight._concatenated = fitting[0] == "tensor" and scale.dim() == 2
         return weight
 
     @classmethod
@@ -228,16 +240,25 @@ class Nvfp4Weight(QuantizedWeight):
 
     @classmethod
     def from_checkpoint(cls, data: Tensor, scale: Tensor, global_scale: Tensor) -> "Nvfp4Weight":
-        """Codes [E, N, K/2], row-major scales [E, N, K/16] and global scales [E]. Both multiply."""
+        """Codes [E, N, K/2], row-major scales [E, N, K/16] and global scales [E]. Both multiply.
+
+        Global scales [E, 2] have gate's, for the first half of the rows, and then up's.
+        """
         data, scale = _fp4_tensors(data, scale, _E4M3, nvfp4.BLOCK, largest=nvfp4.LARGEST_E4M3_BYTE)
         _check("global_scale", global_scale, _FLOATS, like=data)
-        if global_scale.shape != (len(data),):
+        experts, n, _ = data.shape
+        halves = global_scale.shape == (experts, 2) and n % 2 == 0
+        if global_scale.shape != (experts,) and not halves:
             raise ValueError(
-                f"global_scale: shape must be [E] = [{len(data)}]; got {list(global_scale.shape)}"
+                f"global_scale: shape must be [E] = [{experts}], or [E, 2] for the two halves of "
+                f"an even N; got {list(global_scale.shape)} for N = {n}"
             )
-        return cls(
-            Operand(data, scale.view(_E4M3), _fp32_scale("global_scale", global_scale)[:, None]), 2
-        )
+        factors = _by_rows(_fp32_scale("global_scale", global_scale))
+        operand = Operand(data, scale.view(_E4M3), factors)
+        check_range("global_scale", operand)
+        weight = cls(operand, 2)
+        weight._concatenated = halves
+        return weight
 
     @classmethod
     def quantize(cls, weight: Tensor) -> "Nvfp4Weight":
@@ -257,9 +278,9 @@ class Mxfp4Weight(QuantizedWeight):
     @classmethod
     def from_checkpoint(cls, data: Tensor, scale: Tensor) -> "Mxfp4Weight":
         """Codes [E, N, K/2] and E8M0 bytes [E, N, K/32]; a value is code * 2^(byte - 127)."""
-        return cls(
-            Operand(*_fp4_tensors(data, scale, torch.float8_e8m0fnu, MX_BLOCK, largest=0xFE)), 2
-        )
+        operand = Operand(*_fp4_tensors(data, scale, torch.float8_e8m0fnu, MX_BLOCK, largest=0xFE))
+        check_range("scale", operand)
+        return cls(operand, 2)
 
     @classmethod
     def quantize(cls, weight: Tensor) -> "Mxfp4Weight":
@@ -306,7 +327,7 @@ def concat_gate_up(gate: Any, up: Any) -> Any:
         if operand_of(name, weight)[0].dim() != 3:
             raise ValueError(f"{name}: shape must be [E, I, H]; got {list(weight.shape)}")
         if getattr(weight, "_concatenated", False):
-            raise ValueError(f"{name}: must be one projection; got a result of concat_gate_up")
+            raise ValueError(f"{name}: must be one projection; got joined gate and up")
     if described(gate) != described(up):
         raise ValueError(f"up: must be like gate, {described(gate)}; got {described(up)}")
     if isinstance(gate, Tensor):
