@@ -1,17 +1,22 @@
 """A folder's safetensors files: where each tensor lies, and its bytes."""
 
 import ctypes
-import json
 import math
+import reprlib
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._json import MOST_HEADER_BYTES, MOST_INDEX_BYTES, parse_json, read_json
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _LENGTH_BYTES = 8
+_MOST_NAME_BYTES = 255
+_MOST_KEY_LENGTH = 1000
+_MOST_AXES = 16
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -28,28 +33,26 @@ _DTYPES = {
 }
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path}: is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path}: must hold a JSON object; got {type(content).__name__}")
-    return content
+class Index(NamedTuple):
+    shards: dict[str, str]  # each tensor's file
+    metadata: Any
 
 
-def read_index(path: Path) -> dict[str, str]:
-    """Each tensor's shard. Only the names are checked: a hub's cache links its files elsewhere."""
-    shards = read_json(path).get("weight_map")
+def read_index(path: Path) -> Index:
+    """Only the shards' names are checked: a hub's cache links its files elsewhere."""
+    content = read_json(path, MOST_INDEX_BYTES)
+    shards = content.get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
         raise ValueError(f'{path}: "weight_map" must map the names of tensors to those of files')
     for shard in set(shards.values()):
         name = PurePath(shard)
-        if name.anchor or ".." in name.parts or name.suffix != ".safetensors":
+        usable = shard.isprintable() and len(shard.encode()) <= _MOST_NAME_BYTES
+        if not usable or name.anchor or ".." in name.parts or name.suffix != ".safetensors":
             raise ValueError(
-                f"{path}: a shard must be a .safetensors file inside the folder; got {shard!r}"
+                f"{path}: a shard must be a .safetensors file inside the folder; "
+                f"got {shard[:_MOST_NAME_BYTES]!r}"
             )
-    return shards
+    return Index(shards, content.get("metadata"))
 
 
 class Entry(NamedTuple):
@@ -84,13 +87,16 @@ class Entry(NamedTuple):
         return tensor
 
 
-def _header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data starts, and what the header says of each tensor."""
-    with path.open("rb") as file:
-        start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        header = json.loads(file.read(start - _LENGTH_BYTES))
-    header.pop("__metadata__", None)
-    return start, header
+def _tied(entries: dict[str, Entry], metadata: Any) -> dict[str, Entry]:
+    """The tensors that were stored once, under another name.
+
+    safetensors' `save_model` and huggingface_hub's savers note each as {its name: the other}.
+    """
+    return {
+        key: entries[kept]._replace(key=key)
+        for key, kept in (metadata.items() if isinstance(metadata, dict) else ())
+        if isinstance(kept, str) and kept in entries and key not in entries
+    }
 
 
 def _entries(path: Path) -> dict[str, Entry]:
@@ -100,22 +106,34 @@ def _entries(path: Path) -> dict[str, Entry]:
         raise ImportError(
             "reading a checkpoint needs safetensors 0.8 or later: pip install safetensors"
         ) from error
+
+    size = path.stat().st_size
+    unreadable = f"{path}: is cut off or is no safetensors file ({size} bytes)"
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if (start := _LENGTH_BYTES + length) > size:
+            raise ValueError(f"{unreadable}: its header would end at byte {start}")
+        header = parse_json(path, file.read(min(length, MOST_HEADER_BYTES + 1)), MOST_HEADER_BYTES)
+    metadata = header.pop("__metadata__", None)
+    entries = {}
+    while header:  # emptied as it goes, since a large one takes much memory
+        key, facts = header.popitem()
+        match facts:
+            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(first), int(last)]}:
+                entries[key] = Entry(path, start + first, last - first, key, dtype, tuple(shape))
+            case _:
+                raise ValueError(
+                    f"{path}: {key}: must be described by its dtype, shape and data_offsets; "
+                    f"got {reprlib.repr(facts)}"
+                )
     try:
         # This checks the header against the file's size, and each shape against its bytes.
         with safetensors.safe_open(path, "pt", backend="pread"):
             pass
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path}: is cut off or is no safetensors file ({path.stat().st_size} bytes): {error}"
-        ) from None
-    start, header = _header(path)
-    entries = {}
-    for key, facts in header.items():
-        first, last = facts["data_offsets"]
-        entries[key] = Entry(
-            path, start + first, last - first, key, facts["dtype"], tuple(facts["shape"])
-        )
-    return entries
+        raise ValueError(f"{unreadable}: {error}") from None
+    entries = dict(reversed(entries.items()))
+    return entries | _tied(entries, metadata)
 
 
 class Files:
@@ -129,20 +147,28 @@ class Files:
                 f"{folder}: must hold {SINGLE} or {INDEX}; has neither. "
                 f"Pickled weights (.bin, .pt) are never read"
             )
-        if self.listing.name == SINGLE:
-            self.entries = _entries(self.listing)
-            return
-        shards, headers = read_index(self.listing), {}
+        single = self.listing.name == SINGLE
+        self.entries = _entries(self.listing) if single else self._sharded(folder)
+        for key, entry in self.entries.items():
+            if len(key) > _MOST_KEY_LENGTH or len(entry.shape) > _MOST_AXES:
+                raise ValueError(
+                    f"{entry.file}: {reprlib.repr(key)}: a tensor may have {_MOST_AXES} axes and a "
+                    f"name of {_MOST_KEY_LENGTH} characters; got {len(entry.shape)} and {len(key)}"
+                )
+
+    def _sharded(self, folder: Path) -> dict[str, Entry]:
+        (shards, metadata), headers = read_index(self.listing), {}
         for shard in sorted(set(shards.values())):
             if not (folder / shard).is_file():
                 raise FileNotFoundError(f"{folder / shard}: is missing, though {INDEX} lists it")
             headers[shard] = _entries(folder / shard)
         # transformers also loads what a shard holds beyond the index.
-        self.entries = {key: entry for held in headers.values() for key, entry in held.items()}
+        entries = {key: entry for held in headers.values() for key, entry in held.items()}
         for key, shard in shards.items():
             if key not in headers[shard]:
                 raise ValueError(f"{folder / shard}: {key}: is missing, though {INDEX} lists it")
-            self.entries[key] = headers[shard][key]
+            entries[key] = headers[shard][key]
+        return entries | _tied(entries, metadata)
 
     def missing(self, what: str) -> ValueError:
         return ValueError(f"{self.listing}: {what}: is missing")

@@ -4,14 +4,29 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._limits import MOST_EXPERTS
 from .._weights import Weight
-from ._stacks import PER_EXPERT, ROLES, Projection, read_stack, require_one_format, sibling
-from ._stored import Catalogue
+from ._config import declared_experts
+from ._layout import Stack, oriented
+from ._stacks import (
+    PER_EXPERT,
+    ROLES,
+    Projection,
+    members,
+    natural,
+    read_stack,
+    require_one_format,
+    siblings,
+    stays_packed_if_interleaved,
+)
+from ._stored import Catalogue, Stored
 
 # The names of w13's parts, then of w2, where a tensor holds all the experts.
 _STACKED = (
@@ -19,7 +34,6 @@ _STACKED = (
     ("input_linear.weight", "output_linear.weight"),
     ("gate_proj.weight", "up_proj.weight", "down_proj.weight"),
 )
-_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -33,10 +47,6 @@ class Experts:
     interleaved: bool = False
 
 
-def _natural(name: str) -> list[str | int]:
-    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-
 class Checkpoint:
     """A folder with config.json and safetensors files. Opening it reads only their headers."""
 
@@ -44,11 +54,14 @@ class Checkpoint:
         if not Path(folder).is_dir():
             raise FileNotFoundError(f"folder: must be a checkpoint's folder; got {str(folder)!r}")
         self._catalogue = Catalogue(Path(folder))
+        # gpt-oss has transposed stacks, and gate's and up's rows alternate.
+        self._gpt_oss = self._catalogue.config.get("model_type") == "gpt_oss"
         self._separate: dict[str, list[re.Match[str]]] = {}
         self._stacked: dict[str, tuple[str, ...]] = {}
         for name in self._catalogue.names:
             if match := PER_EXPERT.fullmatch(name):
-                self._separate.setdefault(match["layer"], []).append(match)
+                if match["kind"] == "weight":
+                    self._separate.setdefault(match["layer"], []).append(match)
             elif len(self._catalogue.entry(name).shape) >= 3:
                 for ends in _STACKED:
                     for end in ends:
@@ -58,18 +71,27 @@ class Checkpoint:
     @property
     def layers(self) -> list[str]:
         """The MoE layers in order, each named by what its experts' tensors start with."""
-        return sorted({*self._separate, *self._stacked}, key=_natural)
+        return sorted({*self._separate, *self._stacked}, key=natural)
 
     def num_experts(self, layer: str | int) -> int:
         """How many experts `layer` has. It is one of `layers`, or an index into them."""
         layer = self._named(layer)
-        if layer not in self._separate:
-            return self._catalogue.entry(f"{layer}.{self._stacked[layer][0]}").shape[0]
         # The config shows whether the last experts are missing.
-        config = self._catalogue.config
-        config = config.get("vision_config" if "vis" in layer else "text_config") or config
-        declared = [count for key in _COUNTS if isinstance(count := config.get(key), int)]
-        return max(*declared[:1], 0, *(int(m["expert"]) + 1 for m in self._separate[layer]))
+        declared = declared_experts(self._catalogue.config, layer)
+        if layer in self._separate:
+            last = max(self._separate[layer], key=lambda match: int(match["expert"]))
+            entry = self._catalogue.entry(last.string)
+            count = max(declared, int(last["expert"]) + 1)
+        else:
+            entry = self._catalogue.entry(f"{layer}.{self._stacked[layer][0]}")
+            count = sum(entry.shape[:1])
+        if not 1 <= count <= MOST_EXPERTS:
+            raise entry.error(f"a layer must have from 1 to {MOST_EXPERTS} experts; got {count}")
+        if count < declared:
+            raise entry.error(
+                f"must hold the {declared} experts of {self._catalogue.config_file}; got {count}"
+            )
+        return count
 
     def read_experts(
         self,
@@ -81,14 +103,15 @@ class Checkpoint:
     ) -> Experts:
         """Reads `experts` of `layer`, or all of them. Other experts' weights are not read.
 
-        Quantised weights stay packed. Other weights, and biases, become `dtype`.
+        Quantised weights stay packed. Other weights, and biases, become `dtype`, which must hold
+        the values of all.
         """
         layer, device = self._named(layer), torch.device(device)
         count = self.num_experts(layer)
         experts = range(count) if experts is None else experts
-        if not isinstance(experts, range) or not experts or min(experts) < 0:
+        if not isinstance(experts, range) or not experts or min(experts[0], experts[-1]) < 0:
             raise ValueError(f"experts: must be a range of one or more experts; got {experts!r}")
-        if max(experts) >= count:
+        if max(experts[0], experts[-1]) >= count:
             raise ValueError(f"experts: must lie within range({count}); got {experts!r}")
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"dtype: must be torch.bfloat16, float16 or float32; got {dtype!r}")
@@ -97,64 +120,89 @@ class Checkpoint:
         *first, second = self._matrices(layer, count) if separate else self._stacks(layer, count)
         require_one_format(first)
         require_one_format([second])
-        w13, w2 = (read_stack(parts, experts, device, dtype) for parts in (first, [second]))
-        biases = [f"{layer}.gate_up_proj_bias", f"{layer}.down_proj_bias"]
-        if not any(name in self._catalogue for name in biases):
-            return Experts(w13, w2, interleaved=self._interleaved(first))
-        w13_bias, w2_bias = (
-            self._catalogue.weight(name)
-            .checked((count, weight.shape[1]))
-            .expanded(device, dtype)[list(experts)]
-            for name, weight in zip(biases, (w13, w2), strict=True)
-        )
-        return Experts(w13, w2, w13_bias, w2_bias, self._interleaved(first))
-
-    def _interleaved(self, first: list[Projection]) -> bool:
-        return len(first) == 1 and self._catalogue.config.get("model_type") == "gpt_oss"
+        biases = self._biases(layer, count, [*first, second])
+        read = partial(read_stack, experts=experts, device=device, dtype=dtype)
+        interleaved = self._gpt_oss and stays_packed_if_interleaved(first)
+        w13, w2 = read(first, interleaved=interleaved), read([second])
+        if not biases:
+            return Experts(w13, w2, interleaved=interleaved)
+        w13_bias: Any = read(biases[:-1], interleaved=self._gpt_oss)
+        w2_bias: Any = read(biases[-1:])
+        if self._gpt_oss and not interleaved:
+            w13_bias = torch.cat([w13_bias[:, 0::2], w13_bias[:, 1::2]], 1)
+        return Experts(w13, w2, w13_bias[..., 0], w2_bias[..., 0], interleaved)
 
     def _named(self, layer: str | int) -> str:
-        layers = self.layers
+        if not (layers := self.layers):
+            raise self._catalogue.files.missing("an MoE layer")
         if isinstance(layer, int) and -len(layers) <= layer < len(layers):
             return layers[layer]
         if isinstance(layer, str) and layer in layers:
             return layer
-        example = f", such as {layers[0]!r}," if layers else ""
         raise ValueError(
             f"layer: must be one of the {len(layers)} MoE layers of {self._catalogue.files.listing}"
-            f"{example} or its index; got {layer!r}"
+            f", such as {layers[0]!r}, or its index; got {layer!r}"
         )
 
     def _matrices(self, layer: str, count: int) -> list[Projection]:
-        spellings = [match["projection"] for match in self._separate[layer]]
-        roles = ["gate", "up", "down"] if "gate" in map(ROLES.get, spellings) else ["up", "down"]
-        names = {
-            role: [sibling(layer, spellings[0], e, role) for e in range(count)] for role in roles
+        matches = self._separate[layer]
+        held = {ROLES[match["projection"]] for match in matches}
+        gated = ["gate", "up"] if "gate" in held else ["gate_up" if "gate_up" in held else "up"]
+        found = {
+            role: list(map(self._catalogue.weight, siblings(matches[0], role, count, "weight")))
+            for role in (*gated, "down")
         }
-        for name in (name for group in names.values() for name in group):
-            if (bias := f"{name.removesuffix('weight')}bias") in self._catalogue:
-                raise self._catalogue.entry(bias).error("only stacked experts may have biases")
-        found = {role: list(map(self._catalogue.weight, names[role])) for role in roles}
-        order = {role: -1 if role == "down" else 1 for role in roles}
-        # The shape that most agree on, so that an error blames the odd one.
-        votes = Counter(one.shape[:: order[role]] for role in roles for one in found[role])
-        shape = votes.most_common(1)[0][0]
-        if len(shape) != 2:
-            raise found["up"][0].data.error(f"shape must be [I, H]; got {list(shape)}")
-        return [[one.checked(shape[:: order[role]]) for one in found[role]] for role in roles]
+        for one in (one for part in found.values() for one in part):
+            if len(one.shape) != 2 or not one.nbytes:
+                raise one.data.error(f"shape must be a matrix's; got {list(one.shape)}")
+
+        def sizes(role: str, one: Stored) -> tuple[int, int]:
+            n, k = one.shape
+            return {"down": (k, n), "gate_up": (n // 2, k)}.get(role, (n, k))
+
+        # The sizes that most agree on, so that an error blames the odd one.
+        i, h = Counter(sizes(role, one) for role in found for one in found[role]).most_common()[0][
+            0
+        ]
+        shapes = {"down": (h, i), "gate_up": (2 * i, h)}
+        return [[one.checked(shapes.get(role, (i, h))) for one in found[role]] for role in found]
 
     def _stacks(self, layer: str, count: int) -> list[Projection]:
         *first, second = (self._catalogue.weight(f"{layer}.{end}") for end in self._stacked[layer])
-        if len(second.shape) != 3:
+        if len(second.shape) != 3 or not second.nbytes:
             raise second.data.error(f"shape must be [E, H, I]; got {list(second.shape)}")
         rows = 2 // len(first)
         # Joined gate and up fit only one way round: [E, 2I, H] and [E, H, I], or both transposed.
-        transposed = False
-        if rows == 2 and len(first[0].data.shape) == len(second.data.shape) == 3:
-            (_, n, k), (_, h, i) = (one.flipped().shape for one in (first[0], second))
-            transposed = (n, k) == (2 * i, h)
-        _, h, i = (second.flipped() if transposed else second).shape
+        for transposed in (False, True) if rows == 2 else ():
+            _, h, i = second.turned(transposed).shape
+            if first[0].turned(transposed).shape == (count, 2 * i, h):
+                w13, w2 = Stack(first[0], (count, 2 * i, h)), Stack(second, (count, h, i))
+                usual = self._gpt_oss or None
+                return [oriented(w13, w2, usual), oriented(w2, w13, usual)]
+        _, h, i = second.shape
         try:
-            parts = [one.checked((count, rows * i, h), transposed) for one in first]
+            parts = [one.checked((count, rows * i, h)) for one in first]
         except ValueError as error:
             raise ValueError(f"{error} (beside {second.data.key}, {list(second.shape)})") from None
-        return [*parts, second.checked((count, h, i), transposed)]
+        return [*parts, second.checked((count, h, i))]
+
+    def _biases(self, layer: str, count: int, weights: list[Projection]) -> list[Projection]:
+        """One for each of `weights`, or two stacks whatever those are, or none."""
+
+        def name(weight: Stored) -> str:
+            return re.sub(r"weight(_packed)?$", "bias", weight.data.key)
+
+        def own(weight: Stored) -> Stored:
+            return self._catalogue.bias(name(weight), weight.shape[:-1])
+
+        if any(
+            name(one).endswith("bias") and name(one) in self._catalogue for one in members(weights)
+        ):
+            return [
+                list(map(own, part)) if isinstance(part, list) else own(part) for part in weights
+            ]
+        names = [f"{layer}.gate_up_proj_bias", f"{layer}.down_proj_bias"]
+        if not any(name in self._catalogue for name in names):
+            return []
+        *first, second = (members([part])[0].shape[-2] for part in weights)
+        return list(map(self._catalogue.bias, names, [(count, sum(first)), (count, second)]))

@@ -4,22 +4,26 @@ The config only admits a checkpoint. Each weight's format is told from its own t
 of modules that a writer left alone need no matching.
 """
 
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
 from .._formats.operand import FP8_BLOCK, MX_BLOCK
-from ._files import read_json
+from ._config import check_config
+from ._json import read_json
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+# ModelOpt, TensorRT-LLM and the engines spell these in either case. A name may also say how
+# activations are quantised, which does not change the weights.
+_MODELOPT_METHODS = ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed")
 _MODELOPT_BLOCKS = {
-    "NVFP4": NVFP4_BLOCK,
-    "W4A16_NVFP4": NVFP4_BLOCK,
-    "FP8": None,
-    "FP8_PER_CHANNEL_PER_TOKEN": None,
-    "FP8_PB_WO": FP8_BLOCK,
+    **dict.fromkeys(["NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"], NVFP4_BLOCK),
+    **dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8"], MX_BLOCK),
+    **dict.fromkeys(["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PC_PT"]),
+    **dict.fromkeys(["FP8_PB_WO", "FP8_PB_REAL", "FP8_BLOCK_SCALES"], FP8_BLOCK),
 }
 _COMPRESSED_FORMATS = (
     "nvfp4-pack-quantized",
@@ -37,22 +41,24 @@ class _Unknown(Exception):
 def _require(name: str, value: Any, known: Sequence[Any]) -> None:
     if value not in known:
         choices = " or ".join(repr(choice) for choice in known if choice is not None)
-        raise _Unknown(f"{name} must be {choices or 'absent'}; got {value!r}")
+        raise _Unknown(f"{name} must be {choices or 'absent'}; got {reprlib.repr(value)}")
 
 
 def _object(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise _Unknown(f"{name} must be a JSON object; got {value!r}")
+        raise _Unknown(f"{name} must be a JSON object; got {reprlib.repr(value)}")
     return value
 
 
 def _check_modelopt(scheme: dict[str, Any]) -> None:
-    if scheme.get("quant_algo") == "MIXED_PRECISION":
+    algorithm = scheme.get("quant_algo")
+    algorithm = algorithm.upper() if isinstance(algorithm, str) else algorithm
+    if algorithm == "MIXED_PRECISION":
         for name, layer in _object("quantized_layers", scheme.get("quantized_layers", {})).items():
             _check_modelopt(_object(name, layer))
-    elif scheme.get("quant_algo") or not scheme.get("kv_cache_quant_algo"):
-        _require("quant_algo", scheme.get("quant_algo"), [*_MODELOPT_BLOCKS, "MIXED_PRECISION"])
-        if block := _MODELOPT_BLOCKS[scheme["quant_algo"]]:
+    elif algorithm or not scheme.get("kv_cache_quant_algo"):
+        _require("quant_algo", algorithm, [*_MODELOPT_BLOCKS, "MIXED_PRECISION"])
+        if block := _MODELOPT_BLOCKS[str(algorithm)]:
             _require("group_size", scheme.get("group_size"), [block, None])
 
 
@@ -83,8 +89,9 @@ def _check_compressed_tensors(scheme: dict[str, Any]) -> None:
 def _check(scheme: dict[str, Any]) -> None:
     scheme = _object("quantization", scheme.get("quantization", scheme))
     method = scheme.get("quant_method", "modelopt" if "quant_algo" in scheme else None)
-    _require("quant_method", method, ["modelopt", "compressed-tensors", "fp8", "mxfp4"])
-    if method == "modelopt":
+    method = method.lower() if isinstance(method, str) else method
+    _require("quant_method", method, [*_MODELOPT_METHODS, "compressed-tensors", "fp8", "mxfp4"])
+    if method in _MODELOPT_METHODS:
         _check_modelopt(scheme)
     elif method == "compressed-tensors":
         _check_compressed_tensors(scheme)
@@ -98,6 +105,7 @@ def read_config(folder: Path) -> tuple[dict[str, Any], bool]:
     if not (folder / CONFIG).is_file():
         raise FileNotFoundError(f"{folder / CONFIG}: is missing")
     config = read_json(folder / CONFIG)
+    check_config(folder / CONFIG, config)
     found = [
         (CONFIG, part["quantization_config"])
         for part in (config, config.get("text_config"))

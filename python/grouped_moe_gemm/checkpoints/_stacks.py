@@ -7,32 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._weights import Fp8Weight, Nvfp4Weight, Weight, concat_gate_up, operand_of
+from .._weights import Fp8Weight, Nvfp4Weight, QuantizedWeight, Weight, concat_gate_up, operand_of
+from . import _layout
+from ._files import Entry
+from ._ranges import converted, dequantized, require_range
 from ._stored import Stored
 
-QUANTIZERS: dict[str, Callable[[Tensor], Weight]] = {
+QUANTIZERS: dict[str, Callable[[Tensor], QuantizedWeight]] = {
     "nvfp4": Nvfp4Weight.quantize,
     "fp8": Fp8Weight.quantize,
 }
 ROLES = {
     "gate_proj": "gate",
     "up_proj": "up",
+    "gate_up_proj": "gate_up",
     "down_proj": "down",
     "w1": "gate",
     "w3": "up",
     "w2": "down",
 }
 PER_EXPERT = re.compile(
-    rf"(?P<layer>(?:.*\.)?experts)\.(?P<expert>\d+)\.(?P<projection>{'|'.join(ROLES)})\.weight"
+    rf"(?P<layer>(?:.*\.)?experts)\.(?P<expert>[0-9]+)"
+    rf"\.(?P<projection>{'|'.join(ROLES)})\.(?P<kind>weight|bias)"
 )
 # One of gate, up and down, or gate and up already joined: a stack, or a matrix for each expert.
 Projection = Stored | list[Stored]
 
 
-def sibling(layer: str, like: str, expert: int, role: str) -> str:
-    """The name of an expert's matrix, in the spelling of the projection `like`."""
-    names = (name for name in ROLES if ROLES[name] == role and name[0] == "w")
-    return f"{layer}.{expert}.{next(names) if like[0] == 'w' else f'{role}_proj'}.weight"
+def natural(name: str) -> list[str | int]:
+    """A key that sorts layer 2 before layer 10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]
+
+
+def siblings(like: re.Match[str], role: str, count: int, kind: str) -> list[str]:
+    """The names of every expert's weight or bias, in the spelling of a match of `PER_EXPERT`."""
+    short = {ROLES[name]: name for name in ROLES if name[0] == like["projection"][0] == "w"}
+    projection = short.get(role, f"{role}_proj")
+    return [f"{like['layer']}.{expert}.{projection}.{kind}" for expert in range(count)]
 
 
 def members(projections: Sequence[Projection]) -> list[Stored]:
@@ -40,19 +51,35 @@ def members(projections: Sequence[Projection]) -> list[Stored]:
 
 
 def require_one_format(projections: Sequence[Projection]) -> None:
+    def described(one: Stored) -> str:
+        return f"{one.format} with a scale each for gate and up" if one.halves else one.format
+
     first, *others = members(projections)
     for other in others:
-        if other.format != first.format:
+        if described(other) != described(first):
             raise other.data.error(
-                f"format must be that of {first.data.key}, {first.format}; got {other.format}"
+                f"format must be that of {first.data.key}, {described(first)}; "
+                f"got {described(other)}"
             )
 
 
-def quantized(parts: Sequence[Tensor], format: str, halves: bool) -> list[Weight]:
-    """With `halves`, gate and up get their own scales, whether or not they came joined."""
-    if halves and len(parts) == 1:
-        parts = parts[0].chunk(2, 1)
-    return [QUANTIZERS[format](part.contiguous()) for part in parts]
+def stays_packed_if_interleaved(projections: Sequence[Projection]) -> bool:
+    """One of FP8's blocks scales adjacent rows, so gate's and up's cannot alternate."""
+    return len(projections) == 1 or members(projections)[0].format != "block"
+
+
+def quantized(
+    source: Entry, values: Tensor, format: str, halves: bool, dtype: torch.dtype
+) -> list[Weight]:
+    """[1, N, K], for a model of `dtype`. With `halves`, gate and up get their own scales."""
+    try:
+        parts = [QUANTIZERS[format](part.contiguous()) for part in values.chunk(1 + halves, 1)]
+    except ValueError as error:
+        cause = str(error).partition(": ")[2]
+        raise source.error(f"cannot be quantised to {format}: {cause}") from None
+    for part in parts:
+        require_range(source, part, dtype)
+    return [*parts]
 
 
 def stack(expert: Callable[[int], Sequence[Weight]], experts: range, device: torch.device) -> Any:
@@ -79,22 +106,44 @@ def read_stack(
     dtype: torch.dtype,
     quantize: str | None = None,
     halves: bool = False,
+    interleaved: bool = False,
 ) -> Weight:
-    """`dtype` and `quantize` apply to weights that are stored unquantised."""
+    """`quantize` applies to weights that are stored unquantised; those that stay so become `dtype`.
+
+    With `halves`, the result has gate's rows and then up's. With `interleaved`, they alternate.
+    """
+    first = members(projections)[0]
+    apart = len(projections) == 2
+    packed = first.quantized and (not interleaved or stays_packed_if_interleaved(projections))
+
+    def read_packed(sources: list[Stored], parts: list[Any]) -> Sequence[Weight]:
+        if interleaved and first.halves:
+            parts = [_layout.with_scales_interleaved(parts[0])]
+        for source, part in zip(sources, parts, strict=True):
+            require_range(source.data, part, dtype)
+        if interleaved and apart:
+            return [_layout.with_rows_interleaved(concat_gate_up(*parts))]
+        return parts
+
+    def read_values(source: Entry, part: Weight) -> Tensor:
+        if not isinstance(part, Tensor):
+            return dequantized(source, part.to(device), dtype)
+        return part.to(device) if quantize else converted(source, part, device, dtype)
 
     def expert(index: int) -> Sequence[Weight]:
         sources = [part[index] if isinstance(part, list) else part for part in projections]
-        parts: list[Any] = [source.matrix(index) for source in sources]
-        if sources[0].quantized:
-            return parts
+        if packed:
+            return read_packed(sources, [source.matrix(index) for source in sources])
+        parts = [read_values(source.data, source.matrix(index)) for source in sources]
+        if interleaved and apart:
+            parts = [_layout.interleaved(torch.cat(parts, 1))]
         if quantize is None:
-            return [part.to(dtype) for part in parts]
-        try:
-            return quantized([part.to(device) for part in parts], quantize, halves)
-        except ValueError as error:
-            finite = [bool(part.isfinite().all()) for part in parts]
-            culprit = sources[finite.index(False) if False in finite else 0]
-            cause = str(error).partition(": ")[2]
-            raise culprit.data.error(f"cannot be quantised to {quantize}: {cause}") from None
+            return parts
+        return [
+            weight
+            for source, part in zip(sources, parts, strict=False)
+            for weight in quantized(source.data, part, quantize, halves and not apart, dtype)
+        ]
 
-    return stack(expert, experts, device)
+    weight = stack(expert, experts, device)
+    return _layout.with_shared_scales(weight) if packed and interleaved else weight

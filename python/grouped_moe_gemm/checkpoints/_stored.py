@@ -12,12 +12,14 @@ from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
 from .._formats.operand import FP8_BLOCK, MX_BLOCK
 from .._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight, Weight
 from ._files import Entry, Files
+from ._ranges import converted, dequantized
 from ._scheme import CONFIG, MODELOPT_CONFIG, read_config
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 _EXPONENTS = ("F8_E8M0", "U8")
 _CODES = ("U8", "I8")
 _PACKED = re.compile(r"(?<=weight)_packed$|(?<=_proj)_blocks$")
+_JOINED = re.compile(r"gate_up_proj|input_linear")
 # Values converted at a time, so that a large embedding or lm_head needs no large temporary.
 _CHUNK = 1 << 20
 
@@ -27,7 +29,8 @@ class Stored:
     """A tensor, or a quantised matrix or stack of matrices, not yet read.
 
     `format` is "plain", "nvfp4", "mxfp4", or FP8's "tensor", "channel" or "block". A `transposed`
-    stack lies in its file as [E, K, N].
+    stack lies in its file as [E, K, N]. With `halves`, gate and up are joined but have a tensor or
+    global scale each.
     """
 
     data: Entry
@@ -35,10 +38,16 @@ class Stored:
     scale: Entry | None = None
     global_scale: Entry | None = None
     transposed: bool = False
+    halves: bool = False
 
     @property
     def quantized(self) -> bool:
         return self.format != "plain"
+
+    @property
+    def in_blocks(self) -> bool:
+        """gpt-oss's [..., N, K/32, 16], which is never transposed."""
+        return self.quantized and self.data.key.endswith("_blocks")
 
     @property
     def nbytes(self) -> int:
@@ -52,19 +61,19 @@ class Stored:
 
     def _oriented(self, entry: Entry) -> tuple[int, ...]:
         shape = entry.shape
-        if entry is self.data and entry.key.endswith("_blocks") and self.quantized:
+        if entry is self.data and self.in_blocks:
             return (*shape[:-2], shape[-2] * shape[-1])
         return (shape[0], shape[2], shape[1]) if self.transposed and len(shape) == 3 else shape
 
-    def flipped(self) -> "Stored":
-        return replace(self, transposed=True)
+    def turned(self, transposed: bool) -> "Stored":
+        return replace(self, transposed=transposed and not self.in_blocks)
 
     def checked(self, shape: tuple[int, ...], transposed: bool = False) -> "Stored":
         """Itself, known to have `shape` and scales that fit. FP8's granularity is settled here."""
-        stored = replace(self, transposed=transposed)
+        stored = self.turned(transposed)
         if stored.shape != shape:
             need, got = list(shape), list(stored.shape)
-            if transposed:
+            if stored.transposed and len(got) == 3:
                 need[-2:], got[-2:] = need[:-3:-1], got[:-3:-1]
             unit = " in values" if self.quantized else ""
             raise self.data.error(f"shape must be {need}{unit}; got {got}")
@@ -72,9 +81,12 @@ class Stored:
             return stored
         *stack, n, k = shape
         single = [(), (1,), (*stack,), (*stack, 1), (*stack, 1, 1)]
-        if self.global_scale and self.global_scale.shape not in single:
+        pair = [(*stack, 2)] if _JOINED.search(self.data.key) and n % 2 == 0 else []
+        if self.global_scale and self.global_scale.shape not in single + pair:
             raise self.global_scale.error(
-                f"shape must be {stack}, one value a matrix; got {list(self.global_scale.shape)}"
+                f"shape must be {stack}, one value a matrix"
+                f"{f', or {[*stack, 2]}, for gate and up' if pair else ''}; "
+                f"got {list(self.global_scale.shape)}"
             )
         if block := {"nvfp4": NVFP4_BLOCK, "mxfp4": MX_BLOCK}.get(self.format):
             if k % block:
@@ -83,14 +95,16 @@ class Stored:
         else:
             down, across = -(-n // FP8_BLOCK), -(-k // FP8_BLOCK)
             forms = {
-                "block": [(*stack, down, across), (*stack, down, 1, across, 1)],
+                "block": [(*stack, down, across)],
                 "channel": [(*stack, n, 1), (*stack, n)],
-                "tensor": [(*stack,), *single],
+                "tensor": [(*stack,), *single, *pair],
             }
         got = list(stored._oriented(self.scale))
         for format, shapes in forms.items():
             if tuple(got) in shapes:
-                return replace(stored, format=format)
+                outer = self.scale if format == "tensor" else self.global_scale
+                halves = outer is not None and outer.shape in pair
+                return replace(stored, format=format, halves=halves)
         needs = " or ".join(f"{list(shapes[0])} ({format})" for format, shapes in forms.items())
         raise self.scale.error(f"shape must be {needs}; got {got}")
 
@@ -110,7 +124,8 @@ class Stored:
         if self.scale is None:
             return data
         blocks = range(rows.start // FP8_BLOCK, -(-rows.stop // FP8_BLOCK))
-        scale = read(self.scale, blocks if self.format == "block" else rows)
+        scale = read(self.scale, {"block": blocks, "tensor": None}.get(self.format, rows))
+        outer = (1, 2) if self.halves else (1,)
         factor = None if self.global_scale is None else read(self.global_scale, None)
         try:
             if self.format == "mxfp4":
@@ -118,7 +133,7 @@ class Stored:
                     data.view(torch.uint8), scale.reshape(1, len(rows), k // MX_BLOCK)
                 )
             if self.global_scale is not None and factor is not None:
-                factor = factor.float().reshape(1)
+                factor = factor.float().reshape(outer)
                 divides = self.global_scale.key.endswith("_global_scale")
                 return Nvfp4Weight.from_checkpoint(
                     data.view(torch.uint8),
@@ -127,32 +142,34 @@ class Stored:
                 )
             if self.scale.dtype in _EXPONENTS:
                 scale = scale.view(torch.float8_e8m0fnu)
-            form = {"block": (1, len(blocks), -1), "channel": (1, -1), "tensor": (1,)}[self.format]
+            form = {"block": (1, len(blocks), -1), "channel": (1, -1), "tensor": outer}[self.format]
             return Fp8Weight.from_checkpoint(
                 data, scale.float().reshape(form), granularity=self.format
             )
         except ValueError as error:
             argument, _, cause = str(error).partition(": ")
-            culprit = self.global_scale if argument == "global_scale" else None
+            culprit = {"data": self.data, "global_scale": self.global_scale}.get(argument)
             raise (culprit or self.scale).error(cause) from None
 
     def expanded(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The values, as an ordinary tensor."""
         shape = self.shape
         if not self.quantized and (not shape or math.prod(shape) <= _CHUNK):
-            return self.data.read().to(device, dtype)
+            return converted(self.data, self.data.read(), device, dtype)
         values = torch.empty(shape, dtype=dtype, device=device)
         step = max(_CHUNK // max(math.prod(shape[1:]), 1), 1)
-        if self.quantized:
-            step = 1 if len(shape) == 3 else -(-step // FP8_BLOCK) * FP8_BLOCK
+        if self.quantized and len(shape) == 3:
+            step = 1
+        elif self.quantized:
+            step = shape[0] if self.halves else -(-step // FP8_BLOCK) * FP8_BLOCK
         for first in range(0, shape[0], step):
             run = range(first, min(first + step, shape[0]))
             if not self.quantized:
-                values[first : run.stop] = self.data.read(run)
+                values[first : run.stop] = converted(self.data, self.data.read(run), device, dtype)
                 continue
             weight = self.matrix(first) if len(shape) == 3 else self.matrix(rows=run)
             assert isinstance(weight, QuantizedWeight)
-            values[first : run.stop] = weight.to(device).dequantize(dtype)[0]
+            values[first : run.stop] = dequantized(self.data, weight.to(device), dtype)[0]
         return values
 
 
@@ -172,7 +189,7 @@ class Catalogue:
 
     def __init__(self, folder: Path) -> None:
         self.config, self._declared = read_config(folder)
-        self.files = Files(folder)
+        self.config_file, self.files = folder / CONFIG, Files(folder)
         self._data = {_PACKED.sub("", key): entry for key, entry in self.files.entries.items()}
         for name, entry in list(self._data.items()):
             if entry.dtype in (*_CODES, "F8_E4M3"):
@@ -208,7 +225,8 @@ class Catalogue:
                 f"is quantised ({data.dtype}), but neither {CONFIG} nor {MODELOPT_CONFIG} "
                 f"names a quantisation scheme"
             )
-        if len(data.shape) not in ((3, 4) if data.key.endswith("_blocks") else (2, 3)):
+        axes = (3, 4) if data.key.endswith("_blocks") else (2, 3)
+        if len(data.shape) not in axes or not data.nbytes:
             raise data.error(f"shape must be a matrix's or a stack's; got {list(data.shape)}")
         module = name.removesuffix("weight")
         if extra := self._first([f"{module}pre_quant_scale", f"{module}weight_g_idx"]):
@@ -226,6 +244,9 @@ class Catalogue:
         scale = required(_scale_keys(name))
         if data.dtype == "F8_E4M3":
             require_dtype(scale, (*FLOATS, *_EXPONENTS))
+            match scale.shape:
+                case (*stack, down, 1, across, 1) if len(stack) + 2 == len(data.shape):
+                    scale = scale._replace(shape=(*stack, down, across))  # ModelOpt's blocks
             return Stored(data, "block", scale)
         require_dtype(scale, ("F8_E4M3", *_EXPONENTS))
         if scale.dtype in _EXPONENTS and not self._first(_global_scale_keys(name)):
@@ -234,3 +255,11 @@ class Catalogue:
         require_dtype(scale, ("F8_E4M3", "U8"))
         require_dtype(global_scale, FLOATS)
         return Stored(data, "nvfp4", scale, global_scale)
+
+    def bias(self, name: str, shape: tuple[int, ...]) -> Stored:
+        """An expert's [N] or a stack's [E, N], checked, as a weight with K = 1."""
+        data = self.entry(name)
+        if data.dtype not in FLOATS:
+            raise data.error(f"dtype must be {' or '.join(FLOATS)}; got {data.dtype}")
+        Stored(data).checked(shape)
+        return Stored(data._replace(shape=(*shape, 1)))

@@ -2,19 +2,18 @@
 
 import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._weights import Fp8Weight, QuantizedWeight, Weight
-from ..checkpoints._scheme import CONFIG
 from ..checkpoints._stacks import QUANTIZERS, quantized, read_stack, stack
 from ..checkpoints._stored import Catalogue
 from . import _experts, _packed
-from ._hub import GENERATION_CONFIG, local_folder
-from ._plan import Plan, Step, is_experts
+from ._building import blaming, empty_model
+from ._hub import local_folder
+from ._plan import Plan, Step
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -63,7 +62,10 @@ def from_pretrained(
         local_files_only=local_files_only,
     )
     catalogue = Catalogue(folder)
-    model = _empty_model(folder, name_or_folder, dtype, model_class, attn_implementation)
+    asked = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+    model = empty_model(
+        catalogue, os.fspath(name_or_folder), asked, model_class, attn_implementation
+    )
     plan = Plan(model, catalogue, quantize)
     if quantize_activations and quantize != "fp8":
         stored = (one for step in plan.steps if step.projections for one in step.stored)
@@ -72,7 +74,8 @@ def from_pretrained(
 
     with torch.no_grad():
         packed = _load(model, plan, device, quantize, progress)
-        _finish(model, plan, device)
+        with blaming(catalogue.config_file):
+            _finish(model, plan, device)
     for target, weight in packed.items():
         _packed.install(plan.experts[target], target.rpartition(".")[2], weight)
     for target, module in plan.experts.items():
@@ -80,55 +83,7 @@ def from_pretrained(
         if quantize_activations is False or isinstance(packed.get(target), Fp8Weight):
             module.quantize_activations = quantize_activations
     _packed.refuse_saving(model)
-    if model.can_generate():
-        model.generation_config = _generation_config(folder)
     return model.eval()
-
-
-def _empty_model(
-    folder: Path, name: str | os.PathLike[str], dtype: Any, model_class: Any, attention: str | None
-) -> Any:
-    """The model on the meta device, with no quantisation in its config."""
-    import transformers
-    from transformers import initialization
-
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except ValueError as error:
-        raise ValueError(f"{folder / CONFIG}: {error}") from error
-    text_config = config.get_text_config()
-    for part in (config, text_config):
-        vars(part).pop("quantization_config", None)
-        part.name_or_path = os.fspath(name)
-    if dtype in (None, "auto"):
-        stated = config.dtype or text_config.dtype
-        dtype = torch.float16 if stated == torch.float16 else torch.bfloat16
-
-    if model_class is None:
-        named = (getattr(transformers, one, None) for one in config.architectures or ())
-        model_class = next(filter(None, named), transformers.AutoModelForCausalLM)
-    if transformers.PreTrainedModel in getattr(model_class, "__mro__", ()):
-        config = text_config if model_class.config_class is type(text_config) else config
-        build = model_class._from_config
-    elif hasattr(model_class, "from_config"):
-        build = partial(model_class.from_config, trust_remote_code=False)
-    else:
-        raise ValueError(
-            f"model_class: must be a model class or an auto class of transformers; "
-            f"got {model_class!r}"
-        )
-    options = {} if attention is None else {"attn_implementation": attention}
-    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        model = build(config, dtype=_DTYPES.get(dtype, dtype), **options)
-    experts: list[Any] = [module for module in model.modules() if is_experts(module)]
-    if not experts:
-        raise ValueError(
-            f"{folder / CONFIG}: the model must use transformers' experts interface; "
-            f"{type(model).__name__} has no such layer"
-        )
-    for module in (model, *experts):
-        module.config._experts_implementation = _experts.NAME
-    return model
 
 
 def _load(
@@ -148,7 +103,7 @@ def _load(
                 else:
                     packed[target] = value
             bar.update(sum(stored.nbytes for stored in step.stored))
-    return packed
+    return packed | {name: packed[kept] for name, kept in plan.tied.items() if kept in packed}
 
 
 def _values(
@@ -159,11 +114,18 @@ def _values(
 
     dtype = plan.dtype_of(step.target, model.config.dtype)
     if step.projections:
-        experts = range(len(plan.state[step.target]))
-        weight = read_stack(step.projections, experts, device, dtype, quantize, halves(step.target))
-        if isinstance(weight, Tensor) and plan.experts[step.target].is_transposed:
+        name = step.target.removesuffix("_bias")
+        read = partial(
+            read_stack, step.projections, range(len(plan.state[name])), device, dtype,
+            interleaved=plan.is_interleaved(name),
+        )  # fmt: skip
+        if name != step.target:
+            bias: Any = read()
+            return {step.target: bias[..., 0]}
+        weight = read(quantize, halves(name))
+        if isinstance(weight, Tensor) and plan.experts[name].is_transposed:
             weight = weight.mT.contiguous()
-        return {step.target: weight}
+        return {name: weight}
     if step.converter is None:
         return {step.target: step.stored[0].expanded(device, dtype)}
 
@@ -172,7 +134,9 @@ def _values(
             return value
         rows = value.mT if plan.experts[target].is_transposed else value
         return stack(
-            lambda e: quantized([rows[e : e + 1]], quantize, halves(target)),
+            lambda e: quantized(
+                step.stored[0].data, rows[e : e + 1], quantize, halves(target), dtype
+            ),
             range(len(rows)),
             device,
         )
@@ -230,15 +194,8 @@ def _finish(model: Any, plan: Plan, device: torch.device) -> None:
     for name in (*fresh, *(name for name, _ in model.named_non_persistent_buffers(True, False))):
         _assign(model, name, torch.empty_like(model.get_parameter_or_buffer(name), device=device))
     model.initialize_weights()
+    for name, buffer in model.named_non_persistent_buffers(True, False):
+        if name.endswith("inv_freq") and not buffer.is_meta and not buffer.isfinite().all():
+            raise ValueError(f"its rotary embedding's parameters must give a finite {name}")
     model.tie_weights(missing_keys=set(plan.absent), recompute_mapping=False)
     model._weight_conversions = plan.transforms  # so that saving restores the checkpoint's names
-
-
-def _generation_config(folder: Path) -> Any:
-    from transformers import GenerationConfig
-
-    if (folder / GENERATION_CONFIG).is_file():
-        return GenerationConfig.from_pretrained(folder)
-    return GenerationConfig.from_pretrained(
-        folder, config_file_name=CONFIG, _from_model_config=True
-    )

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints._layout import Stack, oriented
 from ..checkpoints._stacks import (
     PER_EXPERT,
     ROLES,
     Projection,
     members,
+    natural,
     require_one_format,
-    sibling,
+    siblings,
+    stays_packed_if_interleaved,
 )
 from ..checkpoints._stored import Catalogue, Stored
 
@@ -29,6 +32,8 @@ _NEVER_NEEDED = (
     r"rotary_emb\.inv_freq$",
     r"(^|\.)position_ids$",
 )
+# Of tensors that only the config sizes. Larger checkpoints may have as many bytes as they store.
+_MOST_UNSTORED_BYTES = 64 << 20
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -40,7 +45,7 @@ def is_experts(module: nn.Module) -> bool:
 class Step:
     """How to make the model's tensor `target`.
 
-    An expert weight that can be read as it lies has `projections`. Anything else has `sources`,
+    An expert weight or bias that we stack has `projections`. Anything else has `sources`,
     each with the pattern of `converter` that it matched.
     """
 
@@ -55,6 +60,10 @@ class Step:
         return members(self.projections) + [stored for stored, _ in self.sources]
 
     @property
+    def operations(self) -> list[str]:
+        return [type(one).__name__ for one in (self.converter.operations if self.converter else ())]
+
+    @property
     def targets(self) -> list[str]:
         """A converter may split its sources into several."""
         patterns = self.converter.target_patterns if self.converter else [self.target]
@@ -62,7 +71,10 @@ class Step:
 
 
 class Plan:
-    """`steps` are in the order of the files. `absent` are tensors that the model can do without."""
+    """`steps` are in the order of the files. `absent` are tensors that the model can do without.
+
+    `tied` gives, for those that the model ties to a tensor which is stored, that tensor's name.
+    """
 
     def __init__(self, model: Any, catalogue: Catalogue, quantize: str | None) -> None:
         from transformers import conversion_mapping, core_model_loading
@@ -82,10 +94,11 @@ class Plan:
 
         steps, unused = self._match()
         self.transforms = [transform for transform in transforms if transform.was_used()]
-        for step in steps:
-            self._resolve(step)
-        self.absent = self._absent({target for step in steps for target in step.targets})
-        self.steps = sorted(steps, key=lambda step: min(s.data[:2] for s in step.stored))
+        for step in steps.values():
+            self._resolve(step, steps)
+        self.absent, self.tied = self._absent({t for step in steps.values() for t in step.targets})
+        self._check_unstored()
+        self.steps = sorted(steps.values(), key=lambda step: min(s.data[:2] for s in step.stored))
         ignored = "|".join([*_NEVER_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())])
         if unused := [name for name in unused if not re.search(ignored, name)]:
             warnings.warn(
@@ -103,20 +116,19 @@ class Plan:
             return name, None
         if match := PER_EXPERT.fullmatch(name):
             # Quantisers also split the experts of families whose own checkpoints stack them.
-            ends = ["down_proj"] if ROLES[match["projection"]] == "down" else ["gate_up_proj"]
-            for end in (*ends, "up_proj"):
-                stack, _ = rename(
-                    f"{match['layer']}.{end}", self._renamings, [], prefix, self.state
-                )
-                if stack in self.experts and self.experts[stack].is_concatenated:
-                    return stack, None
+            ends = ["down"] if ROLES[match["projection"]] == "down" else ["gate_up", "up"]
+            layer = match["layer"].replace("experts.experts", "experts")
+            for end in ends:
+                stack, _ = rename(f"{layer}.{end}_proj", self._renamings, [], prefix, self.state)
+                if stack in self.experts:
+                    return stack if match["kind"] == "weight" else f"{stack}_bias", None
         return target, None
 
-    def _match(self) -> tuple[list[Step], list[str]]:
+    def _match(self) -> tuple[dict[str, Step], list[str]]:
         converters = {p: one for one in self._converters for p in one.source_patterns}
         steps: dict[str, Step] = {}
         unused = []
-        for name in sorted(self._catalogue.names, key=self._loading.dot_natural_key):
+        for name in sorted(self._catalogue.names, key=natural):
             target, pattern = self._renamed(name)
             if target not in self.state:
                 unused.append(target)
@@ -124,11 +136,24 @@ class Plan:
             if target not in steps:
                 steps[target] = Step(target, copy.deepcopy(converters.get(pattern)))
             steps[target].names[name] = pattern
-        return list(steps.values()), unused
 
-    def _resolve(self, step: Step) -> None:
-        if step.target in self.experts:
-            step.projections = self._projections(step)
+        def places(target: str) -> set[Any]:
+            return {self._catalogue.entry(name)[:2] for name in steps[target].names}
+
+        # What the model ties and the saver stored once is read once.
+        for target, source in self._model.all_tied_weights_keys.items():
+            if target in steps and source in steps and places(target) == places(source):
+                del steps[target]
+        return steps, unused
+
+    def is_interleaved(self, target: str) -> bool:
+        return target.endswith("gate_up_proj") and not self.experts[target].is_concatenated
+
+    def _resolve(self, step: Step, steps: dict[str, Step]) -> None:
+        if step.target.removesuffix("_bias") in self.experts:
+            step.projections = self._separate(step)
+        if step.target in self.experts and not step.projections:
+            step.projections = self._stacks(step, steps)
         if step.projections:
             require_one_format(step.projections)
         else:
@@ -150,55 +175,68 @@ class Plan:
                     f"quantize: must be None where the experts are quantised already, as "
                     f"{packed.data.key} of {packed.data.file} is; got {self._quantize!r}"
                 )
-            if not step.projections:
+            if not step.projections or (
+                self.is_interleaved(step.target)
+                and not stays_packed_if_interleaved(step.projections)
+            ):
                 warnings.warn(
                     f"{self._catalogue.files.listing}: the experts are expanded to 16 bits, "
                     f"since {type(self._model).__name__} rearranges them as it loads",
                     stacklevel=4,
                 )
 
-    def _projections(self, step: Step) -> list[Projection]:
-        """Empty where transformers' converter must do the work."""
-        module = self.experts[step.target]
-        count, n, k = self.state[step.target].shape
-        n, k = (k, n) if module.is_transposed else (n, k)
-        operations = step.converter.operations if step.converter else []
-        kinds = [type(operation).__name__ for operation in operations]
-        name = next(iter(step.names))
+    def _shape(self, target: str) -> tuple[int, int, int]:
+        """[E, N, K]."""
+        count, n, k = self.state[target].shape
+        return (count, k, n) if self.experts[target].is_transposed else (count, n, k)
 
-        match = PER_EXPERT.fullmatch(name)
-        if match and set(kinds) <= {"MergeModulelist", "Concatenate"}:
-            roles = step.target.rpartition(".")[2].split("_")[:-1]
-            names = [
-                [sibling(match["layer"], match["projection"], e, role) for e in range(count)]
-                for role in roles
-            ]
-            if extra := sorted(step.names.keys() - {one for part in names for one in part}):
-                raise self._catalogue.entry(extra[0]).error(
-                    f"is none of the {count} experts that config.json gives the layer"
-                )
-            each = (n // len(roles), k)
-            return [[self._catalogue.weight(one).checked(each) for one in part] for part in names]
-
-        stacks = [self._catalogue.weight(one) for one in step.names]
-        if not self._quantize and not any(one.quantized for one in stacks):
+    def _separate(self, step: Step) -> list[Projection]:
+        """A matrix or a bias for each expert. Empty if the checkpoint has something else."""
+        match = PER_EXPERT.fullmatch(next(iter(step.names)))
+        if not match or not set(step.operations) <= {"MergeModulelist", "Concatenate"}:
             return []
-        if kinds == ["Concatenate"] and len(stacks) == 2 and not module.is_transposed:
+        weight = step.target.removesuffix("_bias")
+        count, n, k = self._shape(weight)
+        role = weight.rpartition(".")[2].removesuffix("_proj")
+        roles = [role] if match["projection"] == "gate_up_proj" else role.split("_")
+        names = [siblings(match, role, count, match["kind"]) for role in roles]
+        if extra := sorted(step.names.keys() - {one for part in names for one in part}):
+            raise self._catalogue.entry(extra[0]).error(
+                f"is none of the {count} experts that config.json gives the layer"
+            )
+
+        def stored(name: str) -> Stored:
+            if match["kind"] == "bias":
+                return self._catalogue.bias(name, (n // len(roles),))
+            return self._catalogue.weight(name).checked((n // len(roles), k))
+
+        return [list(map(stored, part)) for part in names]
+
+    def _lone_stack(self, step: Step | None) -> Stack | None:
+        if step is None or len(step.names) > 1 or step.operations not in ([], ["Transpose"]):
+            return None
+        return Stack(self._catalogue.weight(*step.names), self._shape(step.target))
+
+    def _stacks(self, step: Step, steps: dict[str, Step]) -> list[Projection]:
+        """Empty where transformers' converter must do the work, or there is none to do."""
+        module, (count, n, k) = self.experts[step.target], self._shape(step.target)
+        stacks = [self._catalogue.weight(one) for one in step.names]
+        # Such a converter goes by the shape alone, and so leaves a square stack as it lies.
+        either_way = step.operations == ["Transpose"] and step.converter.operations[0].check_dims
+        if not (self._quantize or either_way or any(one.quantized for one in stacks)):
+            return []
+        if step.operations == ["Concatenate"] and len(stacks) == 2 and not module.is_transposed:
             places = [step.converter.source_patterns.index(p) for p in step.names.values()]
             return [stacks[places.index(half)].checked((count, n // 2, k)) for half in range(2)]
-        if kinds not in ([], ["Transpose"]) or len(stacks) > 1:
+        if (stack := self._lone_stack(step)) is None:
             return []
-        stored, shape = stacks[0], (count, n, k)
-        if stored.format in ("nvfp4", "mxfp4") or (kinds and operations[0].check_dims):
-            # The shape tells. FP4's always does, since only K is halved.
-            transposed = stored.shape != shape and stored.flipped().shape == shape
-        else:
-            transposed = module.is_transposed != bool(kinds)
-        return [stored.checked(shape, transposed)]
+        other = next(t for t in self.experts if self.experts[t] is module and t != step.target)
+        usual = None if either_way else module.is_transposed != bool(step.operations)
+        return [oriented(stack, self._lone_stack(steps.get(other)), usual)]
 
-    def _absent(self, found: set[str]) -> set[str]:
+    def _absent(self, found: set[str]) -> tuple[set[str], dict[str, str]]:
         tied = self._model.all_tied_weights_keys
-        present = {tied.get(name, name) for name in found}
+        present = {tied.get(name, name): name for name in sorted(found)}
         optional = self._model._keys_to_ignore_on_load_missing or ()
         absent = self.state.keys() - found
         missing = [
@@ -211,7 +249,18 @@ class Plan:
         if missing:
             more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
             raise self._catalogue.files.missing(f"{missing[0]}{more}")
-        return absent
+        return absent, {n: present[tied.get(n, n)] for n in absent if tied.get(n, n) in present}
+
+    def _check_unstored(self) -> None:
+        made = dict(self._model.named_non_persistent_buffers(True, False))
+        made |= {name: self.state[name] for name in self.absent - self.tied.keys()}
+        stored = sum(entry.nbytes for entry in self._catalogue.files.entries.values())
+        if sum(one.nbytes for one in made.values()) > (most := max(stored, _MOST_UNSTORED_BYTES)):
+            name = max(made, key=lambda name: made[name].nbytes)
+            raise ValueError(
+                f"{self._catalogue.config_file}: tensors that no file holds must take at most "
+                f"{most} bytes; it gives {name} the shape {list(made[name].shape)}"
+            )
 
     def dtype_of(self, target: str, dtype: torch.dtype) -> torch.dtype:
         """The type that transformers gives it, in a model of `dtype`."""

@@ -1,0 +1,124 @@
+"""Builds a transformers model on the meta device, from a checkpoint's configs."""
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoints._config import check_config
+from ..checkpoints._json import read_json
+from ..checkpoints._stored import Catalogue
+from . import _experts, _versions
+from ._hub import GENERATION_CONFIG
+from ._plan import is_experts
+
+
+@contextmanager
+def blaming(file: Path) -> Iterator[None]:
+    """transformers takes a config's values on trust, so a wrong one may raise anything."""
+    import transformers
+
+    try:
+        yield
+    except (ImportError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ValueError(
+            f"{file}: cannot be used with transformers {transformers.__version__}: {cause}"
+        ) from error
+
+
+def _config(catalogue: Catalogue, name: str) -> Any:
+    """As `AutoConfig` makes it, but with no quantisation."""
+    import transformers
+
+    file, kind = catalogue.config_file, catalogue.config.get("model_type")
+    names = catalogue.config.get("architectures") or []
+    if not isinstance(names, list) or not all(isinstance(one, str) for one in names):
+        raise ValueError(
+            f"{file}: architectures must be a list of names; got {reprlib.repr(names)}"
+        )
+    with blaming(file):
+        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+            raise ValueError(f"model_type must be one that it knows; got {reprlib.repr(kind)}")
+        config_class = transformers.CONFIG_MAPPING[kind]
+        # This copies the content, and reads transformers' own spelling of infinity.
+        config = config_class.from_dict(config_class._decode_special_floats(catalogue.config))
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+            part.name_or_path = name
+        _versions.require_right_version(config.get_text_config())
+        with_defaults = config.to_dict()
+    check_config(file, with_defaults)
+    return config
+
+
+def _is_model_class(candidate: Any) -> bool:
+    from transformers import PreTrainedModel
+
+    return isinstance(candidate, type) and issubclass(candidate, PreTrainedModel)
+
+
+def empty_model(
+    catalogue: Catalogue, name: str, dtype: torch.dtype | None, model_class: Any, attention: Any
+) -> Any:
+    """Where `dtype`, `model_class` or `attention` is None, the config decides."""
+    import transformers
+    from transformers import initialization
+
+    if not (
+        model_class is None or _is_model_class(model_class) or hasattr(model_class, "from_config")
+    ):
+        raise ValueError(
+            f"model_class: must be a model class or an auto class of transformers; "
+            f"got {model_class!r}"
+        )
+    config = _config(catalogue, name)
+    text_config = config.get_text_config()
+    if dtype is None:
+        stated = config.dtype or text_config.dtype
+        dtype = torch.float16 if stated == torch.float16 else torch.bfloat16
+    if model_class is None:
+        named = (getattr(transformers, one, None) for one in config.architectures or ())
+        model_class = next(filter(_is_model_class, named), transformers.AutoModelForCausalLM)
+    if _is_model_class(model_class):
+        config = text_config if model_class.config_class is type(text_config) else config
+        build = model_class._from_config
+    else:
+        build = partial(model_class.from_config, trust_remote_code=False)
+    options = {} if attention is None else {"attn_implementation": attention}
+    with (
+        blaming(catalogue.config_file),
+        torch.device("meta"),
+        initialization.meta_device_safe_creation_ops(),
+    ):
+        model = build(config, dtype=dtype, **options)
+    experts: list[Any] = [module for module in model.modules() if is_experts(module)]
+    if not experts:
+        raise ValueError(
+            f"{catalogue.config_file}: the model must use transformers' experts interface; "
+            f"{type(model).__name__} has no such layer"
+        )
+    for module in (model, *experts):
+        module.config._experts_implementation = _experts.NAME
+    _versions.apply_time_step_limit(model)
+    if model.can_generate():
+        model.generation_config = _generation_config(model, catalogue)
+    return model
+
+
+def _generation_config(model: Any, catalogue: Catalogue) -> Any:
+    file = catalogue.config_file.with_name(GENERATION_CONFIG)
+    if file.is_file():
+        content = read_json(file)
+        with blaming(file):
+            return model.generation_config_class.from_dict(content)
+    # Old checkpoints keep these settings in config.json, and the model's config has dropped them.
+    with blaming(catalogue.config_file), suppress(NotImplementedError):
+        return model.generation_config_class.from_model_config(dict(catalogue.config))
+    return model.generation_config
