@@ -1,6 +1,8 @@
 """`compat.moe_ffn_forward_grouped`, over experts that are separate `nn.Linear` modules."""
 
 import copy
+import io
+import pickle
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from training_cases import GRADIENT_LIMIT, LIMIT
 from weight_cases import both_dtypes
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm._storage import buffer_of
 from grouped_moe_gemm.compat import available, moe_ffn_forward_grouped
 
 H, INTERMEDIATE, EXPERTS = 64, 48, 4
@@ -76,7 +79,7 @@ def check(block, x, run=None, limit=LIMIT):
 
 
 def storages(tensors):
-    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    return {buffer_of(tensor).data_ptr() for tensor in tensors}
 
 
 def test_it_is_available_where_the_tests_run():
@@ -139,6 +142,47 @@ def test_the_first_call_keeps_the_parameters_and_later_ones_copy_nothing(device)
     assert_same_bits(y, want)
     assert [parameter.data_ptr() for parameter in parameters] == addresses
     assert len(storages(parameter.grad for parameter in parameters)) == 4
+
+
+@pytest.mark.parametrize("saver", ["save_file", "save_model", "accelerate", "state", "torch"])
+def test_every_saver_keeps_every_stacked_parameter(saver, device, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    block, file = block_on(device, bias=True), tmp_path / "model.safetensors"
+    want = copy.deepcopy(block.state_dict())
+    block(hidden(device))
+    if saver == "save_file":
+        safetensors.save_file(dict(block.named_parameters()), file)
+    elif saver == "save_model":
+        safetensors.save_model(block, file)
+    elif saver == "torch":
+        torch.save(block.state_dict(), file)
+    else:
+        accelerator = pytest.importorskip("accelerate").Accelerator()
+        if saver == "state":
+            accelerator.save(block.state_dict(), file, safe_serialization=True)
+        else:
+            accelerator.save_model(block, tmp_path)
+    content = file.read_bytes()
+    got = torch.load(io.BytesIO(content)) if saver == "torch" else safetensors.load(content)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, check_device=False)
+
+
+def test_a_saved_parameter_does_not_bring_its_whole_stack(device):
+    block, x = block_on(device), hidden(device)
+    before = len(pickle.dumps(block))
+    want, _ = block(x)
+    assert len(pickle.dumps(block)) < 1.1 * before
+    assert_same_bits(pickle.loads(pickle.dumps(block))(x)[0], want)
+
+
+def test_parameters_that_their_owner_has_stacked_stay_in_place(device):
+    block = block_on(device)
+    downs = [expert.w2.weight for expert in block.experts]
+    stack = torch.stack([downs[0], *downs]).detach()
+    for weight, view in zip(downs, stack[1:], strict=True):
+        weight.data = view
+    check(block, hidden(device))
+    assert downs[0].data_ptr() == stack[1].data_ptr()
 
 
 @pytest.mark.gpu

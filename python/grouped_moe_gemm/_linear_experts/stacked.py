@@ -14,6 +14,7 @@ from .._autograd.common import in_places, refuse_second_order, wants_gradient
 from .._autograd.layer import layer_gradients, saving_forward
 from .._library import opaque_op
 from .._moe import activation_arguments, fused_experts
+from .._storage import buffer_of, with_own_storage
 
 _LAYER = (
     "str activation, Tensor hidden, Tensor topk_weights, Tensor topk_ids, Tensor[] w13, "
@@ -23,14 +24,14 @@ _LAYER = (
 
 def _are_stacked(parts: Sequence[Tensor]) -> bool:
     first = parts[0]
-    start, size, storage = first.data_ptr(), first.nbytes, first.untyped_storage()
-    return start + len(parts) * size <= storage.data_ptr() + storage.nbytes() and all(
+    start, size, buffer = first.data_ptr(), first.nbytes, buffer_of(first)
+    return 0 <= start - buffer.data_ptr() <= buffer.nbytes() - len(parts) * size and all(
         part.data_ptr() == start + i * size and part.is_contiguous() for i, part in enumerate(parts)
     )
 
 
 def stack_in_place(parameters: Sequence[Tensor]) -> None:
-    """Re-points parameters of one shape at views of one buffer, unless they are such already."""
+    """Re-points parameters of one shape at parts of one buffer, unless they are such already."""
     if not parameters or parameters[0].is_meta or _are_stacked(parameters):
         return
     if len(set(map(id, parameters))) < len(parameters):
@@ -43,7 +44,7 @@ def stack_in_place(parameters: Sequence[Tensor]) -> None:
     # A first call in inference mode must not bar later training.
     with torch.inference_mode(parameters[0].is_inference()), torch.no_grad():
         for parameter, view in zip(parameters, torch.stack(list(parameters)), strict=True):
-            parameter.data = view
+            parameter.data = with_own_storage(view)
 
 
 def _stack_shape(parts: Sequence[Tensor], experts: int) -> tuple[int, ...]:
@@ -53,11 +54,12 @@ def _stack_shape(parts: Sequence[Tensor], experts: int) -> tuple[int, ...]:
 
 def _stack(parts: Sequence[Tensor], experts: int) -> Tensor:
     """A view, or a copy if they lie apart, as they do after saved tensors have been offloaded."""
-    if _are_stacked(parts):
-        whole = parts[0].detach().as_strided((len(parts) * parts[0].numel(),), (1,))
-    else:
-        whole = torch.stack([part.detach() for part in parts])
-    return whole.view(_stack_shape(parts, experts))
+    first, shape = parts[0], _stack_shape(parts, experts)
+    if not _are_stacked(parts):
+        return torch.stack([part.detach() for part in parts]).view(shape)
+    buffer = buffer_of(first)
+    offset = (first.data_ptr() - buffer.data_ptr()) // first.element_size()
+    return first.new_empty(0).set_(buffer, offset, shape)
 
 
 def _stacks(hidden: Tensor, lists: Sequence[list[Tensor]]) -> list[Any]:
