@@ -66,10 +66,46 @@ def test_the_routings_tensors_follow_to_and_are_each_layers_own(device):
     routing = random_routing(6, 2, "cpu", **VECTORS)
     first, second = module("cpu", routing).to(device, torch.float16), module("cpu", routing)
     for tensor in (first.routing.scale, first.routing.selection_bias, first.routing.logit_bias):
-        assert (tensor.device.type, tensor.dtype) == (device, torch.float16)
+        assert (tensor.device.type, tensor.dtype) == (device, torch.float32)
     assert first(hidden(device, 3).half()).isfinite().all()
     second.selection_bias.zero_()
     assert routing.selection_bias.any() and not second.routing.selection_bias.any()
+
+
+CASTS = {
+    "bfloat16": nn.Module.bfloat16,
+    "half": nn.Module.half,
+    "to": lambda model: model.to(torch.float16),
+    "there_and_back": lambda model: model.double().bfloat16().float(),
+}
+
+
+@pytest.mark.parametrize("cast", CASTS)
+@pytest.mark.parametrize("kind", [torch.clone, nn.Parameter], ids=["buffer", "parameter"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_cast_never_rounds_the_routings_tensors(cast, kind, dtype, device):
+    values = torch.tensor([7.001, 7.002, 1e-9, 1e6, -0.3, 0], device=device).to(dtype)
+    layer = module(device, gmg.Routing(2, **{name: kind(values.clone()) for name in VECTORS}))
+    if kind is nn.Parameter:
+        layer.logit_bias.grad = values.clone()
+    CASTS[cast](nn.Sequential(layer))
+    assert layer.w13.dtype == CASTS[cast](nn.Linear(1, 1)).weight.dtype
+    for tensor in (layer.expert_scale, layer.selection_bias, layer.logit_bias):
+        assert torch.equal(tensor.float(), values.float())
+    if kind is nn.Parameter:
+        assert torch.equal(layer.logit_bias.grad.float(), values.float())
+        assert layer.logit_bias.grad.dtype == layer.logit_bias.dtype
+
+
+def test_the_routing_keeps_its_values_when_only_parameters_start_on_meta(device):
+    accelerate = pytest.importorskip("accelerate")
+    routing = random_routing(6, 2, device, **VECTORS)
+    with accelerate.init_empty_weights(include_buffers=False):
+        layer = module(device, routing)
+    assert all(parameter.is_meta for parameter in layer.parameters())
+    real, x = module(device, routing), hidden(device, 5)
+    layer.load_state_dict(dict(real.named_parameters()), strict=False, assign=True)
+    assert_same_bits(layer(x), real(x))
 
 
 @pytest.mark.parametrize("home", ["cpu", "same"])

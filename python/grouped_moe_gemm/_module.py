@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._casting import Conversion, sparing
 from ._moe import SwiGLU, activation_arguments, fused_moe, moe_and_logits
 from ._routing import Routing, arguments_of
 
@@ -36,7 +37,8 @@ class MoE(nn.Module):
     """`fused_moe` with its own parameters: `router_weight`, `w13`, `w2`, `w13_bias` and `w2_bias`.
 
     The tensors of `routing` become the module's `expert_scale`, `selection_bias` and `logit_bias`.
-    An `nn.Parameter` among them is a parameter, and any other is copied into a buffer.
+    An `nn.Parameter` among them is a parameter, and any other is copied into a buffer. Casting
+    the module makes them FP32, so it never rounds them.
     """
 
     w13_bias: nn.Parameter | None
@@ -88,15 +90,17 @@ class MoE(nn.Module):
             for name, vector in vectors.items()
             if vector is not None and not vector.is_meta
         }
+        # Not the parameters' device: accelerate's `init_empty_weights` moves those alone to meta.
+        home = torch.empty(0, device=device).device
         for name, vector in vectors.items():
             if vector is None:
                 self.register_buffer(name, None)
             elif not isinstance(vector, nn.Parameter):
-                self.register_buffer(name, torch.empty_like(vector, device=self.w2.device))
-            elif vector.device == self.w2.device:
+                self.register_buffer(name, torch.empty_like(vector, device=home))
+            elif vector.device == home:
                 self.register_parameter(name, vector)
             else:
-                moved = torch.empty_like(vector, device=self.w2.device)
+                moved = torch.empty_like(vector, device=home)
                 self.register_parameter(name, nn.Parameter(moved, vector.requires_grad))
         self.reset_parameters()
 
@@ -114,6 +118,9 @@ class MoE(nn.Module):
                     getattr(self, name).copy_(self._first_values[name])
                 elif (vector := getattr(self, name)) is not None:
                     vector.fill_(neutral)
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> "MoE":
+        return super()._apply(sparing(fn, (getattr(self, name) for name in _NEUTRAL)), recurse)
 
     @property
     def routing(self) -> Routing:
