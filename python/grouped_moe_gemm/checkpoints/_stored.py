@@ -133,12 +133,12 @@ class Stored:
                     data.view(torch.uint8), scale.reshape(1, len(rows), k // MX_BLOCK)
                 )
             if self.global_scale is not None and factor is not None:
-                factor = factor.float().reshape(outer)
+                factor = factor.double().reshape(outer)  # an FP64 divisor is rounded only once
                 divides = self.global_scale.key.endswith("_global_scale")
                 return Nvfp4Weight.from_checkpoint(
                     data.view(torch.uint8),
                     scale.reshape(1, len(rows), k // NVFP4_BLOCK),
-                    1 / factor if divides else factor,
+                    (1 / factor if divides else factor).float(),
                 )
             if self.scale.dtype in _EXPONENTS:
                 scale = scale.view(torch.float8_e8m0fnu)
