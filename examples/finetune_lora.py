@@ -1,7 +1,6 @@
 """Fine-tunes a transformers MoE model on a text with LoRA. It needs the peft package.
 
-Attention gets adapters, and so do 16-bit experts. Quantised experts stay frozen, and gradients pass
-through them.
+Attention gets adapters, and so do the experts, whether they are in 16 bits or quantised.
 """
 
 import argparse

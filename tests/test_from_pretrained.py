@@ -52,7 +52,7 @@ def packed_of(model):
         f"{path}.{name}": getattr(module, name).quantized
         for path, module in experts_of(model).items()
         for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-        if not isinstance(getattr(module, name), torch.Tensor)
+        if hasattr(getattr(module, name), "quantized")
     }
 
 
@@ -69,6 +69,7 @@ def logits(model):
 def assert_same_model(model, reference):
     """Where experts are packed, their values are compared."""
     found, expected, packed = tensors_of(model), tensors_of(reference), packed_of(model)
+    found = {name: one for name, one in found.items() if name.rpartition(".")[0] not in packed}
     assert found.keys() | packed.keys() == expected.keys()
     for name, tensor in found.items():
         assert tensor.dtype == expected[name].dtype and tensor.device == model.device, name
@@ -253,13 +254,6 @@ def test_packed_experts_compile_into_one_graph(packed_model, device):
     with torch.no_grad():
         for _ in range(3):
             assert torch.equal(compiled(hidden, ids, weights), experts(hidden, ids, weights))
-
-
-def test_a_packed_model_refuses_to_be_saved(packed_model, tmp_path):
-    for model in (packed_model, packed_model.model, copy.deepcopy(packed_model)):
-        with pytest.raises(NotImplementedError, match="packed experts cannot be saved"):
-            model.save_pretrained(tmp_path / "out")
-    assert not (tmp_path / "out").exists()
 
 
 def test_deleting_a_packed_model_frees_its_experts_at_once(qwen, tmp_path):

@@ -53,7 +53,7 @@ def test_finetune_lowers_the_loss_and_saves_an_adapter(device, quantize, folder,
     assert len(losses) == 8 and losses[-1] < 0.9 * losses[0]
     adapter = load_file(tmp_path / "adapter_model.safetensors")
     assert all(tensor.any() for tensor in adapter.values())
-    assert any("experts" in name for name in adapter) == (quantize is None)
+    assert any("experts" in name for name in adapter)
 
 
 @pytest.fixture

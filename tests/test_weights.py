@@ -1,6 +1,8 @@
 """The quantised weights' classes, their quantisers and `concat_gate_up`."""
 
 import copy
+import io
+import pickle
 
 import pytest
 import torch
@@ -102,7 +104,10 @@ def test_checkpoint_tensors_may_be_typed_or_awkward_views_and_plain_ones_are_not
 def test_moving_or_copying_keeps_the_values_and_the_original(format, device):
     half = random_weight(format, 2, 5, 64, "cpu").given
     weight = gmg.concat_gate_up(half, half)
-    for other in (weight.to(device), copy.deepcopy(weight)):
+    torch.save(weight.to(device), file := io.BytesIO())
+    file.seek(0)
+    unpickled = pickle.loads(pickle.dumps(weight.to(device)))
+    for other in (weight.to(device), copy.deepcopy(weight), unpickled, torch.load(file)):
         assert type(other) is type(weight) and other.shape == (2, 10, 64)
         assert_same_bits(other.dequantize(), weight.dequantize())
     assert weight.to("meta").device.type == "meta" and weight.device.type == "cpu"

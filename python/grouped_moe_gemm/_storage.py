@@ -13,7 +13,7 @@ def with_own_storage(view: Tensor) -> Tensor:
     start = int(view.storage_offset()) * view.element_size()
     storage: Any = view.untyped_storage()[start : start + view.nbytes]
     storage._whole_buffer = buffer_of(view)
-    return view.new_empty(0).set_(storage, 0, view.shape)
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
 def buffer_of(tensor: Tensor) -> Any:

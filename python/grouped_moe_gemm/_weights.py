@@ -89,6 +89,8 @@ def _finite_magnitudes(values: Tensor) -> Tensor:
 class QuantizedWeight:
     """What the three formats share. Make one with a subclass's `from_checkpoint` or `quantize`."""
 
+    _e4m3_part: int | None = None  # which of the raw arguments is E4M3
+
     def __init__(self, _operand: Operand, _values_per_byte: int) -> None:
         experts, n, row_bytes = _operand.data.shape
         self._arguments: RawWeight = _operand[:]  # a plain tuple, which is quicker to index
@@ -136,6 +138,23 @@ class QuantizedWeight:
         )
         return part
 
+    @property
+    def _plain(self) -> tuple[Any, ...]:
+        """The raw arguments with E4M3 as bytes, since torch cannot unpickle a float8 tensor."""
+        return self._viewed(self._arguments, torch.uint8)
+
+    def _from_plain(self: _Weight, *plain: Tensor | None) -> _Weight:
+        return self._part(self._viewed(plain, _E4M3))
+
+    def _viewed(self, parts: Sequence[Any], dtype: torch.dtype) -> Any:
+        return tuple(p.view(dtype) if i == self._e4m3_part else p for i, p in enumerate(parts))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_arguments": self._plain}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _arguments=self._viewed(state["_arguments"], _E4M3))
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={list(self._shape)}, device='{self.device}')"
 
@@ -143,6 +162,7 @@ class QuantizedWeight:
 class Fp8Weight(QuantizedWeight):
     """E4M3 values, with an FP32 scale for each expert, each row or each 128 x 128 block."""
 
+    _e4m3_part = 0
     _granularity: str
 
     @property
@@ -237,6 +257,8 @@ class Fp8Weight(QuantizedWeight):
 
 class Nvfp4Weight(QuantizedWeight):
     """E2M1 codes, with an E4M3 scale for each 16 values and an FP32 scale for each expert."""
+
+    _e4m3_part = 1
 
     @classmethod
     def from_checkpoint(cls, data: Tensor, scale: Tensor, global_scale: Tensor) -> "Nvfp4Weight":

@@ -54,7 +54,8 @@ def _stack_shape(parts: Sequence[Tensor], experts: int) -> tuple[int, ...]:
 
 def _stack(parts: Sequence[Tensor], experts: int) -> Tensor:
     """A view, or a copy if they lie apart, as they do after saved tensors have been offloaded."""
-    first, shape = parts[0], _stack_shape(parts, experts)
+    first: Any = parts[0]
+    shape = _stack_shape(parts, experts)
     if not _are_stacked(parts):
         return torch.stack([part.detach() for part in parts]).view(shape)
     buffer = buffer_of(first)

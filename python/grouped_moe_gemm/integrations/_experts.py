@@ -8,6 +8,7 @@ from torch import Tensor
 from .._autograd.common import any_autocast
 from .._library import require_tensor
 from .._moe import fused_experts
+from .._parameter import PackedParameter
 from .._weights import Weight
 from ._activation import activation_of, prepare_for_compile
 from ._unfused import unfused_experts
@@ -31,7 +32,7 @@ def _compute_dtype(hidden: Tensor) -> torch.dtype:
 def _weight(module: Any, name: str, dtype: torch.dtype) -> Weight:
     """[E, N, K]. It is read on every call, since adapters and offloading replace it."""
     weight = getattr(module, name)
-    if not isinstance(weight, Tensor):
+    if type(weight) is PackedParameter or not isinstance(weight, Tensor):
         return weight.quantized
     if weight.dtype != dtype:
         if weight.dtype not in (*_HALVES, torch.float32) or not any_autocast():

@@ -76,13 +76,11 @@ def from_pretrained(
         packed = _load(model, plan, device, quantize, progress)
         with blaming(catalogue.config_file):
             _finish(model, plan, device)
-    for target, weight in packed.items():
-        _packed.install(plan.experts[target], target.rpartition(".")[2], weight)
+    _packed.install(model, packed)
     for target, module in plan.experts.items():
         # True is refused by a layer that has no FP8 weight, as some of a mixed checkpoint's do not.
         if quantize_activations is False or isinstance(packed.get(target), Fp8Weight):
             module.quantize_activations = quantize_activations
-    _packed.refuse_saving(model)
     return model.eval()
 
 

@@ -1,72 +1,124 @@
-"""Keeps quantised experts inside a transformers model."""
+"""Keeps quantised experts, and routing in FP32, as the state of a transformers model."""
 
-import weakref
-from collections.abc import Callable
+import inspect
+import re
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from .._casting import Conversion, sparing
+from .._parameter import PackedParameter, register_packed
+from .._storage import with_own_storage
 from .._weights import QuantizedWeight
+from ._export import projections_of
+from ._extension import Extension, extend
+from ._plan import is_experts
+from ._resuming import take_checkpoint_names
+from ._saving import checkpoint_of
+
+
+def install(model: Any, weights: dict[str, QuantizedWeight]) -> None:
+    """Puts `weights` in place of the parameters that they name; one that is given twice is tied.
+
+    It also makes `model`, and each model inside it, safe to cast, save and resume.
+    """
+    parameters: dict[QuantizedWeight, PackedParameter] = {}
+    for key, weight in weights.items():
+        path, _, name = key.rpartition(".")
+        experts = model.get_submodule(path)
+        new = PackedParameter(weight, model.dtype, experts.is_transposed)
+        register_packed(experts, name, parameters.setdefault(weight, new))
+    for tensor in (*model.parameters(), *model.buffers()):
+        # transformers' converters leave the pieces of a split tensor in one storage.
+        plain = not isinstance(tensor, PackedParameter) and tensor.is_contiguous()
+        if plain and tensor.nbytes < tensor.untyped_storage().nbytes():
+            tensor.data = with_own_storage(tensor)
+    _spare_routing(model)
+    for part in model.modules():
+        if hasattr(part, "save_pretrained") and any(map(is_experts, part.modules())):
+            part.register_load_state_dict_pre_hook(take_checkpoint_names)
+            if any(isinstance(one, PackedParameter) for one in part.parameters()):
+                extend(part, PackedModel)
+
+
+def _spare_routing(model: nn.Module) -> None:
+    """Finds the FP32 biases and scales beside each experts module."""
+    for block in [one for one in model.modules() if any(map(is_experts, one.children()))]:
+        for module in block.modules():
+            own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+            names = [name for name, tensor in own if tensor.dtype == torch.float32]
+            if "weight" in names:  # a linear layer's bias must keep its weight's type
+                names = [name for name in names if name != "bias"]
+            if names := [name for name in names if re.search("bias|scale", name)]:
+                extend(module, Fp32Routing)
+                vars(module)["_fp32_routing"] = names
+
+
+class Fp32Routing(Extension):
+    """A module whose tensors named in `_fp32_routing` stay FP32 when it is cast."""
+
+    _fp32_routing: list[str]
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
+        spared = (getattr(self, name) for name in self._fp32_routing)
+        return super()._apply(sparing(fn, spared), recurse)
+
+
+class PackedModel(Extension):
+    """A transformers model that has packed experts."""
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        """As transformers', with the experts in a standard quantised format."""
+        model: Any = self
+        save = super().save_pretrained  # type: ignore[misc]
+        if getattr(self, "_hf_peft_config_loaded", False):  # only adapters are written
+            return save(*args, **kwargs)
+        call = inspect.signature(save).bind(*args, **kwargs)
+        call.apply_defaults()
+        state, original = call.arguments["state_dict"], call.arguments["save_original_format"]
+        tensors, scheme = checkpoint_of(
+            self, self.state_dict() if state is None else state, original
+        )
+        call.arguments.update(state_dict=tensors, save_original_format=False)
+        if scheme is not None:
+            model.config.quantization_config = scheme
+        try:
+            return save(*call.args, **call.kwargs)
+        finally:
+            vars(model.config).pop("quantization_config", None)
+
+    def get_memory_footprint(self, return_buffers: bool = True) -> int:
+        """As transformers', with packed experts at the bytes that they take."""
+        size = super().get_memory_footprint(return_buffers)  # type: ignore[misc]
+        for one in self.parameters():
+            if isinstance(one, PackedParameter):
+                size += sum(part.nbytes for part in one.parts.values()) - one.nbytes
+        return size
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if vars(self).pop("save_pretrained", None) is Packed:
+            _unwrap(self)
+
+
+# What follows opens the models that version 0.1.0 pickled.
 
 
 class Packed(nn.Module):
-    """Stands where an experts module had a parameter. It follows the model's device only.
-
-    Its tensors are not buffers: casts would spoil the scales, and DistributedDataParallel would
-    broadcast every expert at every step.
-    """
-
-    def __init__(self, quantized: QuantizedWeight) -> None:
-        super().__init__()
-        self._hold(quantized)
-
-    def _hold(self, quantized: QuantizedWeight) -> None:
-        self.quantized = quantized
-        for part in quantized.raw_arguments:
-            if part is not None:
-                # Or torch.compile's CUDA graphs would copy it, as an input, before each replay.
-                torch._dynamo.mark_static_address(part, guard=False)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Packed":
-        device = fn(torch.empty(0, dtype=torch.uint8, device=self.quantized.device)).device
-        if device != self.quantized.device:
-            self._hold(self.quantized.to(device))
-        return self
-
-    def extra_repr(self) -> str:
-        return repr(self.quantized)
+    """A child of an experts module, which held a weight as its `quantized`."""
 
 
-def install(experts: nn.Module, name: str, weight: QuantizedWeight) -> None:
-    """Replaces the parameter `name`."""
-    delattr(experts, name)
-    holder = Packed(weight)
-    # As a child it has another name, since PEFT tries to wrap every module called "down_proj".
-    experts.add_module("packed_w2" if name == "down_proj" else "packed_w13", holder)
-    vars(experts)[name] = holder
+def _SaveAdaptersOnly(model: nn.Module) -> type:
+    """Called with a model that is about to get its state. The result marks that state."""
+    extend(model, PackedModel)
+    return Packed
 
 
-class _SaveAdaptersOnly:
-    """A model's `save_pretrained`, which would otherwise leave out the experts and not say so."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)  # a cycle would keep a deleted model's memory
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model(),)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
-        if not getattr(model, "_hf_peft_config_loaded", False):
-            raise NotImplementedError(
-                "save_pretrained: a model with packed experts cannot be saved, since the result "
-                "would lack them. Keep the checkpoint that it came from; PEFT adapters do save"
-            )
-        return type(model).save_pretrained(model, *args, **kwargs)
-
-
-def refuse_saving(model: nn.Module) -> None:
-    for part in model.modules():
-        if hasattr(part, "save_pretrained") and any(isinstance(m, Packed) for m in part.modules()):
-            vars(part)["save_pretrained"] = _SaveAdaptersOnly(part)
+def _unwrap(model: Any) -> None:
+    weights = {}
+    for key, experts in projections_of(model).items():
+        if (name := key.rpartition(".")[2]) in vars(experts):
+            weights[key] = vars(experts).pop(name).quantized
+            delattr(experts, "packed_w2" if name == "down_proj" else "packed_w13")
+    install(model, weights)
