@@ -19,7 +19,8 @@ import torch
 import torch.distributed as dist
 from checking import assert_same_bits, captured, dirty_allocator, strided
 from exact_layer import assert_near
-from torch.utils.checkpoint import checkpoint
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training_cases import DIFFERENTIABLE, OPTIONS, layer_of, named, trained, with_strays
 from weight_cases import FORMATS
 
@@ -176,6 +177,42 @@ def checkpointed(mode, device):
     problem = Problem.random(mode, device)
     step = problem.step(run=partial(checkpoint, problem.run, use_reentrant=False))
     problem.assert_as_one_process(*step)
+
+
+def selectively_checkpointed(mode, device):
+    """The policy also asks to save the collectives, which only write into their arguments."""
+    problem = Problem.random(mode, device)
+    contexts = partial(
+        create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: op.namespace != "aten"
+    )
+
+    def squared(**arguments):
+        return problem.run(**arguments).square()
+
+    want = problem.step(run=squared)
+    got = problem.step(run=partial(checkpoint, squared, use_reentrant=False, context_fn=contexts))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def transformed(mode, device):
+    problem = Problem.random(mode, device)
+    own, dy = problem.share_of(problem.whole), problem.own_rows(problem.dy)
+    inputs = {name: own[name] for name in DIFFERENTIABLE if name in own}
+
+    def run(inputs):
+        return problem.run(**own | inputs)
+
+    y, backward = torch.func.vjp(run, inputs)
+    (by_vjp,) = backward(dy)
+    by_grad = torch.func.grad(lambda inputs: (run(inputs) * dy).sum())(inputs)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        torch.func.grad(lambda inputs: run(inputs | {"out": torch.empty_like(dy)}).sum())(inputs)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(run, (inputs,), (inputs,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        run({"hidden": forward_ad.make_dual(own["hidden"], dy)})
+    problem.assert_as_one_process(y, by_vjp)
+    problem.assert_as_one_process(y, by_grad)
 
 
 def compiled(mode, device):
@@ -349,7 +386,8 @@ def cases(ranks, device, backend):
             one_ranks_fault_raises_on_all,
         ]
         if device == "cpu":  # checkpointing and compiling take seconds to import
-            checks.append(checkpointed if ranks == 2 else in_subgroups)
+            modes = [checkpointed, selectively_checkpointed, transformed]
+            checks += modes if ranks == 2 else [in_subgroups]
             found |= {"compiled": partial(compiled, "sharded")} if ranks == 2 else {}
     for mode in MODES:
         repeated = partial(same_bits_again_and_without_gradients, mode)

@@ -49,6 +49,7 @@ def call_everything():
     x, w = torch.randn(6, 128).bfloat16(), torch.randn(2, 32, 128).bfloat16()
     offs, counts = torch.tensor([2, 6]), torch.tensor([2, 4])
     gmg.grouped_mm(x, w.mT, offs, bias=w[:, :, 0].contiguous())
+    gmg.grouped_mm(x.clone().requires_grad_(), w.mT, offs)
     (x8, x_scale), (w8, w_scale) = gmg.quantize_fp8(x), gmg.quantize_fp8(w)
     gmg.scaled_grouped_mm(x8, w8.mT, x_scale, w_scale, offs)
     gmg.quantize_nvfp4(x)

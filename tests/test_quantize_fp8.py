@@ -68,7 +68,6 @@ def test_empty_inputs(shape, device):
 def test_any_view_of_the_input_or_the_outputs_gives_the_same_bits(block, device):
     x = torch.randn(5, 264, device=device).bfloat16().requires_grad_()
     want = gmg.quantize_fp8(x, block)
-    assert not any(part.requires_grad for part in want)
     for view in (misaligned, strided):
         out = tuple(view(torch.zeros_like(part)) for part in want)
         assert_same_results(gmg.quantize_fp8(view(x), block, out=out), want)

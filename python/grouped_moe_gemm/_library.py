@@ -1,15 +1,20 @@
 """Gives the extension's operators their CPU and fake kernels, and holds what wrappers share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from . import _C  # after torch, whose libraries it links to
+from ._autograd.function import refuse_tangents, transforms_active
+from ._autograd.no_gradient import mark_written
 from ._errors import TYPE_IS_LOST, refusing
 
 NAMESPACE = "grouped_moe_gemm"
@@ -19,6 +24,8 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 # Takes a tuple of tensors and raises their versions, so that autograd notices a write to one that
 # it has saved. Operators do not do that by themselves.
 _mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+# How many are active in this thread. Selective checkpointing is one.
+dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 @cache
@@ -27,6 +34,9 @@ def _operator(name: str) -> Any:
     if TYPE_IS_LOST:  # in place, so that they stay operators to torch.compile
         for op in (packet, packet.default):
             op._op = refusing(op._op)
+    if packet.default._schema.is_mutable:
+        # Selective checkpointing replays only what a saved operator returned, so these must run.
+        SAC_IGNORED_OPS.add(packet.default)
     return packet.default
 
 
@@ -168,7 +178,10 @@ def copying(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
 
 
 def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
-    """`copying(op, repack)`, eager or compiled, for outputs that autograd may have seen."""
+    """`copying(op, repack)` in all of PyTorch's modes.
+
+    A call's first argument tells whether the user gave an output, which autograd may have seen.
+    """
     call, outputs = _straight_to_dispatcher(op), _outputs(op)
     # The layer's workspace holds nothing that autograd could have saved.
     results = [i for i in outputs if op._schema.arguments[i].name != "workspace"]
@@ -178,8 +191,21 @@ def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
     schema = str(op._schema).removeprefix(f"{NAMESPACE}::")
     whole = opaque_op(f"_any_layout_{schema}", copying(op, repack))
 
-    def run(*args: Any) -> None:
+    def transformed(*args: Any) -> None:
+        """`op` under `torch.func`, whose tensors have no addresses either."""
+        whole(*args)
+        mark_written(args[changed], [x for i, x in enumerate(args) if i not in outputs])
+
+    # Calls pass this key only while a transform is active.
+    _library.impl(op, transformed, "FuncTorchDynamicLayerFrontMode")
+
+    def run(given: bool, *args: Any) -> None:
+        if forward_ad._current_level >= 0:  # asked here too, which saves a call
+            refuse_tangents(*args)
         if is_dynamo_compiling():
+            if transforms_active():
+                torch.compiler.disable(run)(given, *args)
+                return
             whole(
                 *[
                     arg.detach() if isinstance(arg, Tensor) and i not in outputs else arg
@@ -191,9 +217,15 @@ def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
             call(*args)
         except ValueError as error:
             _retry(op, repack, error, args)
-        _mark_changed(args[changed])
+        if given:
+            _mark_changed(args[changed])
 
     return run
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Hides from selective checkpointing what it must neither skip nor expect a second time."""
+    return _disable_current_modes() if dispatch_modes() else nullcontext()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, is_grad_enabled
 from . import ops
 from ._arguments import GELU_TANH, RELU2, SWIGLU
 from ._autograd.common import any_autocast, autocast, wants_gradient
+from ._autograd.function import apply, sample
 from ._autograd.layer import Experts
 from ._library import _operator, any_layout, refused_layout, require_tensor
 from ._limits import is_large, require_layer
@@ -20,6 +21,9 @@ from ._weights import QuantizedWeight, Weight, operand_of
 _fused_experts = any_layout(ops.fused_experts_out)
 _fused_moe = any_layout(ops.fused_moe_out)
 _plan_fused_moe = _operator("_plan_fused_moe_out")
+torch.library.register_vmap(  # one sample has the shapes of all
+    _plan_fused_moe, lambda _, axes, *args: (_plan_fused_moe(*sample(args, axes, 0)), None)
+)
 
 # As the raw ops take them: (kind, limit, alpha, up_offset).
 _NAMED = {
@@ -144,7 +148,8 @@ def _experts_with_gradients(
     require_tensor("topk_ids", topk_ids)
     if workspace is not None:
         require_tensor("workspace", workspace)
-    return Experts.apply(
+    return apply(
+        Experts,
         None if torch.compiler.is_compiling() else workspace,  # a compiled graph owns its memory
         hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options,
     )  # fmt: skip
@@ -224,6 +229,7 @@ def fused_experts(
         _require_limits(hidden, w13, w2, topk_ids)
     result = _new_result(hidden) if out is None else out
     _fused_experts(
+        out is not None,
         hidden, first, first_scale, first_row_scale, second, second_scale, second_row_scale,
         topk_weights, topk_ids, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
         apply_router_weight_on_input, expert_map, quantize_activations, workspace, result,
@@ -302,6 +308,7 @@ def fused_moe(
         _require_limits(hidden, w13, w2, router_weight, top_k)
     result = _new_result(hidden) if out is None else out
     _fused_moe(
+        out is not None,
         hidden, router_weight, first, first_scale, first_row_scale, second, second_scale,
         second_row_scale, top_k, scoring, renormalize, scale, expert_scale, groups, top_groups,
         selection_bias, logit_bias, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from . import ops
+from ._autograd.function import refuse_tangents
+from ._autograd.no_gradient import without_gradient
 from ._formats import nvfp4
 from ._library import any_layout, require_tensor
 from ._limits import is_large, require_rows, require_size
@@ -28,6 +30,13 @@ def new_fp8(x: Tensor, block: int | None) -> tuple[Tensor, Tensor]:
     return data, x.new_empty((*x.shape[:-1], *runs), dtype=torch.float32)
 
 
+def quantized_fp8(x: Tensor, block: int | None) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8` outside autograd."""
+    data, scales = new_fp8(x, block)
+    _quantize_fp8(False, x, block, data, scales)
+    return data, scales
+
+
 def quantize_fp8(
     x: Tensor, block: int | None = None, *, out: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -38,11 +47,14 @@ def quantize_fp8(
     FP16 or FP32. Infinities saturate, and NaN stays NaN.
     """
     if out is None:
-        out = new_fp8(x, block)
-    elif type(out) not in (tuple, list) or len(out) != 2:
+        data, scales = quantized_fp8(x, block)
+        if x.requires_grad:
+            return without_gradient(data, x), without_gradient(scales, x)
+        return data, scales
+    if type(out) not in (tuple, list) or len(out) != 2:
         raise ValueError(f"out: must be the pair (data, scales); got {type(out).__name__}")
     data, scales = out
-    _quantize_fp8(x, block, data, scales)
+    _quantize_fp8(True, x, block, data, scales)
     return data, scales
 
 
@@ -67,6 +79,7 @@ def quantize_nvfp4(
     if global_scale is None:
         scale = x.new_empty(stack, dtype=torch.float32)
     elif isinstance(global_scale, Tensor):
+        refuse_tangents(global_scale)
         # A copy, since the raw op's schema lets it write there.
         one_for_all = global_scale.numel() == 1
         scale = (global_scale.reshape(()).expand(stack) if one_for_all else global_scale).clone()
@@ -77,8 +90,8 @@ def quantize_nvfp4(
     packed = x.new_empty((*stack, rows, k // 2), dtype=torch.uint8)
     scales = x.new_empty((*stack, nvfp4.swizzled_bytes(rows, k)), dtype=torch.uint8)
     scale = scale.detach()
-    _quantize_nvfp4(x.detach(), packed, scales, scale, global_scale is None)
-    return packed, scales, scale
+    _quantize_nvfp4(False, x, packed, scales, scale, global_scale is None)
+    return packed, scales, without_gradient(scale, x, global_scale)
 
 
 def swizzle_scales(linear: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from . import ops
 from ._autograd.common import any_autocast, autocast, wants_gradient
+from ._autograd.function import apply, detached
 from ._autograd.routing import Route, RouterGemm, Select, new_choice, new_logits
 from ._library import any_layout, require_tensor
 from ._limits import is_large, require_choice, require_rows, require_size
@@ -97,7 +98,7 @@ def dsv3_router_gemm(
     if out is not None:
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"out: dtype must be out_dtype, {out_dtype}; got {out.dtype}")
-        _router_gemm(hidden_states, router_weights, out)
+        _router_gemm(True, hidden_states, router_weights, out)
         return out
     require_tensor("hidden_states", hidden_states)
     require_tensor("router_weights", router_weights)
@@ -110,10 +111,10 @@ def dsv3_router_gemm(
         raise ValueError(
             f"out_dtype: must be {hidden_states.dtype} or torch.float32; got {out_dtype}"
         )
-    if is_grad_enabled() and (hidden_states.requires_grad or router_weights.requires_grad):
-        return RouterGemm.apply(hidden_states, router_weights, out_dtype or hidden_states.dtype)
+    if is_grad_enabled() and wants_gradient(hidden_states, router_weights):
+        return apply(RouterGemm, hidden_states, router_weights, out_dtype or hidden_states.dtype)
     out = new_logits(hidden_states, router_weights, out_dtype)
-    _router_gemm(hidden_states, router_weights, out)
+    _router_gemm(False, hidden_states, router_weights, out)
     return out
 
 
@@ -131,10 +132,9 @@ def select_experts(
             require_choice("logits", sum(logits.shape[-1:]), routing.top_k)
             require_rows("logits", logits, "E")
         if is_grad_enabled() and wants_gradient(logits, routing.scale, routing.logit_bias):
-            return Select.apply(logits, *rule)
-        out = new_choice(logits, routing.top_k)
-    weights, ids = out
-    _select(logits, *rule, weights, ids)
+            return apply(Select, logits, *rule)
+    weights, ids = new_choice(logits, routing.top_k) if out is None else out
+    _select(out is not None, logits, *rule, weights, ids)
     return weights, ids
 
 
@@ -151,7 +151,7 @@ def route(
     `logits_out`, FP32 [..., E], receives those logits, outside autograd.
     """
     rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
-    differentiable = False
+    given = out is not None or logits_out is not None
     if out is None or logits_out is None:
         require_tensor("hidden", hidden)
         require_tensor("router_weight", router_weight)
@@ -161,15 +161,16 @@ def route(
         if out is None:
             if any_autocast():
                 hidden, router_weight = autocast(hidden, router_weight)
-            differentiable = is_grad_enabled() and wants_gradient(
+            if is_grad_enabled() and wants_gradient(
                 hidden, router_weight, routing.scale, routing.logit_bias
-            )
-            if differentiable and logits_out is None:
-                return Route.apply(hidden, router_weight, *rule)
+            ):
+                if given:  # an operator with a gradient cannot write there, so it routes twice
+                    inputs = detached(hidden, router_weight, *rule)
+                    _route(True, *inputs, logits_out, *new_choice(hidden, routing.top_k))
+                return apply(Route, hidden, router_weight, *rule)
             out = new_choice(hidden, routing.top_k)
         if logits_out is None:
             logits_out = new_logits(hidden, router_weight, torch.float32)
     weights, ids = out
-    _route(hidden, router_weight, *rule, logits_out, weights, ids)
-    # An operator with a gradient cannot write into the caller's tensor, so it routes again.
-    return Route.apply(hidden, router_weight, *rule) if differentiable else (weights, ids)
+    _route(given, hidden, router_weight, *rule, logits_out, weights, ids)
+    return weights, ids

@@ -1,1 +1,1 @@
-"""The gradients of the router and the layer, and the mark of a result that has none."""
+"""The router's and the layer's gradients, their way through `torch.func`, and their absence."""

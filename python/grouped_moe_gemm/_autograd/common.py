@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .function import refuse_tangents, transforms_active
+
 # Much quicker than asking about a tensor's device, which matters when decoding.
 any_autocast = torch._C._is_any_autocast_enabled
 
@@ -25,14 +27,16 @@ def autocast(*operands: Any) -> list[Any]:
 
 
 def wants_gradient(*inputs: object) -> bool:
-    for x in inputs:  # noqa: SIM110 (a generator would double the time)
+    """Always under `torch.func`, where `requires_grad` speaks for the innermost transform alone."""
+    for x in inputs:
         if getattr(x, "requires_grad", False):
             return True
-    return False
+    return transforms_active()
 
 
-def refuse_second_order() -> None:
+def refuse_second_order(gradient: Tensor) -> None:
     """Autograd records a backward pass only so as to differentiate it."""
+    refuse_tangents(gradient)
     if torch.is_grad_enabled():
         raise NotImplementedError(
             "create_graph: must be False, since the router and the MoE layer have no double "

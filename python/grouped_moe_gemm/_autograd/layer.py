@@ -114,7 +114,7 @@ class Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        refuse_second_order(gradient)
         preactivation, layer = saved_layer(ctx)
         needs = ctx.needs_input_grad[1:]
         wanted = [needs[place] for place in _DIFFERENTIABLE]

@@ -184,7 +184,7 @@ def _save_choice(ctx: Any, ids: Tensor, sources: tuple[Tensor, ...], rule: tuple
 
 
 def _choice_backward(ctx: Any, op: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_second_order()
+    refuse_second_order(gradient)
     ids, *sources, expert_scale, logit_bias = ctx.saved_tensors
     needs, count = ctx.needs_input_grad, len(sources)
     wanted = [*needs[:count], needs[count + _EXPERT_SCALE], needs[count + _LOGIT_BIAS]]
@@ -203,7 +203,7 @@ class RouterGemm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        refuse_second_order(gradient)
         wanted = list(ctx.needs_input_grad[:2])
         return *in_places(_gemm_backward(wanted, gradient, *ctx.saved_tensors), wanted), None
 

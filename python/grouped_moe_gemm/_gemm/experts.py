@@ -11,7 +11,7 @@ from .._autograd.no_gradient import without_gradient
 from .._formats.operand import FP8_BLOCK
 from .._library import _operator, any_layout, refused_layout, require_tensor
 from .._limits import is_large, require_rows, require_weight
-from .._quantize import quantize_fp8
+from .._quantize import quantized_fp8
 from .._support import has_fp8_products
 from .._weights import Fp8Weight, QuantizedWeight, RawWeight, Weight, operand_of
 
@@ -72,7 +72,9 @@ def activation_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
     return FP8_BLOCK if weight.granularity == "block" else None
 
 
-def _quantized_gemm(input: Tensor, weight: Weight, counts: Tensor | None, out: Tensor) -> None:
+def _quantized_gemm(
+    given: bool, input: Tensor, weight: Weight, counts: Tensor | None, out: Tensor
+) -> None:
     block, raw = activation_block(input, weight, out), operand_of("weight", weight)
     if not is_dynamo_compiling():  # the operator's own checks would come after a launch
         try:
@@ -81,11 +83,11 @@ def _quantized_gemm(input: Tensor, weight: Weight, counts: Tensor | None, out: T
             if refused_layout(error) is None:
                 raise
     if multiplies_in_fp8(raw):
-        _group_gemm_fp8(*quantize_fp8(input, block), *raw, counts, out)
+        _group_gemm_fp8(given, *quantized_fp8(input, block), *raw, counts, out)
     else:
         rounded = input.new_empty(input.shape)
-        _round(input, block, rounded)
-        _group_gemm(rounded, *raw, counts, out)
+        _round(False, input, block, rounded)
+        _group_gemm(given, rounded, *raw, counts, out)
 
 
 def moe_group_gemm(
@@ -117,7 +119,7 @@ def moe_group_gemm(
         data, scale, row_scale = operand_of("weight", weight)
     result = new_result(input, data) if out is None else out
     if quantize_activations:
-        _quantized_gemm(input, weight, expert_counts, result)
+        _quantized_gemm(out is not None, input, weight, expert_counts, result)
     else:
-        _group_gemm(input, data, scale, row_scale, expert_counts, result)
+        _group_gemm(out is not None, input, data, scale, row_scale, expert_counts, result)
     return without_gradient(result, input, weight) if out is None else out

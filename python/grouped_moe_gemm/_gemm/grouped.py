@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .. import ops
-from .._library import any_layout, require_tensor
+from .._autograd.function import apply, transforms_active
+from .._library import any_layout, dispatch_modes, opaque_op, require_tensor
 from .._limits import is_large, require_experts, require_size
 
 _multiply = any_layout(ops.grouped_mm_out)
@@ -85,15 +86,23 @@ def _plain_product(
     a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     out = new_result(a, b, offs, dtype)
-    _multiply(a, b, offs, bias, out)
+    _multiply(False, a, b, offs, bias, out)
     return out
+
+
+# Slower to call, but it returns its result, so selective checkpointing can save that.
+_savable_product = opaque_op(
+    "_grouped_mm(Tensor a, Tensor b, Tensor? offs, Tensor? bias, ScalarType dtype) -> Tensor",
+    _plain_product,
+    lambda a, b, offs, bias, dtype: new_result(a, b, offs, dtype),
+)
 
 
 def _product(
     a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    if is_grad_enabled() and _wants_gradient(a, b, bias):
-        return _GroupedMm.apply(a, b, offs, bias, dtype)
+    if is_grad_enabled() and (_wants_gradient(a, b, bias) or transforms_active()):
+        return apply(_GroupedMm, a, b, offs, bias, dtype)
     return _plain_product(a, b, offs, bias, dtype)
 
 
@@ -111,15 +120,19 @@ def _in_order(left: Tensor, right: Tensor, offs: Tensor | None, column_major: bo
 class _GroupedMm(torch.autograd.Function):
     """In every form the gradients are gradient x b^T and a^T x gradient, with the same offsets."""
 
+    any_order = True
+
     @staticmethod
     def forward(
         ctx: Any, a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        out = _plain_product(a, b, offs, bias, dtype)
-        ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, offs)
+        savable = torch.compiler.is_compiling() or dispatch_modes()
+        out = (_savable_product if savable else _plain_product)(a, b, offs, bias, dtype)
+        wants_a, wants_b = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(a if wants_b else None, b if wants_a else None, offs)
         ctx.a_by_columns, ctx.b_by_columns = _is_column_major(a), _is_column_major(b)
         ctx.dtype = a.dtype
-        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        ctx.bias_dtype = None if bias is None else bias.dtype
         return out
 
     @staticmethod
@@ -131,7 +144,7 @@ class _GroupedMm(torch.autograd.Function):
             for_a = _in_order(gradient, b.mT, offs, ctx.a_by_columns)
         if ctx.needs_input_grad[1]:
             for_b = _in_order(a.mT, gradient, offs, ctx.b_by_columns)
-        if ctx.bias_dtype is not None:
+        if ctx.needs_input_grad[3]:
             ones = gradient.new_ones((*gradient.shape[:-2], 1, gradient.shape[-2]))
             for_bias = _product(ones, gradient, offs, None, ctx.bias_dtype).squeeze(1)
         return for_a, for_b, None, for_bias, None
@@ -171,5 +184,5 @@ def grouped_mm(
         )
     if out_dtype is not None:
         require_out_dtype(out, out_dtype)
-    _multiply(a, b, offs, bias, out)
+    _multiply(True, a, b, offs, bias, out)
     return out

@@ -60,9 +60,9 @@ def scaled_grouped_mm(
     """
     if out is None:
         out = new_result(a, b, offs, result_dtype(out_dtype))
-        _multiply(a, b, scale_a, scale_b, offs, bias, use_fast_accum, out)
+        _multiply(False, a, b, scale_a, scale_b, offs, bias, use_fast_accum, out)
         return without_gradient(out, a, b, scale_a, scale_b, bias)
     if out_dtype is not bfloat16 and out_dtype is not None:
         require_out_dtype(out, out_dtype)
-    _multiply(a, b, scale_a, scale_b, offs, bias, use_fast_accum, out)
+    _multiply(True, a, b, scale_a, scale_b, offs, bias, use_fast_accum, out)
     return out

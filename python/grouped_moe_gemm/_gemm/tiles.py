@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .._autograd.no_gradient import without_gradient
 from .._formats import nvfp4
 from .._library import any_layout, packed
 from .._limits import is_large, require_rows, require_size
@@ -70,7 +71,7 @@ def grouped_nvfp4_gemm_bf16(
             require_size("weight", "N", sum(weight.shape[1:2]))
         out = input.new_empty(shape, dtype=torch.bfloat16)
     _tile_gemm(
-        input, weight, input_scale, weight_scale, alpha, tile_expert, tile_rows,
+        not fresh, input, weight, input_scale, weight_scale, alpha, tile_expert, tile_rows,
         input_scale_stride, weight_stride, weight_scale_stride, out, fresh,
     )  # fmt: skip
-    return out
+    return without_gradient(out, input_scale, weight_scale, alpha) if fresh else out

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._autograd.common import autocast_dtype
+from .._autograd.function import transforms_active
 from .._gemm.grouped import grouped_mm
 from .._limits import MOST_EXPERTS, MOST_TOP_K
 from .._routing import Routing, dsv3_router_gemm, select_experts
@@ -36,8 +37,11 @@ def _is_hooked(module: nn.Module) -> bool:
 
 
 def _is_plain_linear(module: Any) -> bool:
-    return (
-        type(module) is nn.Linear and type(module.weight) is nn.Parameter and not _is_hooked(module)
+    """`torch.func` puts tensors in the parameters' places."""
+    if type(module) is not nn.Linear or _is_hooked(module):
+        return False
+    return type(module.weight) is nn.Parameter or (
+        type(module.weight) is Tensor and transforms_active()
     )
 
 
@@ -186,7 +190,7 @@ def linear_moe(hidden: Tensor, gate: nn.Module, experts: Any, top_k: int) -> tup
             f"top_k: must be at most {MOST_TOP_K}, and at most the {count} experts; got {top_k}"
         )
     _check_gate(gate, hidden, count)
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not transforms_active():
         for parameters in lists:
             stack_in_place(parameters)
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .._autograd.common import in_places, refuse_second_order, wants_gradient
+from .._autograd.function import apply, refuse_tangents, transforms_active
 from .._autograd.layer import layer_gradients, saving_forward
-from .._library import opaque_op
+from .._library import opaque_op, unrecorded
 from .._moe import activation_arguments, fused_experts
 from .._storage import buffer_of, with_own_storage
 
@@ -42,7 +43,7 @@ def stack_in_place(parameters: Sequence[Tensor]) -> None:
             "got a first call during capture"
         )
     # A first call in inference mode must not bar later training.
-    with torch.inference_mode(parameters[0].is_inference()), torch.no_grad():
+    with torch.inference_mode(parameters[0].is_inference()), torch.no_grad(), unrecorded():
         for parameter, view in zip(parameters, torch.stack(list(parameters)), strict=True):
             parameter.data = with_own_storage(view)
 
@@ -145,7 +146,7 @@ class _StackedExperts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        refuse_second_order(gradient)
         preactivation, hidden, weights, ids, *parameters = ctx.saved_tensors
         needs = ctx.needs_input_grad[2:]
         lists, trained = _split(parameters, ctx.counts), _split(needs[3:], ctx.counts)
@@ -169,7 +170,9 @@ def stacked_experts(
     activation: str, hidden: Tensor, weights: Tensor, ids: Tensor, lists: Sequence[list[Tensor]]
 ) -> Tensor:
     parameters = [parameter for parts in lists for parameter in parts]
-    if torch.is_grad_enabled() and wants_gradient(hidden, weights, *parameters):
+    records = torch.is_grad_enabled() and wants_gradient(hidden, weights, *parameters)
+    if records or transforms_active():
         counts = tuple(len(parts) for parts in lists)
-        return _StackedExperts.apply(activation, counts, hidden, weights, ids, *parameters)
+        return apply(_StackedExperts, activation, counts, hidden, weights, ids, *parameters)
+    refuse_tangents(hidden, weights, *parameters)
     return _plain_forward(activation, hidden, weights, ids, *lists)

@@ -41,7 +41,7 @@ class ParallelExperts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        refuse_second_order(gradient)
         preactivation, layer = saved_layer(ctx)
         needs = dict(zip(Layer._fields, ctx.needs_input_grad[4:], strict=True))
         wanted = [needs[name] or name in ctx.summed for name in DIFFERENTIABLE]

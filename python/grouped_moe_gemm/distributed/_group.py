@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist  # which has little more than `is_available` in some builds
 from torch import Tensor
 
+from .._library import unrecorded
+
 ProcessGroup: TypeAlias = "dist.ProcessGroup | None"
 
 
@@ -51,7 +53,8 @@ class Group:
     def all_reduce(self, values: Tensor) -> None:
         """Sums contiguous `values` over the ranks, in place."""
         staged = values.cpu() if self._through_host(values) else values
-        dist.all_reduce(staged, group=self._group)
+        with unrecorded():
+            dist.all_reduce(staged, group=self._group)
         if staged is not values:
             values.copy_(staged)
 
@@ -60,7 +63,8 @@ class Group:
         staged = out
         if self._through_host(rows):
             rows, staged = rows.cpu(), torch.empty(out.shape, dtype=out.dtype, device="cpu")
-        dist.all_to_all_single(staged, rows.contiguous(), received, sent, group=self._group)
+        with unrecorded():
+            dist.all_to_all_single(staged, rows.contiguous(), received, sent, group=self._group)
         return out if staged is out else out.copy_(staged)
 
     def swap(self, rows: Tensor) -> list[list[int]]:

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 
 from .. import ops
 from .._arguments import Layer
 from .._autograd.common import any_autocast, autocast
+from .._autograd.function import transforms_active
 from .._autograd.layer import is_too_small, sizes_of
 from .._library import checks_of, refused_layout, require_tensor
 from .._moe import _fused_experts, activation_arguments, check_interleavable, fused_experts
@@ -49,8 +51,11 @@ def workspace_for(layer: Layer, offered: Tensor | None) -> Tensor:
 
 
 def check_layer(layer: Layer, workspace: Tensor, out: Tensor) -> None:
+    given: list[Any] = [*layer, workspace, out]
+    if transforms_active():  # whose wrappers have no addresses
+        given = [debug_unwrap(x) if isinstance(x, Tensor) else x for x in given]
     try:
-        _check(*layer, workspace, out)
+        _check(*given)
     except ValueError as error:
         if refused_layout(error) is None:
             raise
@@ -74,5 +79,5 @@ def plain_if_empty(layer: Layer) -> Layer:
 
 def run_layer(layer: Layer, workspace: Tensor) -> Tensor:
     result = layer.hidden.new_empty(layer.hidden.shape)
-    _fused_experts(*layer, workspace, result)
+    _fused_experts(False, *layer, workspace, result)
     return result

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._arguments import SWIGLU, Layer
 from .._autograd.common import wants_gradient
+from .._autograd.function import apply, refuse_tangents, transforms_active
+from .._autograd.no_gradient import mark_written
 from .._weights import Weight
 from ._agreement import Gradients, agree, refuse
 from ._exchange import Destinations, Replicated, Sharded, local_map
@@ -129,6 +131,7 @@ def _run(
         if tokens not in ("replicated", "sharded"):
             raise ValueError(f'tokens: must be "replicated" or "sharded"; got {tokens!r}')
         layer = layer_of(arguments, options)
+        refuse_tangents(*layer, out)
         hidden = layer.hidden
         _check_placement(layer, group, split)
         result = hidden.new_empty(hidden.shape) if out is None else out
@@ -142,7 +145,7 @@ def _run(
         raise
 
     layer = plain_if_empty(layer)
-    inputs = wants_gradient(*layer), hidden.requires_grad, layer.topk_weights.requires_grad
+    inputs = wants_gradient(*layer), wants_gradient(hidden), wants_gradient(layer.topk_weights)
     wanted = Gradients(*[records and want for want in inputs])
     if compares:
         counts = None if destinations is None else destinations.counts
@@ -161,9 +164,12 @@ def _run(
     if anywhere.some:
         del result, workspace  # a training pass has buffers of its own
         anchor = None if wanted.some else hidden.new_empty(0, requires_grad=True)
-        return ParallelExperts.apply(exchange, anywhere, offered, anchor, *layer)
+        return apply(ParallelExperts, exchange, anywhere, offered, anchor, *layer)
     with torch.no_grad():
-        layer = exchange.dispatch(layer)
-        workspace = workspace_for(layer, workspace) if sharded else workspace
-        (total,) = exchange.collect(run_layer(layer, workspace))
-        return result.copy_(total.view(hidden.shape))
+        local = exchange.dispatch(layer)
+        workspace = workspace_for(local, workspace) if sharded else workspace
+        (total,) = exchange.collect(run_layer(local, workspace))
+        result.copy_(total.view(hidden.shape))
+    if transforms_active():
+        mark_written([result], layer)
+    return result

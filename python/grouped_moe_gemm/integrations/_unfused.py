@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from .._autograd.common import refuse_second_order
+from .._autograd.function import apply
 from .._gemm.experts import moe_group_gemm
 from .._gemm.grouped import grouped_mm
 from .._library import copying, opaque_op
@@ -53,7 +54,7 @@ class _QuantizedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        refuse_second_order(gradient)
         ends, *weight = ctx.saved_tensors
         return _through_quantized(gradient, ends, ctx.width, *weight), None, None, None
 
@@ -108,7 +109,7 @@ def unfused_experts(
         if isinstance(weight, Tensor):
             return grouped_mm(rows, weight.mT, ends, bias=bias)
         quantize = quantize_activations if isinstance(weight, Fp8Weight) else None
-        rows = _QuantizedProduct.apply(rows, ends, weight, quantize)
+        rows = apply(_QuantizedProduct, rows, ends, weight, quantize)
         return rows if bias is None else (rows + bias.float()[owners]).to(rows.dtype)
 
     # Repeated and then permuted, so that backward sums a token's slots in a fixed order.
