@@ -37,7 +37,7 @@ def _nvfp4(weight):
 
 def modelopt_nvfp4(name, weight):
     packed, scale, factor, values = _nvfp4(weight)
-    unreached = {name.replace(".weight", ".input_scale"): torch.zeros(())}
+    unreached = {name.removesuffix(".weight") + ".input_scale": torch.zeros(())}
     return {name: packed, f"{name}_scale": scale, f"{name}_scale_2": factor, **unreached}, values
 
 
@@ -228,14 +228,24 @@ FAMILIES = {
     },
     "qwen3_5_moe": _QWEN35,
 }
+# Those that only some tests build.
+OTHER_FAMILIES = {
+    "qwen3_vl_moe": _QWEN | {"head_dim": 32},
+    "diffusion_gemma": _QWEN | {"top_k_experts": 2, "head_dim": 32, "global_head_dim": 32},
+}
 
 
 def small_model(family, **changes):
     transformers = pytest.importorskip("transformers")
-    sizes, auto = _COMMON | FAMILIES[family] | changes, transformers.AutoModelForCausalLM
-    if family == "qwen3_5_moe":
-        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-        vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 16}
+    sizes = _COMMON | (FAMILIES | OTHER_FAMILIES)[family] | changes
+    auto = transformers.AutoModelForCausalLM
+    if family in ("qwen3_5_moe", *OTHER_FAMILIES):
+        vision = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 2}
+        if family == "diffusion_gemma":
+            vision |= {"num_hidden_layers": 1, "position_embedding_size": 16}
+        else:
+            vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
+            vision |= {"num_position_embeddings": 16}
         sizes = {"text_config": sizes, "vision_config": vision}
         auto = transformers.AutoModelForImageTextToText
     model = auto.from_config(transformers.AutoConfig.for_model(family, **sizes), dtype="bfloat16")

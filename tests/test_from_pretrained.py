@@ -210,6 +210,20 @@ def test_layers_may_differ_in_format_and_only_fp8_ones_quantise_activations(qwen
     assert not torch.equal(logits(exact), logits(rounded))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"quantize_activations": None}, {"quantize_activations": True}]
+)
+@pytest.mark.parametrize("stored", [False, True])
+def test_quantize_activations_reaches_every_layer(stored, options, qwen, tmp_path):
+    scheme, held, _ = in_scheme(qwen[1], "block-fp32")
+    source = (
+        [write(tmp_path / "b", held, qwen[0], scheme)] if stored else [tmp_path / "plain", "fp8"]
+    )
+    layers = experts_of(from_pretrained(*source, **options)).values()
+    expected = options.get("quantize_activations", False)
+    assert [layer.quantize_activations for layer in layers] == [expected, expected]
+
+
 def test_a_name_is_looked_up_in_the_hubs_cache(qwen, tmp_path):
     repository, commit = tmp_path / "models--someone--small", 40 * "a"
     folder = write(repository / "snapshots" / commit, qwen[1], qwen[0], shards=2)
@@ -358,6 +372,7 @@ def test_nothing_is_unpickled_and_no_code_of_the_checkpoint_runs(qwen, tmp_path)
         {"quantize_activations": "yes"},
         {"quantize_activations": True},
         {"model_class": "causal"},
+        {"attn_implementation": "none such"},
     ],
     ids=str,
 )

@@ -9,16 +9,22 @@ from typing import Any
 from .._limits import MOST_EXPERTS, MOST_TOP_K
 
 MOST_LAYERS = 512
+_MOST_SIZE = 1_000_000_000
 _EXPERTS = "num_experts|num_local_experts|n_routed_experts"
 _TOP_K = "num_experts_per_tok(en)?|experts_per_token|top_k_experts|moe_(k|top_?k)"
-# Keys whose values are whole numbers, or lists with one for each layer, and the largest allowed.
+_GROUPS = "n_group|num_expert_group"
+# Keys whose values are numbers from 0 to a limit, or lists with one for each layer. They are whole
+# numbers if the limit is.
 _LIMITS = {
-    f"{_EXPERTS}|moe_num_experts": MOST_EXPERTS,
+    f"{_EXPERTS}|moe_num_experts|{_GROUPS}|topk_group": MOST_EXPERTS,
     _TOP_K: MOST_TOP_K,
-    r"(num|n)_(\w+_)?layers|depth": MOST_LAYERS,
+    "num_hidden_layers": MOST_LAYERS,
     "num_labels": 100_000,
-    "(hidden|intermediate|moe_intermediate)_size": 1_000_000_000,
+    "(hidden|intermediate|moe_intermediate|vocab|chunk)_size": _MOST_SIZE,
+    r"\w*norm_eps(ilon)?|partial_rotary_factor": 1.0,
+    "routed_scaling_factor": float(_MOST_SIZE),
 }
+_OTHER_LAYERS = r"(num|n)_(\w+_)?layers|depth"
 _PARTS = ("text_config", "vision_config")
 
 
@@ -27,31 +33,47 @@ def _first(config: dict[str, Any], keys: str) -> int | None:
     return next((value for value in values if isinstance(value, int)), None)
 
 
+def _need(key: str, value: Any) -> str | None:
+    """What the value of `key`, or a member of it, must be and is not."""
+    for keys, most in _LIMITS.items():
+        if re.fullmatch(keys, key) and not (
+            type(value) in (int, type(most)) and 0 <= value <= most
+        ):
+            return f"a {'whole ' * isinstance(most, int)}number from 0 to {most}"
+    if isinstance(value, int) and value > MOST_LAYERS and re.fullmatch(_OTHER_LAYERS, key):
+        return f"at most {MOST_LAYERS}"
+    if isinstance(value, int) and value.bit_length() > 64:
+        return "a number that fits in 64 bits"
+    return "a number" if isinstance(value, float) and math.isnan(value) else None
+
+
 def check_config(path: Path, config: dict[str, Any], prefix: str = "") -> None:
     """`config` is what the file holds, or a part of it whose keys are named after `prefix`."""
-
-    def refuse(key: str, need: str) -> ValueError:
-        return ValueError(f"{path}: {prefix}{key} must be {need}; got {reprlib.repr(config[key])}")
-
     for key, value in config.items():
         if value is None or key in ("quantization_config", "id2label", "label2id"):
             continue
-        values = value if isinstance(value, list) else [value]
-        if any(isinstance(one, float) and math.isnan(one) for one in values):
-            raise refuse(key, "a number")
-        for keys, most in _LIMITS.items():
-            fits = (one is None or (type(one) is int and 0 <= one <= most) for one in values)
-            if re.fullmatch(keys, str(key)) and not all(fits):
-                raise refuse(key, f"a whole number from 0 to {most}")
+        members = value if isinstance(value, list) else [value]
+        need = next(
+            filter(None, (_need(str(key), one) for one in members if one is not None)), None
+        )
+        if key in _PARTS and not isinstance(value, dict):
+            need = "a JSON object"
+        if need:
+            raise ValueError(f"{path}: {prefix}{key} must be {need}; got {reprlib.repr(value)}")
         if isinstance(value, dict):
             check_config(path, value, f"{prefix}{key}.")
-        elif key in _PARTS:
-            raise refuse(key, "a JSON object")
-    experts, top_k = _first(config, f"{_EXPERTS}|moe_num_experts"), _first(config, _TOP_K)
-    if experts and top_k is not None and not 1 <= top_k <= experts:
-        raise ValueError(
-            f"{path}: a token must visit from 1 to all {experts} of the experts; got {top_k}"
-        )
+
+
+def check_routing(path: Path, config: dict[str, Any]) -> None:
+    """Whether a router can choose as the checked config of a language model says."""
+    experts, groups = _first(config, f"{_EXPERTS}|moe_num_experts"), _first(config, _GROUPS)
+    for what, count, most in (
+        ("a token's experts", _first(config, _TOP_K), experts),
+        ("the groups of experts", groups or None, experts),
+        ("a token's groups", _first(config, "topk_group") or None, groups),
+    ):
+        if most and count is not None and not 1 <= count <= most:
+            raise ValueError(f"{path}: {what} must number from 1 to {most}; got {count}")
 
 
 def declared_experts(config: dict[str, Any], layer: str) -> int:

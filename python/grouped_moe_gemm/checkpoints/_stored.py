@@ -127,6 +127,9 @@ class Stored:
         scale = read(self.scale, {"block": blocks, "tensor": None}.get(self.format, rows))
         outer = (1, 2) if self.halves else (1,)
         factor = None if self.global_scale is None else read(self.global_scale, None)
+        # Single blocks may be too small for a scale, but a matrix without any was never filled in.
+        if factor is not None and not scale.view(torch.uint8).any() and (data & 0x77).any():
+            raise self.scale.error("must not turn non-zero codes into zeros; got only zeros")
         try:
             if self.format == "mxfp4":
                 return Mxfp4Weight.from_checkpoint(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints._config import check_config
+from ..checkpoints._config import check_config, check_routing
 from ..checkpoints._json import read_json
 from ..checkpoints._stored import Catalogue
 from . import _experts, _versions
@@ -53,8 +53,13 @@ def _config(catalogue: Catalogue, name: str) -> Any:
             vars(part).pop("quantization_config", None)
             part.name_or_path = name
         _versions.require_right_version(config.get_text_config())
-        with_defaults = config.to_dict()
-    check_config(file, with_defaults)
+        whole, text = config.to_dict(), config.get_text_config().to_dict()
+    check_config(file, whole)  # now with its defaults
+    check_routing(file, text)
+    # Building takes time for each layer, and comes before the tensors are matched.
+    layers, tensors = text.get("num_hidden_layers"), len(catalogue.names)
+    if isinstance(layers, int) and layers > tensors:
+        raise ValueError(f"{file}: has {layers} layers, but the files hold {tensors} tensors")
     return config
 
 
@@ -92,12 +97,17 @@ def empty_model(
     else:
         build = partial(model_class.from_config, trust_remote_code=False)
     options = {} if attention is None else {"attn_implementation": attention}
-    with (
-        blaming(catalogue.config_file),
-        torch.device("meta"),
-        initialization.meta_device_safe_creation_ops(),
-    ):
-        model = build(config, dtype=dtype, **options)
+    try:
+        with (
+            blaming(catalogue.config_file),
+            torch.device("meta"),
+            initialization.meta_device_safe_creation_ops(),
+        ):
+            model = build(config, dtype=dtype, **options)
+    except ValueError as error:
+        if options and "attn_implementation" in str(error.__cause__):
+            raise ValueError(f"attn_implementation: {error.__cause__}") from None
+        raise
     experts: list[Any] = [module for module in model.modules() if is_experts(module)]
     if not experts:
         raise ValueError(

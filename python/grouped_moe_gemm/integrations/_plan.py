@@ -94,9 +94,12 @@ class Plan:
 
         steps, unused = self._match()
         self.transforms = [transform for transform in transforms if transform.was_used()]
-        for step in steps.values():
-            self._resolve(step, steps)
-        self.absent, self.tied = self._absent({t for step in steps.values() for t in step.targets})
+        try:
+            for step in steps.values():
+                self._resolve(step, steps)
+            self.absent, self.tied = self._absent({t for s in steps.values() for t in s.targets})
+        except ValueError as error:  # either file may be the wrong one
+            raise ValueError(f"{error} (for the model of {catalogue.config_file})") from None
         self._check_unstored()
         self.steps = sorted(steps.values(), key=lambda step: min(s.data[:2] for s in step.stored))
         ignored = "|".join([*_NEVER_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())])
@@ -221,18 +224,20 @@ class Plan:
         """Empty where transformers' converter must do the work, or there is none to do."""
         module, (count, n, k) = self.experts[step.target], self._shape(step.target)
         stacks = [self._catalogue.weight(one) for one in step.names]
+        other = next(t for t in self.experts if self.experts[t] is module and t != step.target)
+        partner = self._lone_stack(steps.get(other))
+        packed = any(one.quantized for one in stacks) or (partner and partner.stored.quantized)
         # Such a converter goes by the shape alone, and so leaves a square stack as it lies.
         either_way = step.operations == ["Transpose"] and step.converter.operations[0].check_dims
-        if not (self._quantize or either_way or any(one.quantized for one in stacks)):
+        if not (self._quantize or either_way or packed):
             return []
         if step.operations == ["Concatenate"] and len(stacks) == 2 and not module.is_transposed:
             places = [step.converter.source_patterns.index(p) for p in step.names.values()]
             return [stacks[places.index(half)].checked((count, n // 2, k)) for half in range(2)]
         if (stack := self._lone_stack(step)) is None:
             return []
-        other = next(t for t in self.experts if self.experts[t] is module and t != step.target)
         usual = None if either_way else module.is_transposed != bool(step.operations)
-        return [oriented(stack, self._lone_stack(steps.get(other)), usual)]
+        return [oriented(stack, partner, usual)]
 
     def _absent(self, found: set[str]) -> tuple[set[str], dict[str, str]]:
         tied = self._model.all_tied_weights_keys
