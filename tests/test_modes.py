@@ -55,7 +55,9 @@ def selective(loss, policy):
 def frozen(name, device):
     """A loss in which the function's inputs need no gradient, but its result is needed for one."""
     function, inputs = ALL[name](device)
-    return loss_of(lambda gain: function(*inputs) * gain), [torch.tensor(0.75, device=device)]
+    return loss_of(lambda gain: function(*inputs).float() * gain), [
+        torch.tensor(0.75, device=device)
+    ]
 
 
 @pytest.fixture
@@ -209,7 +211,7 @@ def test_forward_mode_passes_by_a_call_without_tangents(name):
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(gain, one))).tangent
     for got in (tangent, func.jacfwd(loss)(gain)):
-        torch.testing.assert_close(got, want, rtol=0.02, atol=0.02)
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
 
 
 @among(WITH_GRADIENTS)

@@ -11,6 +11,7 @@ from .._moe import fused_experts
 from .._parameter import PackedParameter
 from .._weights import Weight
 from ._activation import activation_of, prepare_for_compile
+from ._families import refuse_other_families
 from ._unfused import unfused_experts
 
 NAME = "grouped_moe_gemm"
@@ -104,5 +105,6 @@ def register() -> None:
             f'this needs transformers 5.17 or later: pip install "{NAME}[transformers]" ({error})'
         ) from error
     prepare_for_compile()
+    refuse_other_families()
     ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8_module)
