@@ -77,6 +77,7 @@ def test_each_scheme_comes_back_with_the_same_bits(scheme, tmp_path, device):
         ("gpt_oss", BLOCK, {r"0.*gate_up_proj$": fp8("block"), STACKS: gpt_oss_mxfp4}),
         ("granitemoe", BLOCK, {GRANITE: fp8("channel")}),
         ("granitemoe", BLOCK, {GRANITE: fp8("block")}),
+        ("granitemoe", BLOCK, {GRANITE: fp8("tensor")}),
         ("mixtral", MIXED, {rf"layers\.0.*{EXPERT}": modelopt_nvfp4}),
         ("qwen3_moe", BLOCK, {rf"layers\.1.*{EXPERT}": fp8("block")}),
         (
@@ -92,6 +93,23 @@ def test_each_scheme_comes_back_with_the_same_bits(scheme, tmp_path, device):
 )
 def test_stacked_and_mixed_checkpoints_come_back(family, scheme, encoders, tmp_path):
     assert_round_trips(lambda: encoded_model(tmp_path, family, scheme, encoders), tmp_path)
+
+
+def test_a_family_that_stacks_its_experts_keeps_block_fp8_in_stacks(tmp_path):
+    sizes = {"intermediate_size": 128, "num_hidden_layers": 1}
+    assert_round_trips(lambda: packed_model(tmp_path, "fp8", "granitemoe", **sizes), tmp_path)
+    names = {name for shard in shards_of(tmp_path / "saved") for name in shard}
+    assert "model.layers.0.block_sparse_moe.input_linear.weight_scale_inv" in names
+
+
+def test_tied_experts_stay_tied_and_are_saved_once(tmp_path, monkeypatch):
+    second = "model.layers.1.mlp.experts"
+    ties = {f"{second}.{name}": f"{LAYER}.{name}" for name in ("gate_up_proj", "down_proj")}
+    monkeypatch.setattr(transformers.Qwen3MoeForCausalLM, "_tied_weights_keys", ties)
+    assert_round_trips(lambda: packed_model(tmp_path, tie_word_embeddings=True), tmp_path)
+    assert not any(second in name for shard in shards_of(tmp_path / "saved") for name in shard)
+    model = copy.deepcopy(load(tmp_path / "saved")).half()
+    assert model.get_submodule(second).down_proj is model.get_submodule(LAYER).down_proj
 
 
 def test_interleaved_gate_and_up_keep_a_global_scale_each(tmp_path):

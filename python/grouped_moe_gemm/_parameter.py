@@ -190,7 +190,7 @@ def pop_parts(state: dict[str, Any], key: str) -> dict[str, Tensor]:
 def _save_parts(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for key, parameter in _packed_in(module, prefix).items():
         del state[key]
-        state.update({f"{key}.{name}": part for name, part in parameter.parts.items()})
+        state.update({f"{key}.{name}": part.detach() for name, part in parameter.parts.items()})
 
 
 def _load_parts(

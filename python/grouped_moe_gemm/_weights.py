@@ -138,6 +138,22 @@ class QuantizedWeight:
         )
         return part
 
+    def _in_halves(self: _Weight) -> _Weight:
+        """Joined gate and up with scales of their own where they can, as `concat_gate_up` gives.
+
+        A model's state then has one form, whether its checkpoint held them joined or apart.
+        """
+        data, scale, row_scale = self._arguments
+        if row_scale is not None and row_scale.shape[1] == 1:
+            row_scale = row_scale.repeat(1, 2)
+        elif scale is not None and scale.dim() == 4 and self._shape[1] % (2 * FP8_BLOCK) == 0:
+            scale = scale.flatten(1, 2).unflatten(1, (2, -1))
+        else:
+            return self
+        halves = self._part((data, scale, row_scale))
+        halves._concatenated = True
+        return halves
+
     @property
     def _plain(self) -> tuple[Any, ...]:
         """The raw arguments with E4M3 as bytes, since torch cannot unpickle a float8 tensor."""

@@ -177,7 +177,7 @@ class Layout:
 
     def config(self, plain: Iterable[str]) -> dict[str, Any]:
         """`quantization_config`, for a checkpoint in which the matrices `plain` are unquantised."""
-        others = {name.removesuffix(".weight") for name in plain}
+        others = {name.removesuffix(".weight") for name in plain if name.endswith(".weight")}
         others |= {self.layer(key) for key in self._modules if key not in self._packed}
         if self._method == _COMPRESSED:
             return self._compressed_config() | {"ignore": sorted(others)}

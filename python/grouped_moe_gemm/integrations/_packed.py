@@ -27,7 +27,9 @@ def install(model: Any, weights: dict[str, QuantizedWeight]) -> None:
     for key, weight in weights.items():
         path, _, name = key.rpartition(".")
         experts = model.get_submodule(path)
-        new = PackedParameter(weight, model.dtype, experts.is_transposed)
+        halves = name == "gate_up_proj" and experts.is_concatenated
+        held = weight._in_halves() if halves else weight
+        new = PackedParameter(held, model.dtype, experts.is_transposed)
         register_packed(experts, name, parameters.setdefault(weight, new))
     for tensor in (*model.parameters(), *model.buffers()):
         # transformers' converters leave the pieces of a split tensor in one storage.
@@ -81,12 +83,13 @@ class PackedModel(Extension):
             self, self.state_dict() if state is None else state, original
         )
         call.arguments.update(state_dict=tensors, save_original_format=False)
-        if scheme is not None:
-            model.config.quantization_config = scheme
+        if scheme is None:
+            return save(*call.args, **call.kwargs)
+        model.config.quantization_config = scheme
         try:
             return save(*call.args, **call.kwargs)
         finally:
-            vars(model.config).pop("quantization_config", None)
+            del model.config.quantization_config
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         """As transformers', with packed experts at the bytes that they take."""
@@ -98,7 +101,8 @@ class PackedModel(Extension):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if vars(self).pop("save_pretrained", None) is Packed:
+        if state.get("save_pretrained") is Packed:
+            del self.save_pretrained
             _unwrap(self)
 
 
