@@ -166,6 +166,21 @@ def test_casting_a_model_does_not_round_its_routings_bias(quantize, tmp_path, de
         assert torch.equal(gate.e_score_correction_bias, bias.to(other.device))
 
 
+def test_the_compiler_knows_that_packed_tensors_stay_in_place(tmp_path):
+    """Its CUDA graphs copy every other input before each replay."""
+    experts, inputs = packed_model(tmp_path).half().get_submodule(EXPERTS), []
+
+    def backend(graph, example):
+        inputs.extend(one for one in example if torch.is_tensor(one) and one.dim() == 3)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(experts, fullgraph=True, backend=backend)
+    arguments = torch.randn(2, 64).half(), IDS[:, :2] % 4, torch.rand(2, 2)
+    assert torch.equal(compiled(*arguments), experts(*arguments))
+    assert [one._dynamo_static_input_type for one in inputs] == 4 * ["unguarded"]
+
+
 def test_ddp_starts_and_broadcasts_no_experts_in_a_step(tmp_path, monkeypatch):
     model = packed_model(tmp_path)
     want = copy.deepcopy(model)
