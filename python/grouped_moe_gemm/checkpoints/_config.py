@@ -20,7 +20,7 @@ _LIMITS = {
     _TOP_K: MOST_TOP_K,
     "num_hidden_layers": MOST_LAYERS,
     "num_labels": 100_000,
-    "(hidden|intermediate|moe_intermediate|vocab|chunk)_size": _MOST_SIZE,
+    "(hidden|intermediate|moe_intermediate|vocab)_size": _MOST_SIZE,
     r"\w*norm_eps(ilon)?|partial_rotary_factor": 1.0,
     "routed_scaling_factor": float(_MOST_SIZE),
 }
