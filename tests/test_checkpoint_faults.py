@@ -185,6 +185,7 @@ def test_quantising_does_not_hide_a_value_beyond_fp16(qwen, tmp_path):
         ({"hidden_size": -64}, "hidden_size"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"rope_parameters": {"rope_theta": math.nan}}, "rope_theta must be a number"),
+        ({"a": 60_000 * [0]}, "at most 50000 settings"),
         ({"text_config": [1]}, "JSON object"),
         ({"a": json.loads(40 * "[" + 40 * "]")}, "at most 32 deep"),
     ],
@@ -198,7 +199,7 @@ def test_a_config_that_both_loaders_refuse(change, cause, qwen, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"hidden_act": "none such"}, "none such"),
+        ({"hidden_act": "none such"}, "does not know 'none such'"),
         ({"architectures": [5]}, "architectures"),
         ({"model_type": ["qwen3_moe"]}, "model_type"),
         ({"dtype": "bf16"}, "bf16"),
@@ -213,7 +214,7 @@ def test_a_config_that_gives_no_model(change, cause, qwen, tmp_path):
     refused(load, write(tmp_path, qwen[1], qwen[0] | change) / "config.json", cause)
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"max_new_tokens": "many"}'])
+@pytest.mark.parametrize("text", ["{", "[]", '{"max_new_tokens": "many"}', '{"top_p": NaN}'])
 def test_a_malformed_generation_config(text, qwen, tmp_path):
     file = write(tmp_path, qwen[1], qwen[0]) / "generation_config.json"
     file.write_text(text)

@@ -115,6 +115,16 @@ def test_gpt_oss_split_by_expert_is_interleaved_again(scheme, gpt_oss, tmp_path,
         assert_gpt_oss_rows(run, w13, w2, *biases, device)
 
 
+@pytest.mark.parametrize("scheme", ["modelopt", "compressed-tensor"])
+def test_scales_that_alternate_survive_saving(scheme, gpt_oss, tmp_path):
+    quantization, encode, _, _ = SCHEMES[scheme]
+    held, _ = encoded(split_gpt_oss(gpt_oss[1]), {r"\.\d+\.\w+_proj\.weight": encode})
+    model = load(write(tmp_path / "split", held, gpt_oss[0], quantization))
+    model.save_pretrained(tmp_path / "again")
+    ids = torch.arange(3, 19)[None]
+    assert torch.equal(load(tmp_path / "again")(ids).logits, model(ids).logits)
+
+
 def test_a_global_scale_that_gate_and_up_share_is_kept_once(gpt_oss, tmp_path):
     held, _ = encoded(split_gpt_oss(gpt_oss[1]), {r"\.\d+\.\w+_proj\.weight": modelopt_nvfp4})
     held |= {name: torch.tensor(1e-4) for name in held if name.endswith("scale_2")}

@@ -96,6 +96,33 @@ def test_compressed_tensors(preset, kind, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*has no place")
+@pytest.mark.parametrize(
+    ("recipe", "kind"),
+    [
+        ("MXFP4_DEFAULT_CFG", "Mxfp4Weight"),
+        ("W4A8_MXFP4_FP8_CFG", "Mxfp4Weight"),
+        ("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", "Fp8Weight"),
+    ],
+)
+def test_modelopts_other_recipes_give_the_weights_that_were_quantised(recipe, kind, tmp_path):
+    quantization = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = uneven_model()
+    model.config.architectures = [type(model).__name__]
+    model.set_experts_implementation("eager")
+    original = model.get_submodule(LAYER).gate_up_proj.detach().float()
+    settings = copy.deepcopy(getattr(quantization, recipe))
+    quantization.quantize(model, settings, lambda model: model(torch.arange(64)[None]))
+    export_hf_checkpoint(model, export_dir=tmp_path)
+    loaded = from_pretrained(tmp_path).get_submodule(LAYER).gate_up_proj.quantized
+    for weight in (loaded, Checkpoint(tmp_path).read_experts(0).w13):
+        assert type(weight).__name__ == kind
+        errors = (weight.dequantize(torch.float32) - original).norm(dim=-1)
+        assert (errors < 0.2 * original.norm(dim=-1)).all()
+
+
+@pytest.mark.filterwarnings("error:.*has no place")
 @pytest.mark.parametrize("recipe", ["NVFP4", "FP8", "MIXED_PRECISION"])
 def test_modelopt(recipe, tmp_path):
     quantization = pytest.importorskip("modelopt.torch.quantization")

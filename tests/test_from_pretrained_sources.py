@@ -38,10 +38,17 @@ def snapshot(tmp_path):
     return repository / "snapshots" / COMMIT
 
 
-@pytest.mark.parametrize("revision", [None, COMMIT])
-def test_a_cached_model_loads_without_the_hub(revision, snapshot, without_the_hub):
-    model = from_pretrained("nobody/tiny", revision=revision, **without_the_hub)
+def test_a_cached_model_loads_without_the_hub(snapshot, without_the_hub):
+    model = from_pretrained("nobody/tiny", **without_the_hub)
     assert torch.equal(model(IDS).logits, from_pretrained(snapshot)(IDS).logits)
+
+
+@pytest.mark.parametrize("without_the_hub", ["offline"], indirect=True)
+def test_a_cached_commit_loads_offline_unless_it_lacks_a_shard(snapshot, without_the_hub):
+    assert from_pretrained("nobody/tiny", revision=COMMIT, **without_the_hub)
+    next(snapshot.glob("*.safetensors")).unlink()
+    with pytest.raises(OSError, match=r"(?i)offline"):
+        from_pretrained("nobody/tiny", revision=COMMIT, **without_the_hub)
 
 
 def test_a_model_that_is_not_cached_is_not_found(snapshot, without_the_hub):

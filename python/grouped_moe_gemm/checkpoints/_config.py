@@ -3,12 +3,15 @@
 import math
 import re
 import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .._limits import MOST_EXPERTS, MOST_TOP_K
 
-MOST_LAYERS = 512
+_MOST_LAYERS = 512
+_MOST_VALUES = 50_000  # transformers copies a config many times
+_MOST_NAME_LENGTH = 1000
 _MOST_SIZE = 1_000_000_000
 _EXPERTS = "num_experts|num_local_experts|n_routed_experts"
 _TOP_K = "num_experts_per_tok(en)?|experts_per_token|top_k_experts|moe_(k|top_?k)"
@@ -18,8 +21,8 @@ _GROUPS = "n_group|num_expert_group"
 _LIMITS = {
     f"{_EXPERTS}|moe_num_experts|{_GROUPS}|topk_group": MOST_EXPERTS,
     _TOP_K: MOST_TOP_K,
-    "num_hidden_layers": MOST_LAYERS,
-    "num_labels": 100_000,
+    "num_hidden_layers": _MOST_LAYERS,
+    "num_labels": 20_000,
     "(hidden|intermediate|moe_intermediate|vocab)_size": _MOST_SIZE,
     r"\w*norm_eps(ilon)?|partial_rotary_factor": 1.0,
     "routed_scaling_factor": float(_MOST_SIZE),
@@ -35,33 +38,43 @@ def _first(config: dict[str, Any], keys: str) -> int | None:
 
 def _need(key: str, value: Any) -> str | None:
     """What the value of `key`, or a member of it, must be and is not."""
+    if key in _PARTS and not isinstance(value, dict):
+        return "a JSON object"
+    if isinstance(value, list):
+        return None
     for keys, most in _LIMITS.items():
         if re.fullmatch(keys, key) and not (
             type(value) in (int, type(most)) and 0 <= value <= most
         ):
             return f"a {'whole ' * isinstance(most, int)}number from 0 to {most}"
-    if isinstance(value, int) and value > MOST_LAYERS and re.fullmatch(_OTHER_LAYERS, key):
-        return f"at most {MOST_LAYERS}"
+    if isinstance(value, int) and value > _MOST_LAYERS and re.fullmatch(_OTHER_LAYERS, key):
+        return f"at most {_MOST_LAYERS}"
     if isinstance(value, int) and value.bit_length() > 64:
         return "a number that fits in 64 bits"
     return "a number" if isinstance(value, float) and math.isnan(value) else None
 
 
-def check_config(path: Path, config: dict[str, Any], prefix: str = "") -> None:
-    """`config` is what the file holds, or a part of it whose keys are named after `prefix`."""
-    for key, value in config.items():
-        if value is None or key in ("quantization_config", "id2label", "label2id"):
-            continue
-        members = value if isinstance(value, list) else [value]
-        need = next(
-            filter(None, (_need(str(key), one) for one in members if one is not None)), None
-        )
-        if key in _PARTS and not isinstance(value, dict):
-            need = "a JSON object"
-        if need:
-            raise ValueError(f"{path}: {prefix}{key} must be {need}; got {reprlib.repr(value)}")
-        if isinstance(value, dict):
-            check_config(path, value, f"{prefix}{key}.")
+def _values(content: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each value at any depth, with its key, which follows those of its parents."""
+    if isinstance(content, dict):
+        for key, value in content.items():
+            if key != "quantization_config":
+                yield from _values(value, f"{name}.{key}" if name else str(key))
+    for member in content if isinstance(content, list) else ():
+        yield from _values(member, name)
+    yield name, content
+
+
+def check_config(path: Path, config: dict[str, Any]) -> None:
+    for count, (name, value) in enumerate(_values(config, "")):
+        if count == _MOST_VALUES:
+            raise ValueError(f"{path}: must hold at most {_MOST_VALUES} settings; got more")
+        if len(name) > _MOST_NAME_LENGTH:
+            raise ValueError(
+                f"{path}: a key must be at most {_MOST_NAME_LENGTH} characters; got {len(name)}"
+            )
+        if value is not None and (need := _need(name.rpartition(".")[2], value)):
+            raise ValueError(f"{path}: {name} must be {need}; got {reprlib.repr(value)}")
 
 
 def check_routing(path: Path, config: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._json import MOST_HEADER_BYTES, MOST_INDEX_BYTES, parse_json, read_json
+from ._json import MOST_HEADER_BYTES, MOST_INDEX_BYTES, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -110,10 +110,10 @@ def _entries(path: Path) -> dict[str, Entry]:
     size = path.stat().st_size
     unreadable = f"{path}: is cut off or is no safetensors file ({size} bytes)"
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if (start := _LENGTH_BYTES + length) > size:
-            raise ValueError(f"{unreadable}: its header would end at byte {start}")
-        header = parse_json(path, file.read(min(length, MOST_HEADER_BYTES + 1)), MOST_HEADER_BYTES)
+        start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    if start > size:
+        raise ValueError(f"{unreadable}: its header would end at byte {start}")
+    header = read_json(path, MOST_HEADER_BYTES, range(_LENGTH_BYTES, start))
     metadata = header.pop("__metadata__", None)
     entries = {}
     while header:  # emptied as it goes, since a large one takes much memory

@@ -6,21 +6,30 @@ from typing import Any
 
 MOST_CONFIG_BYTES = 32 << 20
 MOST_HEADER_BYTES = 64 << 20
-MOST_INDEX_BYTES = 96 << 20
+MOST_INDEX_BYTES = 256 << 20
 # A parsed value takes far more memory than its text, so a limit on bytes also limits their number.
 _BYTES_PER_VALUE = 48
 _MOST_DEPTH = 32
 
 
-def parse_json(path: Path, text: bytes, most_bytes: int) -> dict[str, Any]:
-    if len(text) > most_bytes:
-        raise ValueError(f"{path}: its JSON must be at most {most_bytes >> 20} MiB; got more")
-    if (count := sum(map(text.count, b",[{"))) > (most := most_bytes // _BYTES_PER_VALUE):
-        raise ValueError(f"{path}: its JSON must hold at most {most} values; got about {count}")
+def read_json(
+    path: Path, most_bytes: int = MOST_CONFIG_BYTES, part: range | None = None
+) -> dict[str, Any]:
+    """The object that the file holds, or its bytes in `part`."""
+    part = range(path.stat().st_size) if part is None else part
+    if len(part) > most_bytes:
+        raise ValueError(
+            f"{path}: its JSON must be at most {most_bytes >> 20} MiB; got {len(part)} bytes"
+        )
     try:
+        with path.open("rb") as file:
+            file.seek(part.start)
+            text = file.read(len(part))
+        if (count := sum(map(text.count, b",[{"))) > (most := most_bytes // _BYTES_PER_VALUE):
+            raise ValueError(f"it must hold at most {most} values; got about {count}")
         content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: is not valid JSON: {error}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise ValueError(f"{path}: is not valid JSON: {str(error) or 'too large'}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path}: must hold a JSON object; got {type(content).__name__}")
     level: list[Any] = [content]
@@ -30,9 +39,3 @@ def parse_json(path: Path, text: bytes, most_bytes: int) -> dict[str, Any]:
     if level:
         raise ValueError(f"{path}: its JSON must nest at most {_MOST_DEPTH} deep; got more")
     return content
-
-
-def read_json(path: Path, most_bytes: int = MOST_CONFIG_BYTES) -> dict[str, Any]:
-    with path.open("rb") as file:
-        text = file.read(min(path.stat().st_size, most_bytes + 1))
-    return parse_json(path, text, most_bytes)

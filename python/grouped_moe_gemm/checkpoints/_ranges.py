@@ -9,7 +9,7 @@ from .._weights import Fp8Weight, QuantizedWeight
 from ._files import Entry
 
 
-def _largest(values: Tensor) -> float:
+def largest_of(values: Tensor) -> float:
     """NaN if any value is. It allocates nothing of the tensor's size."""
     if values.is_meta or not values.numel():
         return 0.0
@@ -27,14 +27,14 @@ def converted(entry: Entry, values: Tensor, device: torch.device, dtype: torch.d
             raise entry.error(f"every value must be one of {dtype}; got others, in {entry.dtype}")
         return values.to(device, dtype)
     result = values.to(device, dtype)
-    if _largest(result) < torch.inf:
+    if largest_of(result) < torch.inf:
         return result
     # Bounds and masks, which are scalars and vectors, may be stored as infinite. Weights may not.
     if values.dim() < 2 and not entry.key.endswith("weight"):
         values = values[~values.isinf()]
-        if _largest(values.to(dtype)) < torch.inf:
+        if largest_of(values.to(dtype)) < torch.inf:
             return result
-    raise _beyond(entry, _largest(values), dtype)
+    raise _beyond(entry, largest_of(values), dtype)
 
 
 def require_range(entry: Entry, weight: QuantizedWeight, dtype: torch.dtype) -> None:
@@ -42,19 +42,13 @@ def require_range(entry: Entry, weight: QuantizedWeight, dtype: torch.dtype) -> 
     _, scale, row_scale = weight.raw_arguments
     bound = nvfp4.LARGEST_E4M3 if isinstance(weight, Fp8Weight) else nvfp4.LARGEST_CODE
     if row_scale is not None:
-        bound *= _largest(row_scale) * (1 if scale is None else nvfp4.LARGEST_E4M3)
+        bound *= largest_of(row_scale) * (1 if scale is None else nvfp4.LARGEST_E4M3)
     elif scale is not None:
-        bound *= _largest(scale if scale.is_floating_point() else e8m0_values(scale))
-    if bound > torch.finfo(dtype).max and not _largest(weight.dequantize(dtype)) < torch.inf:
-        raise _beyond(entry, _largest(weight.dequantize(torch.float32)), dtype)
+        bound *= largest_of(scale if scale.is_floating_point() else e8m0_values(scale))
+    if bound > torch.finfo(dtype).max and not largest_of(weight.dequantize(dtype)) < torch.inf:
+        raise _beyond(entry, largest_of(weight.dequantize(torch.float32)), dtype)
 
 
 def dequantized(entry: Entry, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """[1, N, K], neither infinite nor wiped out."""
     require_range(entry, weight, dtype)
-    values = weight.dequantize(dtype)
-    if _largest(values) == 0 and (largest := _largest(weight.dequantize(torch.float32))):
-        raise entry.error(
-            f"its scale must not turn it into zeros in {dtype}; got magnitudes up to {largest:.6g}"
-        )
-    return values
+    return weight.dequantize(dtype)

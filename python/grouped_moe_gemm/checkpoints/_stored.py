@@ -12,7 +12,7 @@ from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
 from .._formats.operand import FP8_BLOCK, MX_BLOCK
 from .._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight, Weight
 from ._files import Entry, Files
-from ._ranges import converted, dequantized
+from ._ranges import converted, dequantized, largest_of
 from ._scheme import CONFIG, MODELOPT_CONFIG, read_config
 
 FLOATS = ("BF16", "F16", "F32", "F64")
@@ -173,6 +173,12 @@ class Stored:
             weight = self.matrix(first) if len(shape) == 3 else self.matrix(rows=run)
             assert isinstance(weight, QuantizedWeight)
             values[first : run.stop] = dequantized(self.data, weight.to(device), dtype)[0]
+        wiped = self.quantized and dtype != torch.float32 and largest_of(values) == 0
+        if wiped and (largest := largest_of(self.expanded(device, torch.float32))):
+            raise self.data.error(
+                f"its scale must not turn it into zeros in {dtype}; "
+                f"got magnitudes up to {largest:.6g}"
+            )
         return values
 
 

@@ -27,10 +27,22 @@ def blaming(file: Path) -> Iterator[None]:
     except (ImportError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        # A KeyError comes from a table of names, such as that of the activations.
+        kind = {ValueError: "", KeyError: "it does not know "}.get(type(error))
+        cause = f"{type(error).__name__}: " if kind is None else kind
+        cause += " ".join(str(error).split())
         raise ValueError(
             f"{file}: cannot be used with transformers {transformers.__version__}: {cause}"
         ) from error
+
+
+def _unquantized(content: dict[str, Any]) -> dict[str, Any]:
+    """A copy without the scheme, which transformers must not act on, and which may be large."""
+    return {
+        key: _unquantized(value) if isinstance(value, dict) else value
+        for key, value in content.items()
+        if key != "quantization_config"
+    }
 
 
 def _config(catalogue: Catalogue, name: str) -> Any:
@@ -47,10 +59,10 @@ def _config(catalogue: Catalogue, name: str) -> Any:
         if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
             raise ValueError(f"model_type must be one that it knows; got {reprlib.repr(kind)}")
         config_class = transformers.CONFIG_MAPPING[kind]
-        # This copies the content, and reads transformers' own spelling of infinity.
-        config = config_class.from_dict(config_class._decode_special_floats(catalogue.config))
+        content = _unquantized(catalogue.config)
+        # transformers has a spelling of its own for infinity.
+        config = config_class.from_dict(config_class._decode_special_floats(content))
         for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)
             part.name_or_path = name
         _versions.require_right_version(config.get_text_config())
         whole, text = config.to_dict(), config.get_text_config().to_dict()
@@ -125,10 +137,10 @@ def empty_model(
 def _generation_config(model: Any, catalogue: Catalogue) -> Any:
     file = catalogue.config_file.with_name(GENERATION_CONFIG)
     if file.is_file():
-        content = read_json(file)
+        check_config(file, content := read_json(file))
         with blaming(file):
             return model.generation_config_class.from_dict(content)
     # Old checkpoints keep these settings in config.json, and the model's config has dropped them.
     with blaming(catalogue.config_file), suppress(NotImplementedError):
-        return model.generation_config_class.from_model_config(dict(catalogue.config))
+        return model.generation_config_class.from_model_config(_unquantized(catalogue.config))
     return model.generation_config
