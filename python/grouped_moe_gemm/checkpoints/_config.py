@@ -25,7 +25,7 @@ _LIMITS = {
     "num_labels": 20_000,
     "(hidden|intermediate|moe_intermediate|vocab)_size": _MOST_SIZE,
     r"\w*norm_eps(ilon)?|partial_rotary_factor": 1.0,
-    "routed_scaling_factor": float(_MOST_SIZE),
+    r"routed_scaling_factor|(attention|embedding|residual)_multiplier": float(_MOST_SIZE),
 }
 _OTHER_LAYERS = r"(num|n)_(\w+_)?layers|depth"
 _PARTS = ("text_config", "vision_config")

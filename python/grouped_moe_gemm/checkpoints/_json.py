@@ -25,11 +25,14 @@ def read_json(
         with path.open("rb") as file:
             file.seek(part.start)
             text = file.read(len(part))
-        if (count := sum(map(text.count, b",[{"))) > (most := most_bytes // _BYTES_PER_VALUE):
-            raise ValueError(f"it must hold at most {most} values; got about {count}")
-        content = json.loads(text)
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise ValueError(f"{path}: is not valid JSON: {str(error) or 'too large'}") from None
+        count, most = sum(map(text.count, b",[{")), most_bytes // _BYTES_PER_VALUE
+        content = json.loads(text) if count <= most else {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: is not valid JSON: {error}") from None
+    except MemoryError:
+        raise ValueError(f"{path}: its {len(part)} bytes of JSON do not fit in memory") from None
+    if count > most:
+        raise ValueError(f"{path}: its JSON must hold at most {most} values; got about {count}")
     if not isinstance(content, dict):
         raise ValueError(f"{path}: must hold a JSON object; got {type(content).__name__}")
     level: list[Any] = [content]
