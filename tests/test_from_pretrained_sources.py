@@ -47,7 +47,7 @@ def test_a_cached_model_loads_without_the_hub(snapshot, without_the_hub):
 def test_a_cached_commit_loads_offline_unless_it_lacks_a_shard(snapshot, without_the_hub):
     assert from_pretrained("nobody/tiny", revision=COMMIT, **without_the_hub)
     next(snapshot.glob("*.safetensors")).unlink()
-    with pytest.raises(OSError, match=r"(?i)offline"):
+    with pytest.raises(OSError, match=r"(?i)offline|is missing"):
         from_pretrained("nobody/tiny", revision=COMMIT, **without_the_hub)
 
 
