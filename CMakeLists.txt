@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(grouped_moe_gemm LANGUAGES CXX)
 
-option(GMG_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
+option(GMG_STRICT "Fail on warnings, register spills and serialised wgmma" $ENV{GMG_STRICT})
 set(GMG_ALSO_NATIVE "" CACHE STRING "Capabilities, such as 90, to compile for in any case")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -16,7 +16,15 @@ include(cmake/dependencies.cmake)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.cu)
 file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS csrc/sm90/*.cu)
 list(REMOVE_ITEM sources ${hopper_sources})
-pybind11_add_module(_C MODULE NO_EXTRAS ${sources})
+# Another build of these very sources lends its portable kernels, until a source changes.
+if(GMG_PORTABLE_FROM)
+  file(GLOB_RECURSE portable_objects ${GMG_PORTABLE_FROM}/CMakeFiles/_C.dir/*.cu.o)
+  list(FILTER sources EXCLUDE REGEX "\\.cu$")
+  file(GLOB_RECURSE all_files csrc/*)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${all_files})
+  unset(GMG_PORTABLE_FROM CACHE)
+endif()
+pybind11_add_module(_C MODULE NO_EXTRAS ${sources} ${portable_objects})
 set(targets _C)
 if(90 IN_LIST GMG_NATIVE)
   add_library(hopper OBJECT ${hopper_sources})
@@ -62,7 +70,7 @@ add_custom_target(stamp ALL
   COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/source_hash.py ${stamp})
 add_dependencies(stamp _C)
 
-if(NOT SKBUILD)
+if(EXISTS ${PROJECT_SOURCE_DIR}/tests/mock_cuda)
   add_subdirectory(tests/mock_cuda)
 endif()
 

@@ -58,13 +58,18 @@ def parse(text: str) -> Architectures:
     return Architectures(sorted(native), sorted(ptx))
 
 
-def visible_gpus() -> list[int]:
-    command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+def ask_gpus(field: str) -> list[str]:
+    """Each GPU's number for one of nvidia-smi's fields."""
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         listed = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
-    return [int(a + b) for a, b in re.findall(r"^\s*(\d+)\.(\d)\s*$", listed.stdout, re.M)]
+    return re.findall(r"^\s*(\d+(?:\.\d+)+)\s*$", listed.stdout, re.M)
+
+
+def visible_gpus() -> list[int]:
+    return [int(capability.replace(".", "")) for capability in ask_gpus("compute_cap")]
 
 
 def choose(listed: str, gpus: Collection[int], known: Collection[int]) -> Architectures:

@@ -1,8 +1,11 @@
-"""scikit-build-core's build back end, which also asks for nvcc where there is no CUDA toolkit."""
+"""scikit-build-core's build back end, which also fetches nvcc if needed, and keeps the build."""
 
 import importlib
+import os
+import sys
 from typing import Any
 
+import kept_build
 import toolkit
 
 Settings = dict[str, str | list[str]] | None
@@ -14,8 +17,14 @@ def __getattr__(hook: str) -> Any:
 
 
 def _with_nvcc(hook: str, config_settings: Settings) -> list[str]:
-    nvcc = [] if toolkit.has_toolkit() else toolkit.REQUIREMENTS
-    return [*__getattr__(hook)(config_settings), *nvcc]
+    requirements = __getattr__(hook)(config_settings)
+    try:
+        toolkit.find_nvcc()
+    except toolkit.Fetchable:
+        return [*requirements, *toolkit.REQUIREMENTS]
+    except toolkit.NoToolkit as error:
+        sys.exit(str(error))
+    return requirements
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
@@ -24,3 +33,17 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
     return _with_nvcc("get_requires_for_build_editable", config_settings)
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    """A build with settings of its own is not the one that the tests would make."""
+    build = __getattr__("build_wheel")
+    custom = config_settings or any(name.startswith("SKBUILD_") for name in os.environ)
+    if custom or not os.access(kept_build.ROOT, os.W_OK):
+        return build(wheel_directory, config_settings, metadata_directory)
+    kept_build.clear()
+    wheel = build(wheel_directory, {"build-dir": str(kept_build.FOLDER)}, metadata_directory)
+    kept_build.finish()
+    return wheel

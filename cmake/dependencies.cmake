@@ -2,26 +2,26 @@
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-# has_toolkit() in toolkit.py looks in the same places.
-if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
-  find_program(GMG_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
-               PATH_SUFFIXES bin)
-  if(GMG_NVCC)
-    set(CMAKE_CUDA_COMPILER ${GMG_NVCC})
-  else()
-    execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/toolkit.py
-                    OUTPUT_VARIABLE CMAKE_CUDA_COMPILER ERROR_VARIABLE reason RESULT_VARIABLE failed)
-    if(failed)
-      message(FATAL_ERROR "${reason}")
-    endif()
-  endif()
+# toolkit.py tries each nvcc as CMake will call it, and knows CMake's options by their variables.
+if(CMAKE_CUDA_COMPILER)
+  set(ENV{CUDACXX} "\"${CMAKE_CUDA_COMPILER}\"")
+endif()
+if(CMAKE_CUDA_HOST_COMPILER)
+  set(ENV{CUDAHOSTCXX} "${CMAKE_CUDA_HOST_COMPILER}")
+endif()
+if(CMAKE_CUDA_FLAGS)
+  set(ENV{CUDAFLAGS} "${CMAKE_CUDA_FLAGS}")
+endif()
+execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/toolkit.py
+                OUTPUT_VARIABLE nvcc ERROR_VARIABLE reason RESULT_VARIABLE failed)
+if(failed)
+  message(FATAL_ERROR "${reason}")
+endif()
+if("$ENV{CUDACXX}" STREQUAL "")
+  set(CMAKE_CUDA_COMPILER ${nvcc})
 endif()
 
 # The wheels keep their libraries in lib, but their nvcc looks in lib64.
-set(nvcc "$ENV{CUDACXX}")
-if(CMAKE_CUDA_COMPILER)
-  set(nvcc "${CMAKE_CUDA_COMPILER}")
-endif()
 if(nvcc MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
   add_link_options("-L${CMAKE_MATCH_1}/lib")
   string(JOIN ":" folders "${CMAKE_MATCH_1}/lib" $ENV{LIBRARY_PATH})
@@ -31,10 +31,6 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES 80-real)  # for CMake's own trial
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  message(FATAL_ERROR "grouped_moe_gemm needs nvcc 12.8 or later; "
-                      "${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}.")
-endif()
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/architectures.py ${CMAKE_CUDA_COMPILER}

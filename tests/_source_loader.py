@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -16,7 +17,7 @@ from pathlib import Path
 NAME = "grouped_moe_gemm"
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "python" / NAME
-STAMP = "_C.sha256"
+MODULE, STAMP = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}", "_C.sha256"
 
 
 def source_hash():
@@ -31,7 +32,7 @@ def build_folder():
 
 def is_current(folder):
     """Whether `folder` holds a module for this Python that was built from these sources."""
-    module, stamp = folder / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}", folder / STAMP
+    module, stamp = folder / MODULE, folder / STAMP
     return module.exists() and stamp.exists() and stamp.read_text() == source_hash()
 
 
@@ -39,6 +40,28 @@ def _run(*command):
     # pip puts cmake and ninja beside the interpreter, which need not be on the PATH.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     subprocess.run(command, check=True, stdout=sys.__stderr__, env=os.environ | {"PATH": path})
+
+
+def kept_build():
+    """The folder in which `pip install` built these sources with these settings, or None."""
+    folder = subprocess.check_output([sys.executable, ROOT / "cmake" / "kept_build.py"], text=True)
+    return Path(folder) if folder and is_current(Path(folder)) else None
+
+
+def _compile(folder, portable_from):
+    options = [
+        "-DCMAKE_BUILD_TYPE=Release",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        "-DGMG_ALSO_NATIVE=90",  # on any machine, tests ask what an H100 would run
+        f"-DGMG_STRICT={os.environ.get('GMG_STRICT', '0')}",
+    ]
+    if portable_from:
+        options.append(f"-DGMG_PORTABLE_FROM={portable_from}")
+    cache = folder / "CMakeCache.txt"
+    if cache.exists() and f"_CACHEFILE_DIR:INTERNAL={folder}\n" not in cache.read_text():
+        options.append("--fresh")  # configured in another place
+    _run("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options)
+    _run("cmake", "--build", folder, "--parallel", str(len(os.sched_getaffinity(0))))
 
 
 def build():
@@ -50,18 +73,14 @@ def build():
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not is_current(folder):
-            (folder / STAMP).unlink(missing_ok=True)
-            options = [
-                "-DCMAKE_BUILD_TYPE=Release",
-                f"-DPython_EXECUTABLE={sys.executable}",
-                "-DGMG_ALSO_NATIVE=90",  # on any machine, tests ask what an H100 would run
-                f"-DGMG_STRICT={os.environ.get('GMG_STRICT', '0')}",
-            ]
-            cache = folder / "CMakeCache.txt"
-            if cache.exists() and f"_CACHEFILE_DIR:INTERNAL={folder}\n" not in cache.read_text():
-                options.append("--fresh")  # configured in another place
-            _run("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options)
-            _run("cmake", "--build", folder, "--parallel", str(len(os.sched_getaffinity(0))))
+            for name in (STAMP, MODULE):  # a running process may have the module mapped
+                (folder / name).unlink(missing_ok=True)
+            kept = kept_build()
+            if kept and (kept / "CMakeFiles" / "hopper.dir").exists():
+                for name in (MODULE, STAMP):
+                    shutil.copy(kept / name, folder)
+            else:
+                _compile(folder, portable_from=kept)
     return folder
 
 

@@ -14,12 +14,18 @@ from unittest.mock import patch
 import _source_loader
 import torch
 
+MOCK = "tests/mock_cuda"
+
 
 def build():
-    """Returns the folder of the linked module."""
-    folder = _source_loader.build()
+    """Returns the folder of the linked module, or None if the build was made elsewhere."""
+    kept, folder = _source_loader.kept_build(), _source_loader.build()
+    if kept and (kept / MOCK / _source_loader.MODULE).exists():
+        return kept / MOCK
+    if not (folder / "build.ninja").exists():
+        return None
     _source_loader._run("cmake", "--build", folder, "--target", "mock")
-    return folder / "tests" / "mock_cuda"
+    return folder / MOCK
 
 
 @contextmanager
@@ -38,9 +44,9 @@ def _meta_for_cuda():
 
 
 def _static_shared_bytes(module):
-    """By kernel, for Hopper. Its figures include 1 KiB that does not count against the limit."""
+    """By kernel, for its newest GPU. From Hopper on, 1 KiB of it does not count for the limit."""
     tool = metadata.distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin/cuobjdump")
-    command = [tool, "--dump-resource-usage", "--gpu-architecture", "sm_90", module]
+    command = [tool, "--dump-resource-usage", module]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = re.findall(r"Function (\S+):\s+REG:\d+ STACK:\d+ SHARED:(\d+)", usage)
     return {kernel: max(int(size) - 1024, 0) for kernel, size in found}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import _source_loader
+import mock_gpu
 import pytest
 from launch_sweep import GPUS
 
@@ -13,7 +14,7 @@ from launch_sweep import GPUS
 def sweep(pytestconfig):
     if pytestconfig.getoption("--backend") != "source":
         pytest.skip("the mock links the checkout's objects")
-    if not (_source_loader.build() / "build.ninja").exists():
+    if mock_gpu.build() is None:
         pytest.skip("the build was made elsewhere, and has no objects")
     command = [sys.executable, _source_loader.ROOT / "tests" / "launch_sweep.py"]
     run = subprocess.run(command, capture_output=True, text=True)
