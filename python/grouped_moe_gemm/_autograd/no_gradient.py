@@ -35,8 +35,8 @@ class _NoGradient(torch.autograd.Function):
 
 
 def _marked(result: Tensor, inputs: Sequence[object]) -> Tensor:
-    floats = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
-    return apply(_NoGradient, result, *floats)
+    wanted = [x for x in inputs if isinstance(x, Tensor) and wants_gradient(x)]
+    return apply(_NoGradient, result, *wanted)
 
 
 def without_gradient(result: Tensor, *inputs: object) -> Tensor:
