@@ -62,6 +62,7 @@ __global__ void one_lane_arrives_after_reads(int* out) {
     } else if (threadIdx.x < 32) {
       wait(0, lap);
       out[32 * lap + threadIdx.x] = words[threadIdx.x];
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       __syncwarp();
       if (threadIdx.x == 0) arrive(1);
     }

@@ -34,7 +34,7 @@ __device__ __forceinline__ void stream_tiles(const ExpertGemm& p, const ExpertSc
   int stages = 2;
 #pragma unroll
   for (int more = 3; more <= kMostStages; ++more) {
-    stages += more * stage_bytes + kSlackBytes <= schedule.shared_bytes;
+    stages += more * stage_bytes <= schedule.shared_bytes;
   }
   const uint32_t ring = __cvta_generic_to_shared(memory), ring_end = ring + stages * stage_bytes;
 
@@ -115,17 +115,17 @@ __global__ void __launch_bounds__(expert_stage::kThreads,
 
   const int run = schedule.tiles_per_block * schedule.tile.span;
   const int begin = work.row_block * run, end = min(begin + run, schedule.tile.part_rows);
-  if (work.count > 0) {
-    stream_tiles<Format, T, TokenTiles>(p, schedule, work, begin, end, x_pending, rows, memory);
-  } else if (x_pending) {
-    wait_for_previous_kernel();
-  }
 #pragma unroll 1
   for (int row = work.first + work.count; row < work.first + work.count + work.zero_count; ++row) {
 #pragma unroll 1
     for (int column = begin + threadIdx.x; column < end; column += blockDim.x) {
       write_float(p.out, int64_t{row} * p.out_stride + column, 0.f);
     }
+  }
+  if (work.count > 0) {
+    stream_tiles<Format, T, TokenTiles>(p, schedule, work, begin, end, x_pending, rows, memory);
+  } else if (x_pending) {
+    wait_for_previous_kernel();
   }
   if (TokenTiles == 1 && p.source == RowSource::kSumToken)
     sum_if_last<expert_stage::kThreads>({p, 0}, work.row_block, begin, end, threadIdx.x);

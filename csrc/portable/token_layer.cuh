@@ -300,7 +300,7 @@ struct TokenBlock {
       const int ticket = thread == 0 ? take_ticket() : 0;
       if (thread < 32) store_shared(base + token_memory::kZeros + 16 * thread, uint4{});
       if (thread == 0) header.share = ticket;
-      sync_threads<96>();
+      __barrier_sync_count(1, 96);
       list_pieces(up_tiles(header.share), thread, 96);
     } else if (warp % 4 > 0) {  // the selecting warp has its scheduler to itself
       const int thread = threadIdx.x - 128 - warp / 4 * 32, threads = (kWarps / 4 - 1) * 96;
@@ -310,6 +310,7 @@ struct TokenBlock {
       list_pieces(down, threads - 1 - thread, threads);
     }
     __syncthreads();
+    allow_next_kernel();
 
     Held<2 * kDepth> held;
 #pragma unroll 1
@@ -334,7 +335,7 @@ struct TokenBlock {
       const int share = header.next_share;
       if (share >= shares) break;
       __syncthreads();
-      header.share = share;
+      if (threadIdx.x == 0) header.share = share;
       list_pieces(up_tiles(share), threadIdx.x, kThreads);
       __syncthreads();
     }

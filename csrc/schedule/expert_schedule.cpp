@@ -35,12 +35,11 @@ void lay_out_stage(ExpertSchedule& s, const ExpertGemm& gemm) {
                                                          : s.scale_loads == ScaleLoads::kBoxes ? 15
                                                                                                : 0;
   s.x_start = persistent::kWeightBytes + scale_bytes;
-  s.stage_bytes = round_up(s.x_start + s.group_rows * s.stage_k * 2, 1024);
+  s.stage_bytes = round_up(s.x_start + x_bytes(w.format, s.tile.across, s.group_rows), 1024);
   s.sums_bytes = sums_bytes(s.tile.rows, s.tile.across, s.group_rows);
 }
 
-// Past the ring lie two places for sums, and then each GEMM's ring of whole tiles' scales. Loads of
-// x overrun into the sums.
+// Past the ring lie two places for sums, and then each GEMM's ring of whole tiles' scales.
 void lay_out_ring(std::initializer_list<ExpertSchedule*> gemms) {
   using namespace expert_stage;
   int stage_bytes = 0, sums_bytes = 0, scale_bytes = 0;
@@ -49,7 +48,7 @@ void lay_out_ring(std::initializer_list<ExpertSchedule*> gemms) {
     sums_bytes = std::max(sums_bytes, s->sums_bytes);
     scale_bytes += s->tile_scale_slots * s->tile_scale_bytes;
   }
-  const int sums = round_up(std::max(2 * sums_bytes, kSlackBytes), 128);
+  const int sums = round_up(2 * sums_bytes, 128);
   const int rest = persistent::kHeaderBytes + sums + scale_bytes;
   // What a block leaves goes to L1, where every cp.async in flight holds a line.
   const int spacious = ((131 << 10) - rest) / stage_bytes,

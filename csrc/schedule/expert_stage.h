@@ -18,8 +18,6 @@ inline constexpr int kLeastStages = 3, kMostStages = 6;
 
 // Columns of slices are 64 bytes apart in the banks, so that a line's copy does not conflict.
 inline constexpr int kWeightBytes = kWarps * (kSliceRows * kSliceBytes + 64);
-// Loads of x cover whole multiples of 8 rows, and may run this far past the last stage.
-inline constexpr int kSlackBytes = 2048;
 // The kernel's static shared memory, and what the system takes for each block.
 inline constexpr int kOverheadBytes = 2048;
 
@@ -36,6 +34,12 @@ GMG_HOST_DEVICE constexpr int scale_bytes(WeightFormat format, int tile_rows) {
   return kThreads * (slice_k(format) / values_per_scale(format)) + 4 * tile_rows;
 }
 
+// x lies as [slice across][token]. Loads cover multiples of 8 tokens, so the last slice is padded:
+// what follows it may be in the middle of a refill.
+GMG_HOST_DEVICE constexpr int x_bytes(WeightFormat format, int across, int tokens) {
+  return (across * tokens + (-tokens & 7)) * slice_k(format) * 2;
+}
+
 // The warps' sums meet as [slice across][token][row]. The padding avoids bank conflicts.
 GMG_HOST_DEVICE constexpr int sums_pitch(int tile_rows) { return tile_rows + 4; }
 GMG_HOST_DEVICE constexpr int sums_bytes(int tile_rows, int across, int tokens) {
@@ -45,7 +49,7 @@ GMG_HOST_DEVICE constexpr int sums_bytes(int tile_rows, int across, int tokens) 
 // A stage holds weights, scales and x, and at the end of a tile the warps' sums.
 GMG_HOST_DEVICE constexpr int bytes(WeightFormat format, int tile_rows, int across, int tokens) {
   const int operands =
-      kWeightBytes + scale_bytes(format, tile_rows) + across * tokens * slice_k(format) * 2;
+      kWeightBytes + scale_bytes(format, tile_rows) + x_bytes(format, across, tokens);
   const int sums = sums_bytes(tile_rows, across, tokens);
   return round_up(operands > sums ? operands : sums, 128);
 }
@@ -64,8 +68,7 @@ inline constexpr int kSmallBudget = (228 << 10) / 3 - kOverheadBytes;
 // So may FP4's others, since cutting a group in two means decoding its weights twice.
 constexpr bool fits(WeightFormat format, int tile_rows, int tokens) {
   const int stages = bits_of(format) == 4 ? 2 : kLeastStages;
-  return stages * bytes(format, tile_rows, slices_across(tile_rows), tokens) + kSlackBytes <=
-         kBudget;
+  return stages * bytes(format, tile_rows, slices_across(tile_rows), tokens) <= kBudget;
 }
 
 // The persistent kernel's memory is a header, the ring, and a place of their own for the sums.

@@ -108,14 +108,18 @@ struct TileGemm {
     }
   }
 
-  // A loader sets up its own barriers, and starts loading without waiting for the other warps.
-  static constexpr int kWorkingThreads = 128 * (Multipliers + 1) + 32 * (kWeightLoaders + 1);
-  __device__ void announce_barriers() const {
-    __syncwarp();
-    cutlass::arch::NamedBarrier::arrive(kWorkingThreads, Multipliers);
-  }
-  __device__ void await_barriers() const {
-    cutlass::arch::NamedBarrier::sync(kWorkingThreads, Multipliers);
+  // Each ring by a warp of its own. A load from global memory before this would hold it up.
+  __device__ __forceinline__ void set_up_rings(unsigned warp) const {
+    if (warp >= 1 && warp <= Multipliers + 2 && cute::elect_one_sync()) {
+      if (warp == 1) {
+        shared.input_ring.init(1, 4);
+      } else if (warp == 2) {
+        shared.decoded_ring.init(4, 4 * Multipliers);
+      } else {
+        shared.weight_ring[warp - 3].init(1, 4);
+      }
+    }
+    __syncthreads();
   }
 
   // Loads the stage at `atom` of this block's share of K. `scales` points at that stage's.
@@ -136,10 +140,6 @@ struct TileGemm {
   }
 
   __device__ __forceinline__ void load_tokens(int experts) const {
-    if (cute::elect_one_sync()) {
-      shared.input_ring.init(1, 4);
-    }
-    announce_barriers();
     Ring<TokenStages> ring;
     for_each_item<true>(experts, [&](const Item& item) {
       const uint8_t* scales = p.input_scale + scale_offset(item.first_token);
@@ -157,10 +157,6 @@ struct TileGemm {
   __device__ __forceinline__ void load_weights(int experts, int loader) const {
     constexpr bool kTwoRings = Multipliers > kWeightLoaders;
     constexpr uint32_t kPaceClocks = 700;  // for every SM to get 10 KB
-    if (cute::elect_one_sync()) {
-      for (int m = loader; m < Multipliers; m += kWeightLoaders) shared.weight_ring[m].init(1, 4);
-    }
-    announce_barriers();
     Ring<Stages> ring;
     for_each_item<false>(experts, [&](const Item& item) {
       if (skipped(item)) return;
@@ -177,8 +173,12 @@ struct TileGemm {
             const int turn = kTwoRings ? m * Stages + ring.stage : ring.stage * Multipliers + m;
             while (uint32_t(clock()) - start < turn * kPaceClocks) continue;
           }
-          load_stage(shared.weight[m][ring.stage], shared.weight_ring[m].acquire(ring),
-                     params.weight, scales, atom, row, item.expert);
+          Barrier& full = shared.weight_ring[m].acquire(ring);
+          // Orders the multiplier's loads before TMA's writes. Here it costs the multiplier
+          // nothing. On the first lap there were no loads.
+          if (atom >= paced_atoms) fence_proxy_async();
+          load_stage(shared.weight[m][ring.stage], full, params.weight, scales, atom, row,
+                     item.expert);
         }
       };
       if constexpr (kTwoRings) {
@@ -203,8 +203,6 @@ struct TileGemm {
     constexpr int kWords = Tokens / 16, kParts = 8 / kWords;
     const int octet = threadIdx.x % 128 / 8;
     const int token = octet / kParts * 8 + threadIdx.x % 8, first_word = octet % kParts * kWords;
-    if (octet < 4 && cute::elect_one_sync()) shared.decoded_ring.init(4, 4 * Multipliers);
-    await_barriers();
     Ring<TokenStages> ring;
     for_each_item<true>(experts, [&](const Item& item) {
       const int in_atom = nvfp4::offset_in_atom(item.first_token + token) + first_word / 2;
@@ -237,7 +235,7 @@ struct TileGemm {
                 uint4{values[0].pair[j], values[1].pair[j], values[2].pair[j], values[3].pair[j]});
           }
         }
-        cutlass::arch::fence_view_async_shared();
+        fence_proxy_async();
         warp_arrive(full);
         shared.input_ring.release(ring);
       }
@@ -290,7 +288,6 @@ struct TileGemm {
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, c = threadIdx.x % 4;
     Ring<Stages> ring;
     Ring<TokenStages> tokens;
-    await_barriers();
     for_each_item<false>(experts, [&](const Item& item) {
       const int first_row = item.first_row + 64 * m;
       float sum[Tokens / 2] = {}, alpha = 0.f;
@@ -339,8 +336,8 @@ struct TileGemm {
       cute::prefetch_tma_descriptor(&params.input);
     }
     const unsigned warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
-
     shared.store[0].prepare();
+    set_up_rings(warp);
 
     // Six warpgroups start with 80 registers a thread, too few for a multiplier.
     constexpr bool kShareRegisters = Multipliers == 4;

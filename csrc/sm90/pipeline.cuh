@@ -7,7 +7,26 @@
 
 namespace gmg::sm90 {
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
+// CUTLASS's mbarrier, across whose waits and arrivals the compiler may move no access to memory.
+struct Barrier : cutlass::arch::ClusterTransactionBarrier {
+  __device__ __forceinline__ void wait(uint32_t phase) const {
+    ClusterTransactionBarrier::wait(phase);
+    asm volatile("" ::: "memory");
+  }
+
+  template <class... Target>
+  __device__ __forceinline__ void arrive(Target... target) const {
+    asm volatile("" ::: "memory");
+    ClusterTransactionBarrier::arrive(target...);
+  }
+};
+
+// TMA and wgmma reach shared memory through the async proxy; loads, stores and cp.async through the
+// generic one. Barriers alone do not order the second kind before the first: this fence must lie
+// between them, also where TMA overwrites what was only read.
+__device__ __forceinline__ void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // One role's position in a ring of stages.
 template <int Stages>
@@ -52,8 +71,7 @@ struct Pipeline {
     return full[at.stage];
   }
   __device__ __forceinline__ void wait(const Ring<Stages>& at) { full[at.stage].wait(at.phase); }
-  // Only after instructions that used what the warp loaded from the stage: an arrival can overtake
-  // loads from shared memory that are merely issued, and TMA would then overwrite their source.
+  // Where TMA refills what the warp loaded, this warp or the loader calls fence_proxy_async().
   __device__ __forceinline__ void release(const Ring<Stages>& at) { warp_arrive(empty[at.stage]); }
 };
 

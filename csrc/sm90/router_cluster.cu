@@ -131,7 +131,6 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     send(total, &of_block.part[blockIdx.y][threadIdx.x], received, 0);
     if (blockIdx.y > 0) return;
     received.wait(0);
-    asm volatile("" ::: "memory");
     total = of_block.sum();
   }
   if (out_index >= 0) with_element_type<T>(p.out, [&](auto* out) { out[out_index] = total; });

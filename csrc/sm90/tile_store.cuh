@@ -8,6 +8,7 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "device/bits.cuh"
+#include "device/sync.cuh"
 #include "sm90/cluster.cuh"
 #include "sm90/pipeline.cuh"
 
@@ -33,7 +34,7 @@ struct StagedStore {
     const auto pair = [&](int i) {
       return bit_cast<uint32_t>(__floats2bfloat162_rn(sum[2 * i], sum[2 * i + 1]));
     };
-    cutlass::arch::NamedBarrier::sync(128, barrier);  // the last result has left
+    sync_threads<128>(barrier);  // the last result has left
 #pragma unroll
     for (int j = 0; j < Tokens / 16; ++j) {
       const int at =
@@ -41,7 +42,7 @@ struct StagedStore {
       cute::SM90_U16x8_STSM_T::copy(pair(4 * j), pair(4 * j + 1), pair(4 * j + 2), pair(4 * j + 3),
                                     *reinterpret_cast<cute::uint128_t*>(staging + at));
     }
-    cutlass::arch::NamedBarrier::sync(128, barrier);
+    sync_threads<128>(barrier);
     const int column = thread % 8 * 8;
     if (column >= to.columns) return;
 #pragma unroll

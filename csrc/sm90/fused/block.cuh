@@ -60,6 +60,8 @@ struct RowShape : grouped::Shape<E, 2, Tokens, Teams, false, GemmSource::kTma, F
 template <class E>
 struct GradientShape : grouped::Shape<E, 2, 192, GemmTeams::kAlternating, false> {
   static constexpr bool kGathers = true, kSplitsK = true, kFp4 = false, kCopiesScales = false;
+  // Its loader cannot trail as RowLoader does: any number of tiles in a row may have no stage.
+  static constexpr bool kNeedsFence = true;
   static constexpr int kXBlocks = 1, kKAlignment = 1;
 };
 

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   using Loader = std::conditional_t<S::kSplitsK, GradientLoader<S>, RowLoader<S>>;
   const Block<S> block = grouped::block_of<S>(params);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  grouped::set_up(block, warp, 1 + kGatherers, 1 + kGatherers / 32);
+  grouped::set_up(block, warp, S::kNeedsFence ? 1 + kGatherers : 2, 1 + kGatherers / 32,
+                  kGatherers);
 
   if (warp < 8) {
     cutlass::arch::warpgroup_reg_alloc<S::kScaled && S::kTokens <= 96 ? 232 : 224>();

@@ -24,7 +24,6 @@ struct RelayScheduler : grouped::Scheduler<S> {
   // Until every warp has taken the block's i-th tile, and so is done with the one before.
   __device__ __forceinline__ void await_start(int i) const {
     if (i >= 0) memory.tile_empty[uint32_t(i) % kTileSlots].wait(uint32_t(i) / kTileSlots % 2);
-    asm volatile("" ::: "memory");
   }
 
   __device__ __forceinline__ void count_tile_before(int i) {

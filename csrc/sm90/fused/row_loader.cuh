@@ -1,5 +1,8 @@
 // Filling the ring where the groups split the rows: one warp loads the weights by TMA, and two
 // gather x and the scales by cp.async, since Hopper's TMA cannot gather.
+//
+// A proxy fence must lie between cp.async's writes and wgmma's reads. The multipliers and gatherers
+// have no time for it, so the loader passes each gathered stage on, a few stages behind its loads.
 #pragma once
 
 #include "device/prefetch.cuh"
@@ -12,9 +15,21 @@ struct RowLoader : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s, B::params, typename B::Position;
 
+  struct Progress {
+    Position loaded, passed;
+    uint32_t between = 0;
+  };
+
+  __device__ __forceinline__ void pass_on(Position& at) const {
+    memory.landed[at.stage].wait(at.phase);
+    fence_proxy_async();
+    if (cute::elect_one_sync()) memory.full[at.stage].arrive();
+    this->advance(at);
+  }
+
   // Each block of a cluster loads two of the boxes for both.
   template <bool MajorK, int Cluster>
-  __device__ __forceinline__ void load_tile(const Tile& tile, Position& at) const {
+  __device__ __forceinline__ void load_tile(const Tile& tile, Progress& progress) const {
     constexpr int kBoxes = 4 / Cluster;
     const int matrix = p.w.group_stride ? tile.group : 0,
               first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
@@ -22,10 +37,8 @@ struct RowLoader : Block<S> {
     int rows[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) rows[box] = first_row(*this, tile, first + box);
-#pragma unroll 1
-    for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
-      memory.empty[at.stage].wait(at.phase ^ 1);
-      if (!cute::elect_one_sync()) continue;
+    Position& at = progress.loaded;
+    const auto load = [&](int i) {
       Barrier& full = memory.full[at.stage];
       full.arrive_and_expect_tx(with_scales ? S::kWBytes : S::kScalesAt);
 #pragma unroll
@@ -42,20 +55,34 @@ struct RowLoader : Block<S> {
             __cvta_shared_to_generic(this->address(at) + S::kScalesAt + box * 64 * S::kScalePitch),
             i * S::kScaleBytes & ~15, rows[box], tile.group);
       }
+    };
+#pragma unroll 1
+    for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
+      memory.empty[at.stage].wait(at.phase ^ 1);
+      if constexpr (S::kDecodes) fence_proxy_async();  // after the decoders' loads
+      if (cute::elect_one_sync()) load(i);
+      // A multiplier may want the next stage before it frees one, so at most stages - 2 can wait.
+      if (progress.between < (s.stages - 1) / 2) {
+        ++progress.between;
+      } else {
+        pass_on(progress.passed);
+      }
     }
   }
 
   template <bool MajorK>
   __device__ __forceinline__ void load_stages() const {
-    Position at;
+    Progress progress;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
       if constexpr (S::kDecodes) {  // such blocks form no clusters
-        load_tile<MajorK, 1>(tile, at);
+        load_tile<MajorK, 1>(tile, progress);
       } else {
-        this->with_cluster([&]<int Cluster>() { load_tile<MajorK, Cluster>(tile, at); });
+        this->with_cluster([&]<int Cluster>() { load_tile<MajorK, Cluster>(tile, progress); });
       }
     });
     if (cute::elect_one_sync()) prefetch_share(fusion_of(*this).next);
+#pragma unroll 1
+    for (; progress.between > 0; --progress.between) pass_on(progress.passed);
   }
 
   // A tile with the tokens of the rows that this warp gathers, spread over its lanes.
@@ -181,7 +208,7 @@ struct RowLoader : Block<S> {
         if (S::kFp8 || (p.packed.scale && !s.loads_scales))
           scales.copy(this->address(at) + S::kScalesAt, stage);
       }
-      arrive_after_copies(raw(memory.full[at.stage]));
+      arrive_after_copies(raw(memory.landed[at.stage]));
     }
   }
 

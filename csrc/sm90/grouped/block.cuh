@@ -63,6 +63,7 @@ struct Shape {
   static constexpr int kWeightRows = (kAlternates ? 64 : 128) * RowTiles,
                        kWBytes = kWeightRows * 128;
   static constexpr bool kGathers = false;
+  static constexpr bool kNeedsFence = false;  // whether a full stage still lacks its proxy fence
   // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
   static constexpr int kKAlignment = 16 / sizeof(E);
   static constexpr int kStageK = kGemmStageK / sizeof(E);
@@ -78,7 +79,8 @@ struct Block {
   struct alignas(1024) Memory {
     uint8_t pieces[2][S::kPieces][kPieceBytes];
     Barrier full[kGemmMostStages], empty[kGemmMostStages];
-    Barrier landed[kGemmMostStages];  // for stages that are trimmed before they count as full
+    Barrier
+        landed[kGemmMostStages];  // for stages that are trimmed or fenced before they count as full
     Barrier tile_full[kTileSlots], tile_empty[kTileSlots], turn[2], scales_full, scales_empty;
     Tile tiles[kTileSlots];
     struct alignas(16) {
@@ -130,7 +132,6 @@ struct Block {
   // `block_scales`, in bytes. `place` starts at 0. Once all have come, the other place is refilled.
   __device__ __forceinline__ uint32_t take_batch(uint32_t& place) const {
     memory.scales_full.wait(place);
-    asm volatile("" ::: "memory");
     warp_arrive(memory.scales_empty);
     const uint32_t offset = place * sizeof memory.block_scales[0];
     place ^= 1;
@@ -161,11 +162,10 @@ struct Block {
     }
   }
 
-  // By a multiplying warp, which may then read the stage. What cp.async brought is in shared memory
-  // by then, so wgmma needs no proxy fence, which would cost FP8 5%.
+  // By a multiplying warp, which may then read the stage.
   __device__ __forceinline__ void wait_for(const Position& at) const {
     memory.full[at.stage].wait(at.phase);
-    if constexpr (S::kGathers) asm volatile("" ::: "memory");
+    if constexpr (S::kNeedsFence) fence_proxy_async();
   }
 
   // All blocks of the cluster write to a stage, so all must hear that it is free.
@@ -204,9 +204,7 @@ struct Block {
   __device__ __forceinline__ Tile take_tile(uint32_t i) const {
     const uint32_t slot = i % kTileSlots;
     memory.tile_full[slot].wait(i / kTileSlots % 2);
-    asm volatile("" ::: "memory");
-    // The shuffles tell the compiler that all lanes agree, and complete the load before the
-    // release.
+    // The shuffles tell the compiler that all lanes agree.
     const int own = reinterpret_cast<const int*>(memory.tiles + slot)[lane_id() % 8];
     const auto field = [&](int index) { return __shfl_sync(~0u, own, index); };
     const Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};

@@ -124,7 +124,7 @@ class Epilogue : Block<S> {
           pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3],
           *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(own + i * 512)));
     }
-    cutlass::arch::fence_view_async_shared();
+    fence_proxy_async();
     if (thread() == 0) cute::tma_store_wait<S::kPieces - 2>();  // the next piece's place is free
     sync();
     const bool whole = B::template owns<kPieceTokens>(tile, row);

@@ -19,9 +19,8 @@ struct Filler : Block<S> {
   template <class Write>
   __device__ __forceinline__ void fill(Position& at, Write write) const {
     memory.empty[at.stage].wait(at.phase ^ 1);
-    asm volatile("" ::: "memory");
     write(this->address(at));
-    cutlass::arch::fence_view_async_shared();
+    fence_proxy_async();
     warp_arrive(memory.full[at.stage]);
     this->advance(at);
   }

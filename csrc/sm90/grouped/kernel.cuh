@@ -39,8 +39,8 @@ __device__ __forceinline__ Block<S> block_of(const Params& params) {
 
 // A stage is full after `arrivals`. `producers` warps follow the tiles beside the multipliers.
 template <class S>
-__device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arrivals,
-                                       int producers) {
+__device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arrivals, int producers,
+                                       int landings = 1) {
   auto& memory = block.memory;
   if (warp == S::kMultipliers && cute::elect_one_sync()) {
     if (!S::kFills) cute::prefetch_tma_descriptor(&block.params.w);
@@ -54,7 +54,7 @@ __device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arri
   if (warp == S::kMultipliers + 2 && cute::elect_one_sync()) {
 #pragma unroll
     for (int i = 0; i < kGemmMostStages; ++i) {
-      memory.landed[i].init(1);
+      memory.landed[i].init(landings);
       if (i < Block<S>::kTileSlots)
         memory.tile_full[i].init(1), memory.tile_empty[i].init(S::kMultipliers + producers);
       if (i < 2) memory.turn[i].init(4);

@@ -121,11 +121,10 @@ struct Loader : Block<S> {
         this->skip(at, i);
         memory.landed[at.stage].wait(phases >> at.stage & 1);
         phases ^= 1 << at.stage;
-        asm volatile("" ::: "memory");
         const int begin = max(tile.k_begin - k, 0), end = min(tile.k_end - k, S::kStageK);
         trim(this->address(at), p.w.k_major, S::kWeightRows, begin, end);
         trim(this->address(at) + S::kWBytes, p.x.k_major, round_up(tile.rows, 16), begin, end);
-        cutlass::arch::fence_view_async_shared();
+        fence_proxy_async();
         sync_threads<kHelpers>(3);
         if (threadIdx.x % kHelpers == 0) memory.full[at.stage].arrive();
       }

@@ -51,7 +51,8 @@ struct RowMultiplier : Block<S> {
     this->advance(at);
     cute::warpgroup_wait<0>();
     if (lane_id() < s.cluster)  // as release() does
-      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_empty + 8 * used));
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_empty + 8 * used)
+                   : "memory");
     add_scaled(sum, product[0], two.x, two.y);
   }
 
@@ -122,7 +123,7 @@ struct RowMultiplier : Block<S> {
   __device__ __forceinline__ void send(const Tile& tile) const {
     const int row = 16 * warp;
     if (row >= tile.rows) return;
-    cutlass::arch::fence_view_async_shared();
+    fence_proxy_async();
     __syncwarp();
     if (!B::template owns<16>(tile, row)) {
 #pragma unroll 1

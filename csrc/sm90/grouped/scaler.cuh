@@ -52,7 +52,6 @@ struct Scaler : Block<S> {
         float scales[kVectors][4];
         fetch(tile, min(first + own_stage, stages - 1), scales);
         memory.scales_empty.wait(place ^ 1);  // passes at once the first time
-        asm volatile("" ::: "memory");
         float* to = memory.block_scales[place] + own_stage * B::kScalePitch + 4 * own;
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) store(to + kSpan * v, bit_cast<float4>(scales[v]));

@@ -83,6 +83,11 @@ struct Block {
   // Then each slot is a group, and each block has one item.
   __device__ bool one_token() const { return !pair && p.source != RowSource::kTable; }
 
+  // See Multiplier::run.
+  __device__ bool rehearses() const {
+    return p.start == ExpertGemm::Start::kEarly && p.source == RowSource::kTable;
+  }
+
   // Whether gate and up's tiles are counted, for the down projection in the same kernel.
   __device__ bool feeds_next() const { return pair && number == 0; }
   __device__ int* stored_tiles(const Work& work) const {
@@ -103,7 +108,6 @@ struct Block {
   // Item i, and its rows of the weights. Past a GEMM's last item `begin` is negative.
   __device__ __forceinline__ const Work& await_item(uint32_t i, int& begin, int& end) const {
     header.item_ready[i % kItemSlots].wait(i / kItemSlots % 2);
-    asm volatile("" ::: "memory");
     const Work& work = header.items[i % kItemSlots];
     const int run = s.tiles_per_block * tile.span;
     begin = __shfl_sync(~0u, work.row_block, 0) * run, end = min(begin + run, tile.part_rows);
@@ -112,7 +116,6 @@ struct Block {
 
   __device__ __forceinline__ const Rows& await_rows(uint32_t i) const {
     header.rows_ready[i % kItemSlots].wait(i / kItemSlots % 2);
-    asm volatile("" ::: "memory");
     return header.rows[i % kItemSlots];
   }
 

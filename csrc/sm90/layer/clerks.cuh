@@ -57,6 +57,7 @@ struct Clerks : Block<Format> {
       Router<Format>::meet();
       if (B::pair) Router<Format>{*this}.list_groups();
     } else if (p.source == RowSource::kTable && p.start != ExpertGemm::Start::kEarlyKnowingRows) {
+      if (this->rehearses()) header.empty[B::kMostStages].wait(0);
       wait_for_previous_kernel();
     }
   }

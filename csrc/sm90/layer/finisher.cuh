@@ -27,7 +27,6 @@ struct Finisher : Block<Format> {
           if (tiles % 2 != team) continue;
           const auto column = epilogue.column(first, thread);
           header.sums_full[team].wait(tiles / 2 % 2);
-          asm volatile("" ::: "memory");
           epilogue.write<kTeam>(sums(team), column, rows.group);
           warp_arrive(header.sums_empty[team]);
           ++stored;

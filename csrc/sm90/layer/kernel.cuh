@@ -42,7 +42,7 @@ __device__ __forceinline__ void clear_tile_scales(const Block<Format>& block, in
 #pragma unroll 1
   for (int at = block.s.tile_scales + 16 * thread; at < end; at += 16 * threads)
     store(block.ring + at, uint4{});
-  cutlass::arch::fence_view_async_shared();
+  fence_proxy_async();
 }
 
 template <class Format>

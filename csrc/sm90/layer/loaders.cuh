@@ -28,6 +28,16 @@ struct Loaders : Block<Format> {
     }
   }
 
+  // The fence orders the multipliers' loads before TMA's writes. In each of them it would cost 1%.
+  template <class Fill>
+  __device__ __forceinline__ void for_each_stage_by_tma(const Work& work, int begin, int end,
+                                                        Position& at, Fill fill) const {
+    for_each_stage(work, begin, end, at, [&](int first, int k) {
+      fence_proxy_async();
+      fill(first, k);
+    });
+  }
+
   // A stage's weights lie as [128 bytes of K][tile row]. Rows past the end of gate's part are up's,
   // and are multiplied but not stored.
   __device__ __forceinline__ void load_weights(Progress& progress) const {
@@ -35,7 +45,7 @@ struct Loaders : Block<Format> {
     this->for_each_item(progress, [&](const Work& work, int begin, int end, uint32_t i) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
       warp_arrive(header.item_started);
-      for_each_stage(work, begin, end, at, [&](int first, uint32_t k) {
+      for_each_stage_by_tma(work, begin, end, at, [&](int first, uint32_t k) {
         if (!cute::elect_one_sync()) return;
         Barrier& full = header.full[at.stage];
         full.arrive_and_expect_tx(kWeightBytes);
@@ -163,7 +173,7 @@ struct Loaders : Block<Format> {
     this->for_each_item(progress, [&](const Work& work, int begin, int end, uint32_t) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
       const uint8_t* scales = w.scale + int64_t{expert} * w.n * s.scales_of_row;
-      const auto by_tma = [&](auto load) { for_each_stage(work, begin, end, at, load); };
+      const auto by_tma = [&](auto load) { for_each_stage_by_tma(work, begin, end, at, load); };
       const auto by_copies = [&](auto copy) {
         for_each_stage(work, begin, end, at, [&](int first, int k) {
           copy(address(at) + kWeightBytes, first, k);

@@ -67,9 +67,7 @@ struct Multiplier : Block<Format> {
         slice.scales[0] = scales + own.scales[0], slice.scales[1] = scales + own.scales[1];
       }
       barrier_at(at.barriers).wait(at.phase);
-      asm volatile("" ::: "memory");
       if (done + own_k < k) Format::template multiply<T, N, 128>(sum, slice);
-      asm volatile("" ::: "memory");
       warp_arrive(barrier_at(at.barriers + sizeof header.full));
       at.stage += common.stage_bytes, at.barriers += sizeof(Barrier);
       if (at.barriers == start.barriers + common.stages * sizeof(Barrier))
@@ -89,7 +87,6 @@ struct Multiplier : Block<Format> {
         multiply_tile(sum, own, at, start, k, across(warp) * kSliceK);
         const uint32_t team = at.tiles % 2, full = at.sums_barriers + team * sizeof(Barrier);
         barrier_at(full + sizeof header.sums_full).wait(~(at.tiles / 2) % 2);
-        asm volatile("" ::: "memory");
         const uint32_t sums =
             start.stage + common.stages * common.stage_bytes + team * common.sums_bytes;
         deposit(sum, static_cast<float*>(__cvta_shared_to_generic(sums)), tile, count, down(warp),
@@ -112,16 +109,14 @@ struct Multiplier : Block<Format> {
                        .barriers = address_of(first.header.full),
                        .sums_barriers = address_of(first.header.sums_full)};
 
-    // Item -1 is a rehearsal on spare barriers and whatever the ring holds. It fetches the code,
-    // for each number of token tiles, while the previous kernel runs and memory is not yet
-    // saturated.
-    const bool rehearses =
-        first.p.start == ExpertGemm::Start::kEarly && first.p.source == RowSource::kTable;
+    // Item -1 is a rehearsal on spare barriers and whatever the ring holds before its first stage
+    // is filled. It fetches the code, for each number of token tiles, while the previous kernel
+    // runs and memory is not yet saturated.
     Cursor at{start.stage, start.barriers + kMostStages * 8, 1, 0, start.sums_barriers + 2 * 8, 0};
     Slice own{};
     int number = 0, placed_for = -1;
 #pragma unroll 1
-    for (int i = -rehearses;; ++i) {
+    for (int i = -first.rehearses();; ++i) {
       const Multiplier m{{first.all, first.memory, first.pair, first.pair ? number : 0}};
       const int down = m.down(warp), across = m.across(warp);
       if (placed_for != number) {

@@ -25,7 +25,7 @@ struct Router : Block<Format> {
           route_token(p.slots, token, ring + token * p.slots.rule.selection_bytes(),
                       p.weight_on_input || fills_table(p));
       if (lane_id() < top_k) header.choices[token * top_k + lane_id()] = choice;
-      cutlass::arch::fence_view_async_shared();
+      fence_proxy_async();
     }
     if (B::pair) sync_threads<2 * kTeam>(), sort();
     meet();
