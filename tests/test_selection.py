@@ -150,3 +150,50 @@ def test_route_is_the_gemm_and_then_the_selection(tokens, device):
     apart = gmg.select_experts(gmg.dsv3_router_gemm(x, w, torch.float32), routing)
     for part, wanted in zip(got, apart, strict=True):
         assert_same_bits(part, wanted)
+
+
+def saturating(experts, scoring, side):
+    """Distinct logits, in random order, whose FP32 scores are nearly all equal."""
+    order = torch.rand(16, experts).argsort()
+    logits = side * (20 + order * (200 / experts)) if scoring == "sigmoid" else -110 - order / 2
+    return logits.masked_fill(order == 0, 0) if scoring == "softmax" else logits
+
+
+@pytest.mark.parametrize("bias", [None, 0.0, 0.3])
+@pytest.mark.parametrize("experts", [64, 320])
+@pytest.mark.parametrize(
+    ("scoring", "side"), [("sigmoid", 1), ("sigmoid", -1), ("softmax", -1), ("sqrt_softplus", -1)]
+)
+def test_saturated_scores_keep_the_order_of_their_logits(scoring, side, experts, bias, device):
+    logits = saturating(experts, scoring, side).to(device)
+    bias = None if bias is None else torch.full((experts,), bias, device=device)
+    ids = gmg.select_experts(logits, gmg.Routing(6, scoring, selection_bias=bias))[1]
+    assert torch.equal(ids.long(), logits.topk(6).indices)
+
+
+@pytest.mark.parametrize("size", [8, 100])
+@pytest.mark.parametrize(
+    ("first", "second", "bias"),
+    [
+        ([30, 20], [31, 19], None),
+        ([-300, -400], [-200, -500], None),
+        ([90, 19], [20, 20], 0.0),
+        ([500, 200], [300, 250], 0.5),
+        ([-300, -310], [-200, -500], 0.0),
+        # In FP32 both of the first group's scores round to 1, and only one of the second's.
+        ([17.4, 17.4], [40, 16.9], 0.0),
+    ],
+)
+def test_saturated_groups_keep_their_exact_order(first, second, bias, size, device):
+    logits = [*first, *[-900] * (size - 2), *second, *[-900] * (size - 2)]
+    bias = None if bias is None else torch.full((2 * size,), bias, device=device)
+    routing = gmg.Routing(2, "sigmoid", num_groups=2, selection_bias=bias)
+    assert ids_of(logits, routing, device) == [size, size + 1]
+
+
+@pytest.mark.parametrize("experts", [64, 320])
+def test_biases_that_fp32_would_lose_beside_a_saturated_score_count(experts, device):
+    logits, bias = 17 + 8 * torch.rand(32, experts), torch.randn(experts) * 1e-8
+    routing = gmg.Routing(6, "sigmoid", selection_bias=bias.to(device))
+    ids = gmg.select_experts(logits.to(device), routing)[1]
+    assert torch.equal(ids.cpu().long(), (logits.double().sigmoid() + bias).topk(6).indices)

@@ -29,6 +29,12 @@ __device__ __forceinline__ float value_of(uint32_t key) {
   return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
 }
 
+// Choice values, and groups' sums of two, that lie this close may be in the wrong order in FP32.
+// Without a selection bias the logits stand in for them, and their order is exact.
+__device__ __forceinline__ float margin_at(const RoutingRule& rule, float value) {
+  return rule.selection_bias.data ? 0x1p-21f * (1.f + fabsf(value)) : 0.f;
+}
+
 // Eight of this lane's values, from `first` on. Those past the end are `absent`.
 struct Batch {
   float value[8];
@@ -62,6 +68,7 @@ struct Batch {
 __device__ __forceinline__ void score(const RoutingRule& rule, const Array& logits, int64_t token,
                                       float* scores, uint32_t* keys) {
   const int experts = rule.experts, lane = threadIdx.x % 32, padded = round_up(experts, 32);
+  const bool biased = rule.selection_bias.data;
   float largest = -INFINITY;
 #pragma unroll 1
   for (int first = lane; first < padded; first += 256) {
@@ -73,7 +80,9 @@ __device__ __forceinline__ void score(const RoutingRule& rule, const Array& logi
       const int e = first + 32 * i;
       const float value = logit.value[i] + bias.value[i];
       largest = fmaxf(largest, value);
-      if (e < padded) scores[e] = value, keys[e] = __float_as_uint(selection_bias.value[i]);
+      if (e >= padded) continue;
+      scores[e] = value;
+      keys[e] = biased ? __float_as_uint(selection_bias.value[i]) : e < experts ? key_of(value) : 0;
     }
   }
 
@@ -92,7 +101,7 @@ __device__ __forceinline__ void score(const RoutingRule& rule, const Array& logi
       for (int i = 0; i < 8; ++i) {
         const int e = first + 32 * i;
         if (e < padded) scores[e] = value[i];
-        if (e < padded && last) keys[e] = e < experts ? key_of(value[i] + bias[i]) : 0;
+        if (e < padded && last && biased) keys[e] = e < experts ? key_of(value[i] + bias[i]) : 0;
       }
     }
   };
@@ -139,60 +148,134 @@ struct BestTwo {
   }
 };
 
-// Zeroes the keys of experts outside the best groups.
-__device__ __forceinline__ void drop_groups(const RoutingRule& rule, uint32_t* keys,
-                                            uint32_t* group_keys) {
-  const int lane = threadIdx.x % 32, size = rule.group_size;
-  __syncwarp();
-  // Four lanes share a group.
-#pragma unroll 1
-  for (int first = 0; first < rule.groups; first += 8) {
-    const int group = min(first + lane / 4, rule.groups - 1);
-    BestTwo two;
-#pragma unroll 4
-    for (int i = lane % 4; i < size; i += 4) two.add(keys[group * size + i]);
-    two.merge(4);
-    if (lane % 4 == 0 && first + lane / 4 < rule.groups) group_keys[group] = two.worth(rule);
+// A choice value or a group's worth, for where FP32 cannot tell two apart.
+struct Exact {
+  double value = -INFINITY;
+  float logit = 0.f;  // decides where the scores saturate in FP64 too
+
+  __device__ bool operator>(const Exact& other) const {
+    return value > other.value || (value == other.value && isfinite(value) && logit > other.logit);
   }
-  __syncwarp();
-#pragma unroll 1
-  for (int group = lane / 4; group < rule.groups; group += 8) {
-    const uint32_t own = group_keys[group];
-    int better = 0;
-#pragma unroll 4
-    for (int other = 0; other < rule.groups; ++other)
-      better += group_keys[other] + (other < group) > own;
-    if (better < rule.top_groups) continue;
-#pragma unroll 4
-    for (int i = lane % 4; i < size; i += 4) keys[group * size + i] = 0;
+};
+
+// Takes the best experts, or groups, out of their keys in shared memory.
+struct Ranker {
+  const RoutingRule& rule;
+  const Array& logits;
+  const int64_t token;
+  const float* scores;
+  const bool sigmoid = rule.scoring == Scoring::kSigmoid;
+
+  __device__ __forceinline__ Exact choice_of(int e) const {
+    const float logit =
+        read_float(logits, token * rule.experts + e) + read_float_or(rule.logit_bias, e, 0.f);
+    const double score =
+        sigmoid && logit > 0.f ? 1. - __fdividef(1.f, 1.f + __expf(logit)) : scores[e];
+    return {fmax(score + read_float(rule.selection_bias, e), double{-INFINITY}), logit};
   }
-  __syncwarp();
-}
+
+  // Of `size` adjacent experts.
+  __device__ __forceinline__ Exact worth_of(int first, int size) const {
+    Exact best, second;
+#pragma unroll 1
+    for (int e = first; e < first + size; ++e) {
+      const Exact own = choice_of(e);
+      if (own > second) second = own > best ? best : own;
+      if (own > best) best = own;
+    }
+    if (size == 1) return best;
+    // The logit of one score that is as far from saturation as these two together.
+    const float sign = sigmoid && second.logit > 0.f && best.logit > 0.f ? -1.f : 1.f,
+                larger = fmaxf(sign * best.logit, sign * second.logit);
+    return {fmax(best.value + second.value, double{-INFINITY}),
+            sign * (larger + __logf(1.f + __expf(-fabsf(best.logit - second.logit))))};
+  }
+
+  // The best of those whose keys are at least `least`.
+  __device__ __forceinline__ uint32_t settle(const uint32_t* keys, int count, int size,
+                                             uint32_t least) const {
+    Exact best;
+    uint32_t winner = ~0u;
+    const auto offer = [&](const Exact& own, uint32_t index) {
+      if (own > best || (index < winner && !(best > own))) best = own, winner = index;
+    };
+#pragma unroll 1
+    for (int i = threadIdx.x % 32; i < count; i += 32) {
+      if (keys[i] >= least) offer(worth_of(i * size, size), i);
+    }
+#pragma unroll 1
+    for (int distance = 16; distance > 0; distance /= 2) {
+      offer(
+          {__shfl_xor_sync(~0u, best.value, distance), __shfl_xor_sync(~0u, best.logit, distance)},
+          __shfl_xor_sync(~0u, winner, distance));
+    }
+    return __shfl_sync(~0u, winner, 0);
+  }
+
+  // Each of `count` keys stands for `size` experts. Zeroes the `places` best, and gives lane j the
+  // j-th of them.
+  __device__ __forceinline__ int take_best(uint32_t* keys, int count, int size, int places) const {
+    const int lane = threadIdx.x % 32;
+    int chosen = 0;
+#pragma unroll 1
+    for (int place = 0; place < places; ++place) {
+      BestTwo own;
+      uint32_t index = 0;
+#pragma unroll 4
+      for (int i = lane; i < count; i += 32) {
+        if (keys[i] > own.best) index = i;
+        own.add(keys[i]);
+      }
+      const uint32_t best = __reduce_max_sync(~0u, own.best);
+      uint32_t winner = __reduce_min_sync(~0u, own.best == best ? index : ~0u);
+      if (rule.selection_bias.data) {
+        const uint32_t least = key_of(value_of(best) - margin_at(rule, value_of(best)));
+        if (__any_sync(~0u, (index == winner && own.best == best ? own.second : own.best) >= least))
+          winner = settle(keys, count, size, least);
+      }
+      if (winner % 32 == lane) keys[winner] = 0;
+      if (lane == place) chosen = winner;
+    }
+    return chosen;
+  }
+
+  // Zeroes the keys of experts outside the best groups. Four lanes share a group.
+  __device__ __forceinline__ void drop_groups(uint32_t* keys, uint32_t* group_keys) const {
+    const int lane = threadIdx.x % 32, size = rule.group_size;
+#pragma unroll 1
+    for (int first = 0; first < rule.groups; first += 8) {
+      const int group = min(first + lane / 4, rule.groups - 1);
+      BestTwo two;
+#pragma unroll 4
+      for (int i = lane % 4; i < size; i += 4) two.add(keys[group * size + i]);
+      two.merge(4);
+      if (lane % 4 == 0 && first + lane / 4 < rule.groups) group_keys[group] = two.worth(rule);
+    }
+    __syncwarp();
+    take_best(group_keys, rule.groups, size, rule.top_groups);
+    __syncwarp();
+#pragma unroll 1
+    for (int group = lane / 4; group < rule.groups; group += 8) {
+      if (group_keys[group] == 0) continue;
+#pragma unroll 4
+      for (int i = lane % 4; i < size; i += 4) keys[group * size + i] = 0;
+    }
+    __syncwarp();
+  }
+};
 
 // Both ways to rank leave the scores at the start of `memory`, and give lane j the j-th best
 // expert. This one takes any rule. Inlined, its 30 KB would lie ahead of a kernel's hot loops.
 inline __device__ __noinline__ int rank_in_memory(const RoutingRule& rule, const Array logits,
                                                   int64_t token, void* memory) {
-  const int lane = threadIdx.x % 32, padded = round_up(rule.experts, 32);
+  const int padded = round_up(rule.experts, 32);
   float* scores = static_cast<float*>(memory);
   uint32_t* keys = static_cast<uint32_t*>(memory) + padded;
   score(rule, logits, token, scores, keys);
-  if (rule.top_groups < rule.groups) drop_groups(rule, keys, keys + padded);
-
-  int chosen = 0;
-#pragma unroll 1
-  for (int place = 0; place < rule.top_k; ++place) {
-    uint32_t best = 0, expert = 0;
-#pragma unroll 4
-    for (int e = lane; e < padded; e += 32) {
-      if (const uint32_t key = keys[e]; key > best) best = key, expert = e;
-    }
-    const bool wins = best == __reduce_max_sync(~0u, best);
-    const uint32_t winner = __reduce_min_sync(~0u, wins ? expert : ~0u);
-    if (winner % 32 == lane) keys[winner] = 0;
-    if (lane == place) chosen = winner;
-  }
-  return chosen;
+  __syncwarp();
+  const Ranker ranker{rule, logits, token, scores};
+  if (rule.top_groups < rule.groups) ranker.drop_groups(keys, keys + padded);
+  return ranker.take_best(keys, padded, 1, rule.top_k);
 }
 
 // Whether each lane can hold eight adjacent experts, and each group is 1, 2, 4, ... whole lanes.
@@ -202,8 +285,8 @@ __device__ __forceinline__ bool fits_registers(const RoutingRule& rule) {
          (rule.top_groups == rule.groups || (size >= 8 && (size & (size - 1)) == 0));
 }
 
-// Softmax keeps the order of the logits, so unless the rule adds to the scores they can wait.
-__device__ __forceinline__ bool ranks_logits(const RoutingRule& rule) {
+// For the common rule, the scores can wait until the winners are known.
+__device__ __forceinline__ bool defers_scores(const RoutingRule& rule) {
   return (rule.scoring == Scoring::kSoftmax) & !rule.selection_bias.data &
          (rule.top_groups == rule.groups);
 }
@@ -237,9 +320,11 @@ struct alignas(16) Eight {
 //
 // A key holds the distance below the largest value, in steps of 2^-18 / gain, and then the id. So
 // one reduction finds each place. That takes values within a step of each other for equal, which is
-// checked afterwards, as is that none is NaN and no winner lies 64 / gain below the first.
-__device__ __forceinline__ int best_values(const Eight& own, float gain, int top_k, Eight* all) {
-  const int lane = threadIdx.x % 32;
+// checked afterwards, as is that none is NaN, no winner lies 64 / gain below the first, and no
+// place was won by less than the margin.
+__device__ __forceinline__ int best_values(const RoutingRule& rule, const Eight& own, Eight* all) {
+  const int lane = threadIdx.x % 32, top_k = rule.top_k;
+  const float gain = rule.selection_bias.data ? 16.f : 1.f;
   all[lane] = own;
   const float largest = own.warp_max();
   const auto key_at = [](float distance) { return __float_as_uint(distance) << 8; };
@@ -262,17 +347,21 @@ __device__ __forceinline__ int best_values(const Eight& own, float gain, int top
   __syncwarp();
   const auto value_at = [&](uint32_t e) { return reinterpret_cast<const float*>(all)[e]; };
   const float value = value_at(expert), last = value_at((next - 1) % 256);
-  bool wrong = (__shfl_down_sync(~0u, value, 1) > value && lane + 1 < top_k) || next > key_at(96.f);
+  const float margin = margin_at(rule, fmaxf(fabsf(largest), fabsf(last)));
+  bool wrong =
+      (__shfl_down_sync(~0u, value, 1) > value - margin && lane + 1 < top_k) || next > key_at(96.f);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) wrong |= keys[i] >= next && !(own.value[i] <= last);
+  for (int i = 0; i < 8; ++i) wrong |= keys[i] >= next && !(own.value[i] <= last - margin);
   return __any_sync(~0u, wrong) ? -1 : int(expert);
 }
 
-// From logits to choice values, with minus infinity for experts that cannot win.
+// From logits to choice values, with minus infinity for experts that cannot win, and with NaN if it
+// cannot be sure which those are.
 __device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Eight& own,
                                                    Eight* scores) {
   const int lane = threadIdx.x % 32, real = rule.experts - 8 * lane;
   const Batch bias = Batch::read<1>(rule.selection_bias, 0, 8 * lane, rule.experts);
+  const Eight logits = own;
   if (rule.scoring == Scoring::kSoftmax) {
     const float largest = own.warp_max();
     float total = 0.f;
@@ -287,7 +376,10 @@ __device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Eigh
   }
   scores[lane] = own;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) own.value[i] = i < real ? own.value[i] + bias.value[i] : -INFINITY;
+  for (int i = 0; i < 8; ++i) {
+    own.value[i] =
+        rule.selection_bias.data && i < real ? own.value[i] + bias.value[i] : logits.value[i];
+  }
   if (rule.top_groups == rule.groups) return;
 
   const int lanes = rule.group_size / 8;
@@ -296,12 +388,17 @@ __device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Eigh
   for (float value : own.value) two.add(key_of(value));
   two.merge(lanes);
   const uint32_t worth = two.worth(rule);
-  int better = 0;
+  const uint32_t least = key_of(value_of(worth) - margin_at(rule, value_of(worth)));
+  int better = 0, near_or_better = 0;
 #pragma unroll 8
-  for (int other = 0; other < rule.experts / 8; other += lanes)
-    better += __shfl_sync(~0u, worth, other) + (other + lanes <= lane) > worth;
+  for (int other = 0; other < rule.experts / 8; other += lanes) {
+    const uint32_t theirs = __shfl_sync(~0u, worth, other);
+    better += theirs + (other + lanes <= lane) > worth, near_or_better += theirs >= least;
+  }
+  const bool unsure = rule.selection_bias.data && near_or_better > rule.top_groups;
 #pragma unroll
-  for (float& value : own.value) value = better < rule.top_groups ? value : -INFINITY;
+  for (float& value : own.value)
+    value = better >= rule.top_groups ? -INFINITY : unsure ? NAN : value;
 }
 
 // Several times faster: a lone warp waits for each instruction that depends on the one before.
@@ -317,10 +414,9 @@ __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const 
   }
   static_assert(2 * 32 * sizeof(Eight) <= RoutingRule::kLeastSelectionBytes);
   Eight* values = static_cast<Eight*>(memory);
-  float gain = 1.f;
-  if (!ranks_logits(rule)) [[unlikely]]
-    score_in_registers(rule, own, values), values += 32, gain = 16.f;
-  return best_values(own, gain, rule.top_k, values);
+  if (!defers_scores(rule)) [[unlikely]]
+    score_in_registers(rule, own, values), values += 32;
+  return best_values(rule, own, values);
 }
 
 }  // namespace selection
@@ -337,7 +433,7 @@ __device__ __forceinline__ Ranking rank_experts(const RoutingRule& rule, const A
   if (fits_registers(rule)) [[likely]] {
     const int expert = rank_in_registers(rule, logits, token, memory);
     if (expert >= 0) [[likely]]
-      return {expert, !ranks_logits(rule)};
+      return {expert, !defers_scores(rule)};
     __syncwarp();
   }
   return {rank_in_memory(rule, logits, token, memory), true};

@@ -13,13 +13,15 @@ def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
     return hidden.float() @ weight.float().T
 
 
-def _best(values: Tensor, count: int) -> Tensor:
-    """Places of the largest values, best first, with ties to the lower place."""
-    return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
-
-
 def _nan_last(values: Tensor) -> Tensor:
     return values.masked_fill(values.isnan(), -torch.inf)
+
+
+def _order(values: Tensor, logits: Tensor) -> Tensor:
+    """Best first. Finite values that tie go by their logits, and then to the lower place."""
+    ties = logits.where(values.isfinite(), 0).argsort(dim=-1, descending=True, stable=True)
+    places = _nan_last(values).gather(-1, ties).argsort(dim=-1, descending=True, stable=True)
+    return ties.gather(-1, places)
 
 
 def biased(logits: Tensor, logit_bias: Tensor | None) -> Tensor:
@@ -32,16 +34,27 @@ def scores_of(logits: Tensor, scoring: int) -> Tensor:
     return logits.sigmoid() if scoring == 1 else F.softplus(logits).sqrt()
 
 
+def _best_groups(choice: Tensor, logits: Tensor, rule: Rule) -> Tensor:
+    choice, logits = (t.unflatten(-1, (rule.num_groups, -1)) for t in (choice, logits))
+    best = _order(choice, logits)[..., : 1 if rule.selection_bias is None else 2]
+    worth, logits = choice.gather(-1, best).sum(-1), logits.gather(-1, best)
+    # The logit of one score that is as far from saturation as those together.
+    sign = torch.where((logits > 0).all(-1) & (rule.scoring == 1), -1, 1)
+    return _order(worth, sign * (sign[..., None] * logits).logsumexp(-1))[..., : rule.top_groups]
+
+
 def selection(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    scores = scores_of(biased(logits, rule.logit_bias), rule.scoring)
-    choice = _nan_last(scores if rule.selection_bias is None else scores + rule.selection_bias)
+    logits = biased(logits, rule.logit_bias)
+    scores, logits = scores_of(logits, rule.scoring), logits.double()
+    choice = logits  # without a bias they are in the scores' order
+    if rule.selection_bias is not None:
+        choice = scores_of(logits, rule.scoring) + rule.selection_bias
 
     size = logits.shape[-1] // rule.num_groups
-    summed = 1 if rule.selection_bias is None else min(2, size)
-    worth = choice.unflatten(-1, (rule.num_groups, size)).topk(summed).values.sum(-1)
-    groups = _best(_nan_last(worth), rule.top_groups).sort().values
+    groups = _best_groups(choice, logits, rule).sort().values
     eligible = (groups[..., None] * size + torch.arange(size, device=logits.device)).flatten(-2)
-    ids = eligible.gather(-1, _best(choice.gather(-1, eligible), rule.top_k))
+    order = _order(choice.gather(-1, eligible), logits.gather(-1, eligible))
+    ids = eligible.gather(-1, order[..., : rule.top_k])
 
     weights = scores.gather(-1, ids)
     if rule.renormalize:
