@@ -68,6 +68,22 @@ def test_a_refusal_names_the_gpu_and_the_command_that_serves_it(native, ptx, ser
             assert (command in refusal) == (capability >= 80)
 
 
+def test_too_old_a_driver_is_refused_with_the_remedy():
+    def refusal(capability, driver, toolkit):
+        return _C.refusal(GPUS[capability], capability, [90], [80], driver, toolkit)
+
+    assert "580" in refusal(90, 12080, 13000) and "CUDACXX" in refusal(80, 12090, 13020)
+    # Within a major release only PTX needs a driver that is as new as the toolkit.
+    assert "TORCH_CUDA_ARCH_LIST=8.0" in refusal(80, 13000, 13020)
+    assert refusal(90, 13000, 13020) == refusal(90, 12040, 12080) == refusal(80, 13000, 12080) == ""
+
+
+def test_too_old_a_driver_is_not_supported(monkeypatch):
+    monkeypatch.setattr(_C, "driver_version", lambda: 11080)
+    with described(90, monkeypatch):
+        assert not gmg.is_supported()
+
+
 @contextmanager
 def described(capability, monkeypatch):
     """CPU tensors are planned for this GPU, and torch says that it has one."""

@@ -126,17 +126,19 @@ def test_gate_and_up_keep_their_own_scales_with_many_rows(format, i, device):
     given = x.to(device), both.given, torch.tensor([500, 140], device=device)
     in_fp8 = (format, i) != ("fp8", 80) and not _C.portable_forced()
     want = gmg.moe_group_gemm(*given, quantize_activations=in_fp8)
-    assert_same_bits(gmg.moe_group_gemm(*given), want)
+    assert_same_bits(gmg.moe_group_gemm(*given, quantize_activations=None), want)
 
 
 @both_layouts
-def test_the_default_quantises_from_128_rows_an_expert_unless_they_may_be_padding(padded, device):
+def test_none_quantises_from_128_rows_an_expert_unless_they_may_be_padding(padded, device):
     weight = random_weight("fp8", 2, 40, 64, device).given
     counts = torch.tensor([100, 9], device=device)
     for rows in (127, 128):
         x = torch.randn((2, rows, 64) if padded else (2 * rows, 64), device=device).bfloat16()
         in_fp8 = rows == 128 and not padded and not _C.portable_forced()
         want = gmg.moe_group_gemm(x, weight, counts, quantize_activations=in_fp8)
+        assert_same_bits(gmg.moe_group_gemm(x, weight, counts, quantize_activations=None), want)
+        want = gmg.moe_group_gemm(x, weight, counts, quantize_activations=False)
         assert_same_bits(gmg.moe_group_gemm(x, weight, counts), want)
 
 

@@ -196,6 +196,22 @@ def test_ddp_starts_and_broadcasts_no_experts_in_a_step(tmp_path, monkeypatch):
     assert_same_model(model, want)
 
 
+def test_fsdp_trains_around_the_experts_that_it_is_told_to_ignore(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    model = packed_model(tmp_path)
+    want = copy.deepcopy(model)(IDS, labels=IDS).loss
+    experts = {p for p in model.parameters() if hasattr(p, "quantized")}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,)), ignored_params=experts)
+        (loss := model(IDS, labels=IDS).loss).backward()
+    finally:
+        dist.destroy_process_group()
+    assert torch.equal(loss, want)
+    assert model.get_input_embeddings().weight.grad.to_local().any()
+
+
 def with_adapters(model):
     peft = pytest.importorskip("peft")
     targets = ["experts.gate_up_proj", "experts.down_proj"]

@@ -28,9 +28,11 @@ def _routing(c: Routed) -> gmg.Routing:
 
 
 def _options(c: Forward) -> dict[str, Any]:
+    # The peers' FP8 layers quantise their activations, so ours may too.
+    options: dict[str, Any] = {"quantize_activations": None} if c.w13.format == "fp8" else {}
     if c.model.plain:
-        return {}
-    return {
+        return options
+    return options | {
         "activation": gmg.SwiGLU(*c.model.swiglu) if c.model.swiglu else c.model.activation,
         "w13_bias": c.layer.biases[0],
         "w2_bias": c.layer.biases[1],

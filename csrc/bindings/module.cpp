@@ -56,9 +56,14 @@ PYBIND11_MODULE(_C, module) {
   });
   module.attr("NATIVE_ARCHITECTURES") = built_architectures().native;
   module.attr("PTX_ARCHITECTURES") = built_architectures().ptx;
-  module.def("refusal",
-             [](const std::string& name, int capability, const std::vector<int>& native,
-                const std::vector<int>& ptx) { return refusal(name, capability, {native, ptx}); });
+  module.def("driver_version", driver_version);
+  module.def(
+      "refusal",
+      [](const std::string& name, int capability, const std::vector<int>& native,
+         const std::vector<int>& ptx, int driver,
+         int toolkit) { return refusal(name, capability, driver, {native, ptx, toolkit}); },
+      "name"_a, "capability"_a, "native"_a, "ptx"_a, "driver"_a = 0,
+      "toolkit"_a = built_architectures().toolkit);
   module.def("describe_gpu", [](const std::string& name, int capability, int sms) {
     described_gpu = Gpu{name, capability, sms};
   });

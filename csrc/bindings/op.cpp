@@ -67,7 +67,8 @@ Stream OnDevice::stream() const {
   check_torch(
       !aoti_torch_get_current_cuda_stream || aoti_torch_get_current_cuda_stream(device_, &handle),
       "find PyTorch's current CUDA stream");
-  return {activate_gpu(device_), device_, static_cast<CUstream_st*>(handle)};
+  return {gpu_of({Device::kCuda, device_}), device_, current_context(device_),
+          static_cast<CUstream_st*>(handle)};
 }
 
 namespace detail {

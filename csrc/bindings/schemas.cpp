@@ -40,7 +40,8 @@ void define_ops() {
       "Tensor x, Tensor(a!) packed, Tensor(b!) scales, Tensor(c!) global_scale, "
       "bool find_global_scale");
   define_op<validate_quantize_fp8, quantize_fp8>(
-      "quantize_fp8_out", "Tensor x, int? block, Tensor(a!) data, Tensor(b!) scales");
+      "quantize_fp8_out",
+      "Tensor x, int? block, Tensor(a!) data, Tensor(b!) scales, bool saturate=True");
   define_op<validate_round_through_fp8, round_through_fp8>(
       "_round_through_fp8_out", "Tensor input, int block, Tensor(a!) out");
   define_op<validate_router, run_router>(

@@ -71,6 +71,21 @@ void require_apart(const Tensor& written, const Tensor& other) {
           written.name, "must not share memory with another argument; it overlaps ", other.name);
 }
 
+void require_distinct_elements(const Tensor& written) {
+  if (written.is_contiguous()) return;
+  std::vector<std::pair<int64_t, int64_t>> axes;
+  for (int axis = 0; axis < written.dim(); ++axis) {
+    if (written.size(axis) > 1) axes.emplace_back(written.stride(axis), written.size(axis));
+  }
+  std::ranges::sort(axes);
+  int64_t last = 0;
+  for (const auto& [stride, size] : axes) {
+    require(stride > last, written.name, "elements must not share memory; got shape ",
+            written.sizes, " with strides ", written.strides);
+    last += (size - 1) * stride;
+  }
+}
+
 void require_aligned(const Tensor& tensor, int64_t bytes) {
   require_layout(tensor.is_aligned(bytes) || tensor.numel() == 0, tensor,
                  "must start at a multiple of ", bytes, " bytes");

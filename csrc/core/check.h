@@ -61,6 +61,8 @@ void require_float(const Tensor& tensor);  // BF16, FP16 or FP32
 void require_aligned(const Tensor& tensor, int64_t bytes = kAlignment);
 void require_contiguous(const Tensor& tensor, int64_t alignment = kAlignment);
 void require_apart(const Tensor& written, const Tensor& other);
+// Each axis must step past all that the axes of smaller strides span, as in any slice of a tensor.
+void require_distinct_elements(const Tensor& written);
 
 // An absent optional argument passes these two.
 inline void require_contiguous(const std::optional<Tensor>& tensor, int64_t alignment) {
@@ -72,6 +74,7 @@ inline void require_apart(const Tensor& written, const std::optional<Tensor>& ot
 
 template <class... Others>
 void require_no_overlap(const Tensor& written, const Others&... others) {
+  require_distinct_elements(written);
   (require_apart(written, others), ...);
 }
 

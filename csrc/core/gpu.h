@@ -35,6 +35,7 @@ const Gpu& gpu_of(Device device);
 struct Stream {
   const Gpu& gpu;
   int device;
+  uint64_t context;  // the id of the current CUDA context
   CUstream_st* handle;
 };
 

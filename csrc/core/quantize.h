@@ -32,7 +32,8 @@ struct Fp8QuantizeProblem {
   uint8_t* data;
   float* scales;
   int rows, k, block, blocks;
-  bool beside = false;  // it runs beside the previous kernel, on which it must not depend
+  bool saturates = false;  // an infinity becomes 448; otherwise it spoils its run
+  bool beside = false;     // it runs beside the previous kernel, on which it must not depend
 };
 
 void quantize_fp8(const Fp8QuantizeProblem& problem, const Stream& stream);

@@ -6,9 +6,10 @@
 // caller's do not, launching early costs 0.3 us. So it is for the later kernels of our own chains.
 #pragma once
 
-#include <atomic>
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
+#include <vector>
 
 #include "core/math.h"
 #include "device/runtime.h"
@@ -48,32 +49,30 @@ inline int spreading_bytes(int64_t blocks, const Gpu& gpu) {
   return gpu.hopper && on_sm > 0 && on_sm <= kMostOnSm ? kOfSm / (on_sm + 1) : 0;
 }
 
-// Lifts a kernel's limit on dynamic shared memory to all that it can have, once for each device.
+// Lifts a kernel's limit on dynamic shared memory to all that it can have, once for each context.
 // Returns the bytes of its static shared memory.
 template <auto Kernel>
-int allow_all_shared_memory(int device) {
-  static std::atomic<uint64_t> done;
-  static std::atomic<int> static_bytes;
-  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if (done.load() & bit) return static_bytes;
+int allow_all_shared_memory(const Stream& stream) {
+  thread_local std::vector<uint64_t> done;
+  thread_local int static_bytes;
+  if (std::find(done.begin(), done.end(), stream.context) != done.end()) return static_bytes;
   int most = 0;
   cudaFuncAttributes attributes;
-  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device),
              "read the GPU's properties");
   check_cuda(cudaFuncGetAttributes(&attributes, Kernel), "load a kernel");
   static_bytes = attributes.sharedSizeBytes;
   check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   most - static_bytes),
              "reserve shared memory");
-  done |= bit;
+  done.push_back(stream.context);
   return static_bytes;
 }
 
 template <auto Kernel, class... Args>
 void launch(const Stream& stream, const Grid& grid, const Args&... args) {
-  const int shared_bytes = grid.shared_bytes > 0
-                               ? grid.shared_bytes + allow_all_shared_memory<Kernel>(stream.device)
-                               : 0;
+  const int shared_bytes =
+      grid.shared_bytes > 0 ? grid.shared_bytes + allow_all_shared_memory<Kernel>(stream) : 0;
   // So that what other GPUs would refuse also fails where the portable kernels are forced.
   if (!stream.gpu.hopper && (shared_bytes > kPortableSharedBytes || grid.cluster > 1))
     throw std::logic_error("a kernel was planned with more than this GPU has");

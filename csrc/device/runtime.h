@@ -10,8 +10,11 @@ namespace gmg {
 // Throws where `status` is an error; `action` completes "could not ...".
 void check_cuda(cudaError_t status, const char* action);
 
-// Makes the device's context current, which on a new thread nothing else has done, and returns its
-// description. Refuses a GPU that this build has no code for.
-const Gpu& activate_gpu(int device);
+// Found at run time, so that the module needs no libcuda and loads on machines without a GPU.
+void* driver_function(const char* name);
+
+// The id of the caller's context, which may be a green one. A new thread has none yet, and gets the
+// device's primary context.
+uint64_t current_context(int device);
 
 }  // namespace gmg

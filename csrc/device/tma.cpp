@@ -4,22 +4,10 @@
 #include "device/runtime.h"
 
 namespace gmg {
-namespace {
-
-// Found at run time, so that the module needs no libcuda and loads on machines without a GPU.
-auto find_encoder() {
-  void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                              cudaEnableDefault, nullptr),
-             "find cuTensorMapEncodeTiled");
-  if (!function) throw std::runtime_error("this CUDA driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 CUtensorMap box_map(const ByteMatrices& source, int box_rows, int box_bytes, bool swizzles_64) {
-  static const auto encode = find_encoder();
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      driver_function("cuTensorMapEncodeTiled"));
   const cuuint64_t sizes[] = {cuuint64_t(source.row_bytes), cuuint64_t(source.rows),
                               cuuint64_t(source.count)};
   const cuuint64_t strides[] = {cuuint64_t(source.row_stride), cuuint64_t(source.matrix_stride)};

@@ -26,14 +26,18 @@ struct Pairs {
 // FP16 pairs hold value / kHalfGain.
 inline constexpr float kHalfGain = 0x1p14f;
 
-// Two E4M3 scales, from the low 16 bits.
-__device__ __forceinline__ __half2 scales_to_half(uint32_t bytes) {
+// Two E4M3 scales, from the low 16 bits or from the `high` ones.
+__device__ __forceinline__ __half2 scales_to_half(uint32_t bytes, bool high = false) {
 #if __CUDA_ARCH__ >= 890
-  return __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(bytes), __NV_E4M3);
+  // The conversion can take either half for free, but not after a shift.
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
+  return __nv_cvt_fp8x2_to_halfraw2(high ? halves[1] : halves[0], __NV_E4M3);
 #else
   // A byte with its sign spread, shifted, is its value * 2^-8. That makes 1.875 of NaN, which alone
   // overflows in the product, and infinity times zero is NaN again.
-  const auto small = bit_cast<__half2>(permute_bytes(bytes, 0, 0x9180) << 7 & 0xBF80BF80);
+  const auto small =
+      bit_cast<__half2>(permute_bytes(bytes, 0, high ? 0xB3A2 : 0x9180) << 7 & 0xBF80BF80);
   const auto zero = __hmul2(__hmul2(small, __float2half2_rn(36000.f)), __float2half2_rn(0.f));
   return __hfma2(small, __float2half2_rn(256.f), zero);
 #endif
@@ -59,14 +63,21 @@ inline constexpr float kBfloatGain = 0x1p7f;
 template <class T>
 inline constexpr float kGain = std::is_same_v<T, __half> ? kHalfGain : kBfloatGain;
 
-// Two E4M3 scales times 2^119. Shifted, a byte is its scale * 2^-120. Adding to the exponent
+// Two E4M3 scales, from the low 16 bits, times 2^119. NaN becomes infinite. Adding to the exponent
 // instead of multiplying would be wrong for zero and subnormal scales.
-__device__ __forceinline__ __nv_bfloat162 spaced_scales_to_bfloat(uint32_t bytes_0_and_2) {
-  const uint32_t exact = times_bfloat(bytes_0_and_2 << 4, bfloat_power_of_two(120));
-  return bit_cast<__nv_bfloat162>(times_bfloat(exact, bfloat_power_of_two(119)));
-}
 __device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t bytes) {
-  return spaced_scales_to_bfloat(__byte_perm(bytes, 0, 0x4140));
+#if __CUDA_ARCH__ >= 890
+  // Shifted, FP16's bits are the scale * 2^-112 in BF16.
+  const uint32_t exact =
+      times_bfloat(bit_cast<uint32_t>(scales_to_half(bytes)) >> 3, bfloat_power_of_two(112));
+  return bit_cast<__nv_bfloat162>(times_bfloat(exact, bfloat_power_of_two(119)));
+#else
+  // Shifted, a byte is its scale * 2^-120. That makes 480 of NaN, which alone overflows with a
+  // further 9/8. The last factor is so near 8/9 that all others round back to the exact scale.
+  uint32_t scales = times_bfloat(__byte_perm(bytes, 0, 0x4140) << 4, bfloat_power_of_two(120));
+  scales = times_bfloat(scales, __ushort_as_bfloat16(0x7B10));  // 9/8 * 2^119
+  return bit_cast<__nv_bfloat162>(times_bfloat(scales, __ushort_as_bfloat16(0x3F64)));
+#endif
 }
 
 // code / kHalfGain in FP16, and code * 2^-126 in BF16.
@@ -105,7 +116,7 @@ __device__ __forceinline__ Pairs decode_unscaled(uint32_t codes) {
 
 // Scale `index` out of the four in a word.
 __device__ __forceinline__ __half scale_at(uint32_t scales, int index) {
-  const __half2 two = scales_to_half(scales >> (index / 2 * 16));
+  const __half2 two = scales_to_half(scales, index / 2);
   return index % 2 ? two.y : two.x;
 }
 

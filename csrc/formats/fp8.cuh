@@ -6,11 +6,9 @@
 
 namespace gmg {
 
-// A byte with its sign spread, shifted, is its value * 2^-8 in FP16 and * 2^-120 in BF16.
-template <class T>
-__device__ __forceinline__ uint32_t widen_spread(uint32_t two) {
-  return kIsHalf<T> ? two << 7 & 0xBF80BF80
-                    : times_bfloat(two << 4 & 0x87F087F0, bfloat_power_of_two(120));
+// Two values of E4M3, from FP16 to BF16. There is no such conversion, but FP32's top half is exact.
+__device__ __forceinline__ uint32_t to_bfloat_pair(__half low, __half high) {
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
 struct Fp8 : MatrixLoads {
@@ -32,12 +30,16 @@ struct Fp8 : MatrixLoads {
   // Values 2 * Pair and 2 * Pair + 1 of a word.
   template <class T, int Pair>
   __device__ __forceinline__ static uint32_t widen(uint32_t word) {
-    if constexpr (kIsHalf<T>) {
-      return bit_cast<uint32_t>(e2m1::scales_to_half(word >> 16 * Pair));
-    } else {
-      // Hopper has no conversion to BF16.
-      return widen_spread<T>(permute_bytes(word, 0, Pair ? 0xB3A2 : 0x9180));
-    }
+    const __half2 two = e2m1::scales_to_half(word, Pair);
+    if constexpr (kIsHalf<T>) return bit_cast<uint32_t>(two);
+#if __CUDA_ARCH__ >= 890
+    return to_bfloat_pair(two.x, two.y);
+#else
+    // A byte with its sign spread, shifted, is its value * 2^-120. That makes 480 of NaN.
+    const uint32_t pair = times_bfloat(
+        permute_bytes(word, 0, Pair ? 0xB3A2 : 0x9180) << 4 & 0x87F087F0, bfloat_power_of_two(120));
+    return pair | __hge2_mask(__habs2(bit_cast<__half2>(pair)), bit_cast<__half2>(0x43F043F0u));
+#endif
   }
 
   template <class T, int N, int Pitch, int Most>

@@ -22,9 +22,7 @@ __device__ __forceinline__ Words<4> paired_chunk(int j, Word word) {
 
 // What decoded values must be multiplied by.
 template <class T, WeightFormat Format>
-inline constexpr float kFragmentGain = Format == WeightFormat::kNvfp4               ? e2m1::kGain<T>
-                                       : Format == WeightFormat::kFp8 && kIsHalf<T> ? 0x1p8f
-                                                                                    : 1.f;
+inline constexpr float kFragmentGain = Format == WeightFormat::kNvfp4 ? e2m1::kGain<T> : 1.f;
 
 // Eight codes times their scale, as `Fp4Scales` has it.
 template <WeightFormat Format, class T>
@@ -47,13 +45,10 @@ struct Fp4Scales {
   using Two = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
   Two two;
 
-  // Picks them, for a row whose scales start `offset` bytes into a word. A valid E4M3 scale
-  // has no sign, which gives the zeros between them.
+  // Picks them, for a row whose scales start `offset` bytes into a word.
   __device__ static uint32_t selector(uint32_t offset) {
     const uint32_t first = offset + (kNvfp4 ? lane_id() % 4 / 2 : 0);
-    return !kNvfp4      ? first * 0x1111 + 0x1100
-           : kIsHalf<T> ? first * 0x11 + 0x20
-                        : first * 0x1111 + 0xA280;
+    return kNvfp4 ? first * 0x11 + 0x20 : first * 0x1111 + 0x1100;
   }
 
   // Those of the stage's `pair`-th two runs. Unless `aligned`, they may reach into the next word.
@@ -68,7 +63,7 @@ struct Fp4Scales {
     } else if constexpr (kIsHalf<T>) {
       two = e2m1::scales_to_half(permute_bytes(low, high, selector));
     } else {
-      two = e2m1::spaced_scales_to_bfloat(permute_bytes(low, high, selector));
+      two = e2m1::scales_to_bfloat(permute_bytes(low, high, selector));
     }
   }
 
@@ -82,8 +77,12 @@ template <class T>
 __device__ __forceinline__ e2m1::Pairs decode_fp8(uint2 bytes) {
   e2m1::Pairs values;
 #pragma unroll
-  for (int j = 0; j < 4; ++j)
-    values.pair[j] = widen_spread<T>(permute_bytes(bytes.x, bytes.y, 0xC480 + 0x1111 * j));
+  for (int j = 0; j < 4; ++j) {
+    values.pair[j] = kIsHalf<T>
+                         ? bit_cast<uint32_t>(e2m1::scales_to_half(
+                               __byte_perm(bytes.x, bytes.y, j < 2 ? 0x5140 : 0x7362), j % 2))
+                         : to_bfloat_pair(e2m1::scale_at(bytes.x, j), e2m1::scale_at(bytes.y, j));
+  }
   return values;
 }
 

@@ -6,6 +6,7 @@
 // For the common layer, Hopper does the first line in one kernel.
 
 #include "core/gradient.h"
+#include "core/overflow.h"
 #include "core/registry.h"
 #include "plan/fused_gemm.h"
 #include "plan/grouped_gemm.h"
@@ -37,6 +38,7 @@ struct Scratch {
   Matrix wide;  // sorted copies of dy and of x, and at last each slot's dx
   Matrix h, dz;
   float* dots;
+  bool* in_bf16;
   uint8_t* expanded;
   int64_t expanded_bytes, bytes;
 
@@ -49,6 +51,7 @@ struct Scratch {
     rows = take_sorted_rows(arena, slots, experts);
     wide = matrix(hidden), h = matrix(intermediate), dz = matrix(w13_rows);
     dots = arena.take<float>(slots * ceil_div(intermediate, 64));
+    in_bf16 = arena.take<bool>(slots);
     const int64_t expert = 2 * padded(w13_rows) * padded(hidden);
     expanded_bytes =
         quantized ? std::min(experts * expert, std::max(expert, kMostExpandedBytes)) : 0;
@@ -66,7 +69,9 @@ class Backward {
     const bool differentiated =
         times_weights(p_.dy, {}, down_.weights, scratch_.h, silu_gradient());
     const float* weight = up_.weight_on_input ? nullptr : rows_.weight;
-    if (up_.weight_on_input && p_.for_w13_bias.data) through_activation(true), sum_dz();
+    if (up_.weight_on_input && p_.for_w13_bias.data) {
+      through_activation(true), sum_dz(), repair_overflow(true);
+    }
     if (!differentiated) {
       through_activation(false);
     } else if (p_.for_weights.data) {
@@ -89,11 +94,13 @@ class Backward {
     }
     weight_gradient(p_.for_w2, p_.dy, scratch_.h, down_.weights.k, p_.for_w2.transposed);
     weight_gradient(p_.for_w13, up_.x, scratch_.dz, up_.weights.n, !p_.for_w13.transposed);
-    if (!p_.for_hidden.data) return;
-    times_weights(nullptr, scratch_.dz, up_.weights, scratch_.wide);
-    launch_combine({scratch_.wide.data, scratch_.wide.stride, rows_.row, nullptr, up_.slots.tokens,
-                    up_.slots.rule.top_k, hidden_, p_.for_hidden},
-                   stream_);
+    if (p_.for_hidden.data) {
+      times_weights(nullptr, scratch_.dz, up_.weights, scratch_.wide);
+      launch_combine({scratch_.wide.data, scratch_.wide.stride, rows_.row, nullptr,
+                      up_.slots.tokens, up_.slots.rule.top_k, hidden_, p_.for_hidden},
+                     stream_);
+    }
+    repair_overflow(false);
   }
 
  private:
@@ -211,6 +218,27 @@ class Backward {
                  up_.weights.n,
                  p_.for_w13_bias},
                 stream_);
+  }
+
+  // Follows the sums over dz and h, whose rows it may change. `for_bias` is through_activation's.
+  void repair_overflow(bool for_bias) const {
+    if (dtype_ != DType::kFloat16 || slots_ == 0) return;
+    const Matrix &dz = scratch_.dz, &h = scratch_.h;
+    launch_gradient_repair(
+        {up_, down_, p_.dy, rows_.row, dz.data, h.data, dz.stride, h.stride, scratch_.in_bf16,
+         for_bias ? Array() : p_.for_hidden, for_bias ? Array() : p_.for_weights, for_bias},
+        stream_);
+    const auto sum_again = [&](const Matrix& sorted, int width, const void* tokens, Array out,
+                               bool transposed) {
+      launch_weight_gradient_repair({rows_, scratch_.in_bf16, sorted.data, tokens, sorted.stride,
+                                     experts_, width, tokens ? hidden_ : 1, out, transposed},
+                                    stream_);
+    };
+    if (for_bias == up_.weight_on_input)
+      sum_again(dz, up_.weights.n, nullptr, p_.for_w13_bias, false);
+    if (for_bias) return;
+    sum_again(dz, up_.weights.n, up_.x, p_.for_w13.matrices, p_.for_w13.transposed);
+    sum_again(h, down_.weights.k, p_.dy, p_.for_w2.matrices, !p_.for_w2.transposed);
   }
 
   const BackwardProblem& p_;

@@ -118,18 +118,20 @@ int64_t few_tokens_bytes(const LayerProblem& problem, int tokens) {
   return lay_out_workspace(copy, tokens);
 }
 
-void run_few_tokens(const LayerProblem& given, const Stream& stream) {
+SlotSource run_few_tokens(const LayerProblem& given, const Stream& stream) {
   LayerProblem p = given;
   lay_out_workspace(p, p.up.slots.tokens);
   if (TokenLayer whole; const TokenKernel* kernel = plan_token_layer(p, stream.gpu, whole)) {
     // The workspace has the activations right after the counters.
     const int64_t slots = p.up.slots.tokens * p.up.slots.rule.top_k;
     route_and_blank(p, p.down.x + 2 * slots * p.up.out_stride, stream);
-    return kernel->launch(whole, stream);
+    kernel->launch(whole, stream);
+    return p.up.slots;
   }
   Chain chain{p, stream};
   if (!chain.run_pair()) chain.run_apart();
   if (!chain.one_token) launch_combine(p.down, p.out, stream);
+  return p.up.slots;
 }
 
 }  // namespace gmg

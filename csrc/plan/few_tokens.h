@@ -10,6 +10,7 @@
 namespace gmg {
 
 int64_t few_tokens_bytes(const LayerProblem& problem, int tokens);
-void run_few_tokens(const LayerProblem& problem, const Stream& stream);
+// Returns where later kernels find the routing.
+SlotSource run_few_tokens(const LayerProblem& problem, const Stream& stream);
 
 }  // namespace gmg

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "core/overflow.h"
 #include "plan/few_tokens.h"
 #include "plan/many_tokens.h"
 
@@ -140,6 +141,14 @@ LayerProblem chunk_of(LayerProblem p, int64_t first) {
   return p;
 }
 
+void run_chunk(const LayerProblem& p, const Stream& stream) {
+  const SlotSource slots = (p.many_tokens ? run_many_tokens : run_few_tokens)(p, stream);
+  if (p.up.dtype != DType::kFloat16) return;
+  ExpertGemm up = p.up;
+  up.slots = slots;
+  launch_overflow_repair(up, p.down, p.out, stream);
+}
+
 }  // namespace
 
 void require_workspace(const Tensor& workspace) {
@@ -221,9 +230,8 @@ template decltype(validate_fused_moe<false>) validate_fused_moe<false>;
 
 void run_layer(const LayerProblem& p, const Stream& stream) {
   if (p.batch == 0 || p.down.weights.n == 0) return;
-  const auto run = p.many_tokens ? run_many_tokens : run_few_tokens;
-  if (p.chunk == p.batch) return run(p, stream);
-  for (int64_t first = 0; first < p.batch; first += p.chunk) run(chunk_of(p, first), stream);
+  if (p.chunk == p.batch) return run_chunk(p, stream);
+  for (int64_t first = 0; first < p.batch; first += p.chunk) run_chunk(chunk_of(p, first), stream);
 }
 
 }  // namespace gmg

@@ -65,7 +65,7 @@ struct Scratch {
   }
 };
 
-void sort_slots(const LayerProblem& p, const Scratch& scratch, const Stream& stream) {
+SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, const Stream& stream) {
   SlotSource slots = p.up.slots;
   const bool routes = p.router.experts > 0;
   if (routes) {
@@ -78,6 +78,7 @@ void sort_slots(const LayerProblem& p, const Scratch& scratch, const Stream& str
     slots.ids = {scratch.ids, DType::kInt32}, slots.weights = {scratch.weights, DType::kFloat32};
   }
   launch_sort(slots, scratch.rows, routes, stream);
+  return slots;
 }
 
 void multiply_in_fp8(const LayerProblem& p, const Scratch& scratch, GroupedGemm up, Fusion fusion,
@@ -86,7 +87,7 @@ void multiply_in_fp8(const LayerProblem& p, const Scratch& scratch, GroupedGemm 
   const int x_blocks = ceil_div(first.k, first.activation_block()),
             h_blocks = ceil_div(second.k, second.activation_block());
   quantize_fp8({p.up.x, p.up.dtype, scratch.x, scratch.x_scales, p.up.slots.tokens, first.k,
-                first.activation_block(), x_blocks, true},
+                first.activation_block(), x_blocks, false, true},
                stream);
   up.x.data = scratch.x, up.x_blocks = {scratch.x_scales, 0, x_blocks, first.scale != nullptr};
   fusion.weights = first;
@@ -99,9 +100,9 @@ void multiply_in_fp8(const LayerProblem& p, const Scratch& scratch, GroupedGemm 
   }
   run_fused_gemm(up, fusion, stream);
   if (!second.scale) {
-    quantize_fp8({scratch.h, p.up.dtype, scratch.h_fp8, scratch.h_scales, up.rows, second.k,
-                  second.k, 1, false},
-                 stream);
+    quantize_fp8(
+        {scratch.h, p.up.dtype, scratch.h_fp8, scratch.h_scales, up.rows, second.k, second.k, 1},
+        stream);
   }
   run_grouped_gemm(down, stream);
 }
@@ -172,11 +173,11 @@ bool prefers_many_tokens(const LayerProblem& p, const Gpu& gpu) {
 
 int64_t many_tokens_bytes(const LayerProblem& p, int tokens) { return Scratch(p, tokens).bytes; }
 
-void run_many_tokens(const LayerProblem& p, const Stream& stream) {
+SlotSource run_many_tokens(const LayerProblem& p, const Stream& stream) {
   const int tokens = p.up.slots.tokens, top_k = p.up.slots.rule.top_k, hidden = p.down.weights.n;
   const bool fp8 = p.in_fp8, on_input = p.up.weight_on_input;
   const Scratch scratch(p, tokens);
-  sort_slots(p, scratch, stream);
+  const SlotSource slots = sort_slots(p, scratch, stream);
 
   const DType dtype = p.up.dtype, operands = fp8 ? DType::kE4M3 : dtype;
   GroupedGemm up = gemm_over(scratch.rows, tokens * top_k, p.up.weights, operands),
@@ -193,6 +194,7 @@ void run_many_tokens(const LayerProblem& p, const Stream& stream) {
   launch_combine({scratch.y, hidden, scratch.rows.row, on_input ? nullptr : scratch.rows.weight,
                   tokens, top_k, hidden, p.out},
                  stream);
+  return slots;
 }
 
 }  // namespace gmg

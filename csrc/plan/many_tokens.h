@@ -15,7 +15,8 @@ bool prefers_many_tokens(const LayerProblem& problem, const Gpu& gpu);
 bool multiplies_in_fp8(const LayerProblem& problem, const Gpu& gpu);
 
 int64_t many_tokens_bytes(const LayerProblem& problem, int tokens);
-void run_many_tokens(const LayerProblem& problem, const Stream& stream);
+// Returns where later kernels find the routing.
+SlotSource run_many_tokens(const LayerProblem& problem, const Stream& stream);
 
 // The mean over all experts, on this GPU or not.
 int64_t rows_of_expert(const LayerProblem& problem);

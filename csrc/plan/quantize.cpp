@@ -51,7 +51,7 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
 }
 
 Fp8QuantizeProblem validate_quantize_fp8(const Tensor& x, std::optional<int64_t> block,
-                                         const Tensor& data, const Tensor& scales) {
+                                         const Tensor& data, const Tensor& scales, bool saturate) {
   require_float(x);
   require_dtype(data, {DType::kE4M3});
   require_dtype(scales, {DType::kFloat32});
@@ -68,7 +68,7 @@ Fp8QuantizeProblem validate_quantize_fp8(const Tensor& x, std::optional<int64_t>
   require_no_overlap(data, x, scales);
   require_no_overlap(scales, x);
   for (const Tensor* tensor : {&x, &data, &scales}) require_contiguous(*tensor, 1);
-  return {x.data, x.dtype, data.as<uint8_t>(), scales.as<float>(), rows, k, run, blocks};
+  return {x.data, x.dtype, data.as<uint8_t>(), scales.as<float>(), rows, k, run, blocks, saturate};
 }
 
 Fp8RoundProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out) {

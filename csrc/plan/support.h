@@ -12,6 +12,7 @@ namespace gmg {
 // Compute capabilities, such as 86, for which the build has machine code, and PTX.
 struct Architectures {
   std::vector<int> native, ptx;
+  int toolkit;  // the CUDA release that compiled them, such as 13020
 };
 const Architectures& built_architectures();
 
@@ -19,14 +20,20 @@ const Architectures& built_architectures();
 // it at first.
 extern std::atomic<bool> portable_forced;
 
-// Why a build cannot serve a GPU, and how to make one that does; or empty.
-std::string refusal(const std::string& name, int capability,
+// The newest CUDA release that this machine's driver supports, or 0 without one.
+int driver_version();
+int toolkit_version();
+
+// Why a build cannot serve any GPU under this driver, or this GPU, and the remedy; or empty. The
+// driver 0 stands for any.
+std::string driver_refusal(int driver, const Architectures& built = built_architectures());
+std::string refusal(const std::string& name, int capability, int driver,
                     const Architectures& built = built_architectures());
 
 // Both ways to plan for one GPU. Throws its refusal.
 class ServedGpu {
  public:
-  ServedGpu(const std::string& name, int capability, int sms);
+  ServedGpu(const std::string& name, int capability, int sms, int driver = 0);
   const Gpu& current() const { return portable_forced.load() ? portable_ : own_; }
 
  private:

@@ -119,6 +119,11 @@ __global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
     float z[2 * kRun], bias[2 * kRun] = {}, dz[2 * kRun], h[kRun];
     columns.widen(next_z, z);
     request(at + 32 * kRun);
+    if constexpr (std::is_same_v<T, __half>) {
+      // A clamp would hide that the saved value overflowed; see core/overflow.h.
+#pragma unroll
+      for (float& value : z) value = fmaf(value, 0.f, value);
+    }
     if (!Plain && p.bias.data) {
       with_element_type<T>(p.bias, [&]<class B>(B* all) {
         Run<B> runs[2];

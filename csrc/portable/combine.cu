@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(kThreads)
     combine_slots(const __grid_constant__ ExpertGemm down, Array out, Divisor column_blocks) {
   const int token = column_blocks.divide(blockIdx.x);
   const SlotSum sum(down, token);
+  allow_next_kernel();
   wait_for_previous_kernel();
   sum.write(out, (blockIdx.x - token * column_blocks.value) * kColumns + 4 * threadIdx.x,
             down.weights.n);

@@ -26,9 +26,9 @@ struct Values {
 
   __device__ __forceinline__ void fetch(const T* from) { packed = load<Packed>(from); }
 
-  __device__ __forceinline__ float largest_finite(float so_far) const {
+  __device__ __forceinline__ float largest_up_to(float limit, float so_far) const {
 #pragma unroll
-    for (float v : packed.value) so_far = fabsf(v) < INFINITY ? fmaxf(so_far, fabsf(v)) : so_far;
+    for (float v : packed.value) so_far = fabsf(v) <= limit ? fmaxf(so_far, fabsf(v)) : so_far;
     return so_far;
   }
 
@@ -71,14 +71,15 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   Values<T, Width> kept[kKept];
+  const float limit = p.saturates ? FLT_MAX : INFINITY;
   float largest = 0.f;
 #pragma unroll
   for (int i = 0; i < kKept; ++i) {
     if (first + i * step < size) kept[i].fetch(x + first + i * step);
   }
 #pragma unroll
-  for (const auto& values : kept) largest = values.largest_finite(largest);
-  for_the_rest([&](const auto& values, int) { largest = values.largest_finite(largest); });
+  for (const auto& values : kept) largest = values.largest_up_to(limit, largest);
+  for_the_rest([&](const auto& values, int) { largest = values.largest_up_to(limit, largest); });
   for (int distance = min(team, 32) / 2; distance > 0; distance /= 2)
     largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
   if (team > 32) {

@@ -55,6 +55,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int parts) {
   const int lane = threadIdx.x % 32, token = blockIdx.x / parts;
   const int column = ((blockIdx.x - token * parts) * blockDim.x + threadIdx.x) * kRun;
+  allow_next_kernel();
   wait_for_previous_kernel();
   const int own = lane < p.top_k ? p.row[token * p.top_k + lane] : -1;
   const float weight = own < 0 ? 0.f : p.weight ? p.weight[own] : 1.f;

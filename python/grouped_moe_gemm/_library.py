@@ -150,10 +150,6 @@ def _retry(op: Any, repack: Repack, error: ValueError, args: tuple[Any, ...]) ->
         raise error
     index, copies = [argument.name for argument in op._schema.arguments].index(name), list(args)
     given, is_output = args[index], index in _outputs(op)
-    if is_output and 0 in given.squeeze().stride():
-        raise ValueError(
-            f"{name}: elements must not share memory; got strides {list(given.stride())}"
-        ) from None
     repack(copies, index)
     copying(op, repack)(*copies)
     if is_output:

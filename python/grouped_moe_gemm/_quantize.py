@@ -30,10 +30,10 @@ def new_fp8(x: Tensor, block: int | None) -> tuple[Tensor, Tensor]:
     return data, x.new_empty((*x.shape[:-1], *runs), dtype=torch.float32)
 
 
-def quantized_fp8(x: Tensor, block: int | None) -> tuple[Tensor, Tensor]:
-    """`quantize_fp8` outside autograd."""
+def quantized_fp8(x: Tensor, block: int | None, saturate: bool) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8` outside autograd. Unless it is to `saturate`, an infinity spoils its run."""
     data, scales = new_fp8(x, block)
-    _quantize_fp8(False, x, block, data, scales)
+    _quantize_fp8(False, x, block, data, scales, saturate)
     return data, scales
 
 
@@ -47,7 +47,7 @@ def quantize_fp8(
     FP16 or FP32. Infinities saturate, and NaN stays NaN.
     """
     if out is None:
-        data, scales = quantized_fp8(x, block)
+        data, scales = quantized_fp8(x, block, True)
         if x.requires_grad:
             return without_gradient(data, x), without_gradient(scales, x)
         return data, scales

@@ -14,9 +14,8 @@ def refusal(device: torch.device) -> str:
     if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
         return f"torch finds no {device}"
     gpu = torch.cuda.get_device_properties(device)
-    return _C.refusal(
-        gpu.name, 10 * gpu.major + gpu.minor, _C.NATIVE_ARCHITECTURES, _C.PTX_ARCHITECTURES
-    )
+    built = _C.NATIVE_ARCHITECTURES, _C.PTX_ARCHITECTURES
+    return _C.refusal(gpu.name, 10 * gpu.major + gpu.minor, *built, _C.driver_version())
 
 
 def is_supported(device: torch.device | str | int | None = None) -> bool:

@@ -63,6 +63,12 @@ CUresult encode(CUtensorMap*, CUtensorMapDataType, cuuint32_t rank, void* data,
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+// Each call finds none, as on a new thread, and so selects its GPU.
+CUresult get_context(CUcontext* context) { return *context = nullptr, CUDA_SUCCESS; }
+CUresult get_context_id(CUcontext, unsigned long long* id) {
+  return *id = runtime().current, CUDA_SUCCESS;
+}
+
 }  // namespace
 
 extern "C" {
@@ -150,9 +156,15 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
   return device.dynamic_bytes[kernel] = bytes, cudaSuccess;
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned,
+cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
-  return *function = reinterpret_cast<void*>(encode), cudaSuccess;
+  const std::map<std::string, void*> functions{
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode)},
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
+      {"cuCtxGetId", reinterpret_cast<void*>(get_context_id)}};
+  return *function = functions.at(name), cudaSuccess;
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) {

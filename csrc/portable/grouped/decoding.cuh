@@ -104,14 +104,8 @@ struct DecodingLoop {
 
   // Eight values of FP8, in the order of k.
   __device__ __forceinline__ static e2m1::Pairs widen(uint32_t low, uint32_t high) {
-    e2m1::Pairs values;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const uint32_t word = j < 2 ? low : high;
-      values.pair[j] = kFp8X ? bit_cast<uint32_t>(e2m1::scales_to_half(word >> j % 2 * 16))
-                             : widen_spread<T>(permute_bytes(word, 0, j % 2 ? 0xB3A2 : 0x9180));
-    }
-    return values;
+    return {{Fp8::widen<T, 0>(low), Fp8::widen<T, 1>(low), Fp8::widen<T, 0>(high),
+             Fp8::widen<T, 1>(high)}};
   }
 
   // A warp has four times as many values of x as of w, so here it is the weights that move.
@@ -164,7 +158,7 @@ struct DecodingLoop {
         } else if constexpr (kIsHalf<T>) {
           scales[r] = e2m1::scales_to_half(byte).x;
         } else {
-          scales[r] = e2m1::spaced_scales_to_bfloat(byte).x;
+          scales[r] = e2m1::scales_to_bfloat(byte).x;
         }
       }
 #pragma unroll

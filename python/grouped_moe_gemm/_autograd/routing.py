@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from .._arguments import Rule
+from .._formats.fp16 import range_factors
 from .._library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order
 
@@ -52,13 +53,29 @@ def _matrix(tensor: Tensor) -> Tensor:
     return packed(tensor).view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _new_logits_gradient(hidden: Tensor, experts: int) -> Tensor:
-    """[T, E] of `hidden`'s type, with rows at multiples of 16 bytes, as the fast GEMMs need."""
-    return hidden.new_empty(math.prod(hidden.shape[:-1]), -(-experts // 8) * 8)[:, :experts]
+def _new_logits_gradient(hidden: Tensor, experts: int, dtype: torch.dtype) -> Tensor:
+    """[T, E], with rows at multiples of 16 bytes, as the fast GEMMs need."""
+    shape = math.prod(hidden.shape[:-1]), -(-experts // 8) * 8
+    return hidden.new_empty(shape, dtype=dtype)[:, :experts]
 
 
 def _new_gradients(wanted: list[bool], *inputs: Tensor | None) -> list[Tensor | None]:
     return [new_gradient(like, want) for like, want in zip(inputs, wanted, strict=True)]
+
+
+def _multiply_gradient(gradient: Tensor, turned: bool, other: Tensor, out: Tensor) -> None:
+    """out = gradient [T, E], or its transpose, times `other`.
+
+    An FP32 gradient may not fit FP16, though the product does. So its lines shrink for the GEMM.
+    """
+    factors = None
+    if gradient.dtype != other.dtype:
+        factors = range_factors(gradient, 0 if turned else 1, 2**15)
+        narrow = _new_logits_gradient(gradient, gradient.shape[1], other.dtype)
+        gradient = torch.div(gradient, factors, out=narrow)
+    _multiply((gradient.T if turned else gradient)[None], other[None], None, None, out[None])
+    if factors is not None:
+        out.mul_(factors.view(-1, 1))
 
 
 def _through_gemm(
@@ -69,9 +86,9 @@ def _through_gemm(
     for_weight: Tensor | None,
 ) -> None:
     if for_hidden is not None:
-        _multiply(gradient[None], packed(weight)[None], None, None, _matrix(for_hidden)[None])
+        _multiply_gradient(gradient, False, packed(weight), _matrix(for_hidden))
     if for_weight is not None:
-        _multiply(gradient.T[None], _matrix(hidden)[None], None, None, for_weight[None])
+        _multiply_gradient(gradient, True, _matrix(hidden), for_weight)
 
 
 def _through_selection(
@@ -99,10 +116,10 @@ def _gemm_gradients(
     wanted: list[bool], gradient: Tensor, hidden: Tensor, weight: Tensor
 ) -> list[Tensor]:
     for_hidden, for_weight = results = _new_gradients(wanted, hidden, weight)
-    if gradient.dtype == hidden.dtype and len(weight) % 8 == 0:
-        gradient = _matrix(gradient)
-    else:
-        gradient = _new_logits_gradient(hidden, len(weight)).copy_(_matrix(gradient))
+    gradient = _matrix(gradient)
+    dtype = gradient.dtype if hidden.dtype == torch.float16 else hidden.dtype
+    if gradient.dtype != dtype or len(weight) % 8:
+        gradient = _new_logits_gradient(hidden, len(weight), dtype).copy_(gradient)
     _through_gemm(gradient, hidden, weight, for_hidden, for_weight)
     return present(results)
 
@@ -135,7 +152,8 @@ def _route_gradients(
     results = _new_gradients(wanted, hidden, weight, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS])
     hidden, weight = packed(hidden), packed(weight)
     logits = _logits(hidden, weight, torch.float32)
-    for_logits = _new_logits_gradient(hidden, len(weight)) if any(wanted[:2]) else None
+    dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
+    for_logits = _new_logits_gradient(hidden, len(weight), dtype) if any(wanted[:2]) else None
     _through_selection(gradient, logits, ids, rule, for_logits, *results[2:])
     if for_logits is not None:
         _through_gemm(for_logits, hidden, weight, results[0], results[1])

@@ -34,6 +34,12 @@ def moe_group_gemm_fp8(input: Tensor, input_scale: Tensor, *rest: Any) -> None:
     moe_group_gemm(input.float() * factors, *rest)
 
 
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP32 values as the GPU hands them from GEMM to GEMM: in 16 bits, unless they overflow."""
+    narrow = values.to(dtype).float()
+    return torch.where(narrow.isinf(), values, narrow)
+
+
 def gate_and_up(y: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (y[:, 0::2], y[:, 1::2]) if interleaved else y.tensor_split(2, -1)
 
@@ -78,7 +84,8 @@ def fused_experts(*arguments: Any) -> None:
 
     def product(x: Tensor, weight: Operand, expert: int) -> Tensor:
         if layer.quantize_activations and weight.data.dtype == torch.float8_e4m3fn:
-            x = rounded_through_fp8(x, x.shape[-1] if weight.scale is None else FP8_BLOCK)
+            block = x.shape[-1] if weight.scale is None else FP8_BLOCK
+            x = rounded(rounded_through_fp8(x.float(), block), hidden.dtype)
         return x.float() @ weight.expert(expert).T
 
     top_k = topk_ids.shape[-1]
@@ -91,7 +98,7 @@ def fused_experts(*arguments: Any) -> None:
             preactivation[rows] = y
         y = y * weight if layer.apply_router_weight_on_input else y
         y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
-        y = product(activate(y, layer).to(x.dtype), w2, expert)
+        y = product(rounded(activate(y, layer), x.dtype), w2, expert)
         y = y if layer.w2_bias is None else y + layer.w2_bias[expert]
         total.index_add_(0, token, y if layer.apply_router_weight_on_input else y * weight)
     out.copy_(total.view(out.shape))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import GELU_TANH, RELU2, Layer, Rule
-from .experts import activate, gate_and_up, slots_by_expert, split_layer
+from .experts import activate, gate_and_up, rounded, slots_by_expert, split_layer
 from .routing import biased, scores_of
 
 
@@ -39,9 +39,6 @@ def fused_experts_backward(gradient: Tensor, preactivation: Tensor, *rest: Any) 
         if result is not None:
             result.zero_()
 
-    def rounded(operand: Tensor) -> Tensor:  # the GPU's GEMMs multiply 16-bit operands
-        return operand.to(hidden.dtype).float()
-
     top_k, weights = topk_ids.shape[-1], topk_weights.flatten()
     x, dy = (t.view(topk_ids.numel() // top_k, hidden.shape[-1]) for t in (hidden, gradient))
     total = torch.zeros_like(x, dtype=torch.float32)
@@ -50,18 +47,20 @@ def fused_experts_backward(gradient: Tensor, preactivation: Tensor, *rest: Any) 
         one, on_input = torch.ones_like(weight), layer.apply_router_weight_on_input
         before, after = (weight, one) if on_input else (one, weight)
         product, d_out = preactivation[rows].float(), dy[token].float()
+        if (overflowed := product.isinf()).any():
+            product = torch.where(overflowed, x[token].float() @ w13.expert(expert).T, product)
         y = product * before
         y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
         active, d_active = activate(y, layer), d_out @ w2.expert(expert)
         d_y = _through_activation(d_active * after, y, layer)
-        d_product = rounded(d_y * before)
+        d_product = rounded(d_y * before, x.dtype)
 
         if for_hidden is not None:
             total.index_add_(0, token, d_product @ w13.expert(expert))
         if for_w13 is not None:
             for_w13[expert] = d_product.T @ x[token].float()
         if for_w2 is not None:
-            for_w2[expert] = d_out.T @ rounded(active * after)
+            for_w2[expert] = d_out.T @ rounded(active * after, x.dtype)
         if for_w13_bias is not None:
             for_w13_bias[expert] = d_y.sum(0)
         if for_w2_bias is not None:

@@ -22,7 +22,9 @@ def round_through_fp8(input: Tensor, block: int, out: Tensor) -> None:
     out.copy_(rounded_through_fp8(input, block))
 
 
-def quantize_fp8(x: Tensor, block: int | None, data: Tensor, scales: Tensor) -> None:
+def quantize_fp8(
+    x: Tensor, block: int | None, data: Tensor, scales: Tensor, saturate: bool = True
+) -> None:
     least = torch.finfo(torch.float32).tiny
     if x.numel() == 0:
         scales.fill_(least)
@@ -30,7 +32,7 @@ def quantize_fp8(x: Tensor, block: int | None, data: Tensor, scales: Tensor) -> 
     k = x.shape[-1]
     run = k if block is None else min(block, k)
     runs = F.pad(x.float(), (0, -k % run)).unflatten(-1, (-1, run))
-    largest = runs.abs().nan_to_num(0.0, 0.0).amax(-1, keepdim=True)
+    largest = runs.abs().nan_to_num(0.0, 0.0 if saturate else torch.inf).amax(-1, keepdim=True)
     scale = (largest / nvfp4.LARGEST_E4M3).clamp_min(least)
     values = (runs / scale).flatten(-2)[..., :k].clamp(-nvfp4.LARGEST_E4M3, nvfp4.LARGEST_E4M3)
     codes = values.to(torch.float8_e4m3fn).view(torch.uint8)

@@ -83,7 +83,7 @@ def _quantized_gemm(
             if refused_layout(error) is None:
                 raise
     if multiplies_in_fp8(raw):
-        _group_gemm_fp8(given, *quantized_fp8(input, block), *raw, counts, out)
+        _group_gemm_fp8(given, *quantized_fp8(input, block, saturate=False), *raw, counts, out)
     else:
         rounded = input.new_empty(input.shape)
         _round(False, input, block, rounded)

@@ -59,8 +59,6 @@ def check_layer(layer: Layer, workspace: Tensor, out: Tensor) -> None:
     except ValueError as error:
         if refused_layout(error) is None:
             raise
-    if out.numel() and 0 in out.squeeze().stride():
-        raise ValueError(f"out: elements must not share memory; got strides {list(out.stride())}")
 
 
 def plain_if_empty(layer: Layer) -> Layer:

@@ -93,7 +93,7 @@ def _with_rows(w13: Weight, rows: list[range]) -> Weight:
     elif scale is not None:
         scale = _taken(scale, 1, *rows)
     if row_scale is not None:
-        by_row = isinstance(w13, Fp8Weight) and w13.granularity == "channel"
+        by_row = row_scale.shape[1] == data.shape[1]
         row_scale = _taken(row_scale, 1, *rows) if by_row else row_scale.clone()
     return w13._part((_taken(data, 1, *rows), scale, row_scale))
 

@@ -7,13 +7,14 @@ the answer is a pure function of a few constants. It is cached by them, follows 
 module, and is settled while torch.compile traces, with guards on just those attributes.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._moe import SwiGLU
@@ -110,3 +111,24 @@ def activation_of(module: nn.Module, gated: bool, interleaved: bool) -> str | Sw
         facts += ((answer, _fact(owner, name, value)),)
         answer = _probe(facts, gated, interleaved)
     return answer
+
+
+class _Gate(nn.Module):
+    """A function that uses `act_fn`, as a module for `functional_call`."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], act_fn: nn.Module) -> None:
+        super().__init__()
+        self.function, self.act_fn = partial(function), act_fn
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.function(rows)
+
+
+def own_activation(module: Any, gated: bool) -> Callable[[Tensor], Tensor]:
+    """The module's own code. An FP16 layer gives it FP32, which PReLU's parameter must match."""
+    function = module._apply_gate if gated else module.act_fn
+    act_fn = getattr(module, "act_fn", None)
+    if not isinstance(act_fn, nn.Module):
+        return function
+    wide = {f"act_fn.{n}": p.float() for n, p in act_fn.named_parameters() if p.dtype == torch.half}
+    return partial(torch.func.functional_call, _Gate(function, act_fn), wide) if wide else function

@@ -10,7 +10,7 @@ from .._library import require_tensor
 from .._moe import fused_experts
 from .._parameter import PackedParameter
 from .._weights import Weight
-from ._activation import activation_of, prepare_for_compile
+from ._activation import activation_of, own_activation, prepare_for_compile
 from ._families import refuse_other_families
 from ._unfused import unfused_experts
 
@@ -75,7 +75,7 @@ def experts_forward(
     if activation is None:
         out = unfused_experts(
             hidden, w13, w2, weights, top_k_index,
-            activation=module._apply_gate if gated else module.act_fn,
+            activation=own_activation(module, gated),
             norm=module._apply_post_expert_norm if normed else None,
             w13_bias=w13_bias, w2_bias=w2_bias, quantize_activations=quantize,
         )  # fmt: skip

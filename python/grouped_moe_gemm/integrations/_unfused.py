@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import ops
 from .._autograd.common import refuse_second_order
 from .._autograd.function import apply
+from .._formats.fp16 import range_factors
 from .._gemm.experts import moe_group_gemm
 from .._gemm.grouped import grouped_mm
 from .._library import copying, opaque_op
@@ -42,6 +43,11 @@ _through_quantized = opaque_op(
 )
 
 
+def _product(rows: Tensor, ends: Tensor, weight: QuantizedWeight, quantize: bool | None) -> Tensor:
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return moe_group_gemm(rows, weight, counts, quantize_activations=quantize)
+
+
 class _QuantizedProduct(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -49,14 +55,48 @@ class _QuantizedProduct(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(ends, *weight.raw_arguments)
         ctx.width = weight.shape[2]
-        counts = ends.diff(prepend=ends.new_zeros(1))
-        return moe_group_gemm(rows.detach(), weight, counts, quantize_activations=quantize)
+        return _product(rows.detach(), ends, weight, quantize)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order(gradient)
         ends, *weight = ctx.saved_tensors
         return _through_quantized(gradient, ends, ctx.width, *weight), None, None, None
+
+
+def _shrunk(values: Tensor, dim: int, limit: float) -> tuple[Tensor, Tensor]:
+    factors = range_factors(values.detach(), dim, limit)
+    return (values.detach() / factors).half(), factors
+
+
+class _Fp16Product(torch.autograd.Function):
+    """From FP32 rows to FP32 rows. They shrink to below 2 for the GEMM, so that sums fit FP16."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, ends: Tensor, weight: Weight, quantize: bool | None
+    ) -> Tensor:
+        small, factors = _shrunk(rows, 1, 2)
+        ctx.width = weight.shape[2]
+        if isinstance(weight, Tensor):
+            ctx.save_for_backward(rows, ends, weight, None, None)
+            return grouped_mm(small, weight.detach().mT, ends) * factors
+        ctx.save_for_backward(None, ends, *weight.raw_arguments)
+        return _product(small, ends, weight, quantize) * factors
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order(gradient)
+        rows, ends, *weight = ctx.saved_tensors
+        small, factors = _shrunk(gradient, 1, 2)
+        if rows is None:
+            return _through_quantized(small, ends, ctx.width, *weight) * factors, None, None, None
+        for_weight = None
+        if ctx.needs_input_grad[2]:
+            (left, down), (right, across) = _shrunk(gradient, 0, 2**15), _shrunk(rows, 0, 2**15)
+            sums = grouped_mm(left.T, right, ends, out_dtype=torch.float32)
+            for_weight = (sums * down.T * across).half()
+        return grouped_mm(small, weight[0].detach(), ends) * factors, None, for_weight, None
 
 
 def _check(
@@ -105,16 +145,20 @@ def unfused_experts(
     )
     owners = keys.clamp(max=experts - 1)
 
+    # What passes between the GEMMs may not fit FP16.
+    wide = hidden.dtype == torch.float16
+    between = torch.float32 if wide else hidden.dtype
+
     def project(rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, Tensor):
+        if isinstance(weight, Tensor) and not wide:
             return grouped_mm(rows, weight.mT, ends, bias=bias)
         quantize = quantize_activations if isinstance(weight, Fp8Weight) else None
-        rows = apply(_QuantizedProduct, rows, ends, weight, quantize)
+        rows = apply(_Fp16Product if wide else _QuantizedProduct, rows, ends, weight, quantize)
         return rows if bias is None else (rows + bias.float()[owners]).to(rows.dtype)
 
     # Repeated and then permuted, so that backward sums a token's slots in a fixed order.
-    rows = hidden[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, order)
-    rows = project(activation(project(rows, w13, w13_bias)).to(hidden.dtype), w2, w2_bias)
+    rows = hidden.to(between)[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, order)
+    rows = project(activation(project(rows, w13, w13_bias)).to(between), w2, w2_bias)
     if norm is not None:
         rows = norm(rows, owners)
     slots = torch.empty_like(rows).index_copy(0, order, rows).view(tokens, top_k, rows.shape[1])
