@@ -14,7 +14,7 @@ Pins = dict[str, Any]
 # Nothing that would copy an argument, fill a workspace or lead away from the kernel.
 PLAIN: Pins = {"workspace": "untouched", "NaN group": None, "kernel": ""} | dict.fromkeys(
     ["portable", "views", "hostile", "long", "mixed", "halves", "mapped", "crowded", "some",
-     "most experts", "quantize", "uncounted"], False,
+     "most experts", "quantize", "uncounted", "loud"], False,
 )  # fmt: skip
 LAYER: Pins = {"h": 288, "i": 160, "experts": 3, "top_k": 2, "groups": 1, "strays": 0.1, "skew": 1}
 
@@ -131,6 +131,15 @@ def _unregistered() -> Iterator[tuple[str, Kind, Pins]]:
     yield "copied rows", layers.fused_experts_gradients, small | {"kernel": "copied_rows"}
     yield "unaligned gradients", layers.fused_experts_gradients, small | {"h": 77, "i": 51}
     yield "portable gradients", layers.fused_experts_gradients, small | {"portable": True}
+    loud = small | {"loud": True, "dtype": torch.float16, "weights": torch.float32, "h": 320}
+    loud |= {"on input": False, "activation": "silu"}
+    for format in ("dense", "transposed", "fp8", "nvfp4"):
+        yield f"overflow, {format}", layers.fused_experts, loud | {"format": format}
+        yield (
+            f"overflow in backward, {format}",
+            layers.fused_experts_gradients,
+            loud | {"format": format},
+        )
     for format in ("fp8", "nvfp4", "mxfp4"):
         yield f"expanding {format}", layers.fused_experts_gradients, small | {"format": format}
     for block, k in [(None, 264), (128, 264), (24, 77), (None, 7168)]:

@@ -29,12 +29,19 @@ def assert_elements(name: str, got: Tensor, want: Tensor, slack: Tensor) -> None
 
 
 def assert_rows(
-    name: str, got: Tensor, want: Tensor, limit: float, floor: float, spoilt: Tensor | None = None
+    name: str,
+    got: Tensor,
+    want: Tensor,
+    limit: float,
+    floor: float,
+    spoilt: Tensor | None = None,
+    terms: Tensor | None = None,
 ) -> None:
     """Each row errs by at most `limit` of its own norm plus that of its matrix's typical row.
 
     A small result may cancel as a whole, so a typical norm is at least `floor`, which follows from
     the inputs' scale. `spoilt` marks the indices of the first axis that may hold anything.
+    Where a row is a few long sums, the norm of their `terms` stands in for its own if it is larger.
     """
     _assert_shape(name, got, want)
     if got.numel() == 0:
@@ -45,7 +52,8 @@ def assert_rows(
         difference[spoilt] = 0
     errors, norms = (torch.atleast_2d(t).norm(dim=-1) for t in (difference, want))
     typical = norms.square().mean(-1, keepdim=True).sqrt().clamp_min(floor)
-    _assert_within(name, "rows", errors, limit * (norms + typical))
+    own = norms if terms is None else norms.maximum(terms)
+    _assert_within(name, "rows", errors, limit * (own + typical))
     _assert_within(name, "wholes", errors.norm()[None], limit * (norms.norm()[None] + 2 * floor))
 
 

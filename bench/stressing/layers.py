@@ -20,7 +20,7 @@ ACTIVATIONS = ["silu", "silu", "gelu_tanh", "relu2", gmg.SwiGLU(0.7), gmg.SwiGLU
 # Below this H or I, a few roundings make up a row's whole error.
 NARROW, NARROW_FACTOR = 32, 3
 NARROW_IN_FP8, NARROW_FP8_LIMIT = 128, 0.15
-# Well under the rows an expert from which the default quantises activations.
+# Well under the rows an expert from which None quantises activations.
 ROWS_IN_16_BITS = 48
 
 
@@ -85,6 +85,16 @@ def _draw_slots(t: Trial, layer: Layer, named: int) -> tuple[Tensor, Tensor]:
     return weights.to(t.pick("weights", [torch.float32, layer.dtype])), ids
 
 
+def _may_be_loud(given: dict[str, Any]) -> bool:
+    """The routing weights must come after the experts, and their gradients need FP32's range."""
+    weights = given.get("topk_weights")
+    return (
+        weights is not None
+        and weights.dtype == torch.float32
+        and not given["apply_router_weight_on_input"]
+    )
+
+
 @dataclass
 class _Call:
     """`fused_experts` or `fused_moe`, with its arguments on the CPU and on the device."""
@@ -96,9 +106,13 @@ class _Call:
     spoilt: Tensor  # the NaN tokens
     top_k: int
     named: int
+    loud: Tensor  # the tokens that FP16 cannot hold on the way, as a column
 
     @classmethod
-    def draw(cls, t: Trial, routed: bool, formats: list[str], paths: list[str]) -> "_Call":
+    def draw(
+        cls, t: Trial, routed: bool, formats: list[str], paths: list[str], gain: int
+    ) -> "_Call":
+        """`gain` is on the loud tokens, whose routing weights make up for it."""
         (layer, named), placed = _draw_layer(t, formats), {}
         given = dict(zip(("w13", "w2"), layer.weights, strict=True)) | layer.options
         t.kernel = t.pick("kernel", ["", "", "many_tokens", "many_tokens", "few_tokens", *paths])
@@ -113,9 +127,14 @@ class _Call:
         hidden, spoilt = layer.hidden(tokens), torch.zeros(tokens, dtype=torch.bool)
         if tokens and t.chance("hostile", 0.2):
             spoilt[t.note("NaN token", t.random.randrange(tokens))] = True
+        loud = torch.zeros(tokens, 1, dtype=torch.bool)
+        if layer.dtype == torch.float16 and _may_be_loud(given) and t.chance_apart("loud", 0.3):
+            loud[::7] = True
+            hidden = torch.where(loud, hidden * gain, hidden)
+            given["topk_weights"] = given["topk_weights"] * torch.where(loud, 2**-13, 1)
         placed |= {name: t.put(name, value) for name, value in given.items()}
         placed["hidden"] = t.put("hidden", hidden.masked_fill(spoilt[:, None], torch.nan))
-        return cls(t, layer, given | {"hidden": hidden}, placed, spoilt, top_k, named)
+        return cls(t, layer, given | {"hidden": hidden}, placed, spoilt, top_k, named, loud)
 
     def __call__(self, **buffers: Any) -> list[Tensor]:
         """The result, and then the weights and ids if the call routes."""
@@ -147,12 +166,19 @@ class _Call:
         return fp8 and (slots >= ROWS_IN_16_BITS * self.named if choice is None else choice)
 
     def assert_near(
-        self, name: str, got: Tensor, want: Tensor, limit: float, spoilt: Tensor, size: float = 0.3
+        self,
+        name: str,
+        got: Tensor,
+        want: Tensor,
+        limit: float,
+        spoilt: Tensor,
+        size: float = 0.3,
+        terms: Tensor | None = None,
     ) -> None:
         """`size` is what an element amounts to where nothing cancels."""
         if min(self.layer.weights[1].shape[1:]) < NARROW:
             limit, size = NARROW_FACTOR * limit, NARROW_FACTOR * size
-        assert_rows(name, got, want, limit, size * want.shape[-1] ** 0.5, spoilt)
+        assert_rows(name, got, want, limit, size * want.shape[-1] ** 0.5, spoilt, terms)
 
 
 def _local(exact: dict[str, Any]) -> Tensor:
@@ -160,7 +186,7 @@ def _local(exact: dict[str, Any]) -> Tensor:
 
 
 def _check_result(t: Trial, routed: bool) -> None:
-    call = _Call.draw(t, routed, FORMATS, [])
+    call = _Call.draw(t, routed, FORMATS, [], 2**8)
     hidden, workspace = call.given["hidden"], None
     if t.chance("own workspace", 0.7):
         size = call.layer.workspace_bytes(len(hidden), call.top_k, call.named if routed else 0)
@@ -184,14 +210,25 @@ def _touches_limit(exact: dict[str, Any], saved: Tensor) -> bool:
     return bool(((values.abs() - exact["activation"].limit).abs() < 1e-6).any())
 
 
+def _terms_by_token(weighted: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
+    """A routing weight's gradient sums a term for each preactivation, and those may cancel.
+
+    Each term carries 16-bit roundings, so the sum errs by a share of their norm, not of its own.
+    These terms are halved, since the activation is about quadratic in the preactivations.
+    """
+    norms = weights.new_zeros(weights.numel()).index_copy(0, slots, weighted.norm(dim=-1))
+    return (norms.view(weights.shape) / (2 * weights)).nan_to_num(0).norm(dim=-1).detach()
+
+
 def _check_gradients(t: Trial, routed: bool) -> None:
     """The router's share of `fused_moe`'s gradients is `route`'s, which has its own cases."""
     formats = FORMATS[:2] if routed else [*FORMATS, *FORMATS[:2] * 2]
-    call = _Call.draw(t, routed, formats, ["gathered_rows", "copied_rows"])
+    call = _Call.draw(t, routed, formats, ["gathered_rows", "copied_rows"], 1)
     names = [n for n in DIFFERENTIABLE[int(routed) :] if torch.is_tensor(call.given.get(n))]
     if t.chance("some", 0.3):
         names = t.note("trained", t.random.sample(names, t.random.randint(1, len(names))))
     dy = call.layer.hidden(len(call.spoilt))
+    dy = torch.where(call.loud, dy.sign() * 2**15, dy)
     leaves, placed_dy = [call.placed[name].requires_grad_() for name in names], t.put("dy", dy)
 
     def step() -> list[Tensor]:
@@ -211,12 +248,14 @@ def _check_gradients(t: Trial, routed: bool) -> None:
     clamps = getattr(exact["activation"], "limit", None) is not None
     follows, limit = clamps or call.quantizes, call.limit
     exact_leaves = [exact[name].requires_grad_() for name in names]
+    exact["hidden"].requires_grad_()  # so that the products have a gradient
     want, products = exact_experts(**exact, preactivation=saved if follows else None)
     call.assert_near("preactivation", saved, products, limit, spoilt_rows)
     call.assert_near("result", out, want, max(limit, GRADIENT_LIMIT * follows), call.spoilt)
     ambiguous = t.note("at the clamp", clamps and _touches_limit(exact, saved))
 
-    wanted = torch.autograd.grad(want, exact_leaves, dy.double())
+    *wanted, for_products = torch.autograd.grad(want, [*exact_leaves, products], dy.double())
+    terms = _terms_by_token(products * for_products, exact["topk_weights"], slots[ids >= 0])
     idle, spoilt_experts = ~torch.isin(experts, local), torch.isin(experts, local[call.spoilt])
     for name, got, one in zip(names, rest, wanted, strict=False):
         zero = {"hidden": (local < 0).all(-1), "topk_weights": local < 0}.get(name, idle)
@@ -224,7 +263,8 @@ def _check_gradients(t: Trial, routed: bool) -> None:
         size = dy.shape[1] ** 0.5 if name == "topk_weights" else 0.3
         assert_zero(f"{name}'s gradient", got, zero)
         if not ambiguous:
-            call.assert_near(f"{name}'s gradient", got, one, GRADIENT_LIMIT, spoilt, size)
+            own = terms if name == "topk_weights" else None
+            call.assert_near(f"{name}'s gradient", got, one, GRADIENT_LIMIT, spoilt, size, own)
 
 
 def fused_experts(t: Trial) -> None:

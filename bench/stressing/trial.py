@@ -35,6 +35,7 @@ class Trial:
     def __init__(self, memory: Memory, seed: str, pinned: Mapping[str, Any] | None = None) -> None:
         self.memory, self.random, self.pinned = memory, random.Random(seed), pinned or {}
         self.choices: dict[str, Any] = {}
+        self._seed = seed
         self.on_gpu = memory.device != "cpu"
         torch.default_generator.manual_seed(self.random.getrandbits(63))
         memory.clear()
@@ -55,6 +56,10 @@ class Trial:
 
     def chance(self, name: str, share: float) -> bool:
         return self.note(name, self.random.random() < share)
+
+    def chance_apart(self, name: str, share: float) -> bool:
+        """Leaves the case's other choices as they would be without this one."""
+        return self.note(name, random.Random(f"{name} {self._seed}").random() < share)
 
     def draw(self, most: int, least: int = 0) -> int:
         """Mostly small, and often beside the edge of a tile."""
