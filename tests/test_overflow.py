@@ -180,6 +180,16 @@ def test_a_saved_value_that_overflows_does_not_pass_for_a_clamped_one(device):
     check_gradients(layer, inputs, PREACTIVATION, ("hidden", "w13", "topk_weights"))
 
 
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_an_overflowing_gradient_follows_the_fp8_activations_of_its_forward_pass(tokens, device):
+    """A power of two on dy only scales it. With exact activations, the clamp would cut others."""
+    options = {"activation": gmg.SwiGLU(0.7), "quantize_activations": True}
+    layer, inputs = loud(DH._replace(w2=9, routing=-13), "fp8", tokens, device, 256, 128, **options)
+    given, dy = named(layer, *inputs), layer.hidden(tokens).clamp(-3, 3)
+    quiet, got = (gradients_of(given, dy * gain, ["hidden"])[1]["hidden"] for gain in (1, 2**11))
+    assert_near(got, quiet.double() * 2**11, GRADIENT_LIMIT)
+
+
 def test_one_loud_token_among_many_reaches_its_experts_gradients(device):
     layer, (hidden, weights, ids) = loud(Gains(w2=-9), "dense", 3000, device)
     hidden[1500] *= 2**9

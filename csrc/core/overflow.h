@@ -17,7 +17,7 @@ void launch_overflow_repair(const ExpertGemm& up, const ExpertGemm& down, Array 
 // those rows in BF16, and says for every row whether it did.
 struct GradientRepair {
   ExpertGemm up, down;
-  const void* dy;
+  const void *dy, *preactivation;
   const int* row;  // of each slot
   void *dz, *h;
   int64_t dz_stride, h_stride;

@@ -225,8 +225,9 @@ class Backward {
     if (dtype_ != DType::kFloat16 || slots_ == 0) return;
     const Matrix &dz = scratch_.dz, &h = scratch_.h;
     launch_gradient_repair(
-        {up_, down_, p_.dy, rows_.row, dz.data, h.data, dz.stride, h.stride, scratch_.in_bf16,
-         for_bias ? Array() : p_.for_hidden, for_bias ? Array() : p_.for_weights, for_bias},
+        {up_, down_, p_.dy, p_.layer.preactivation, rows_.row, dz.data, h.data, dz.stride, h.stride,
+         scratch_.in_bf16, for_bias ? Array() : p_.for_hidden, for_bias ? Array() : p_.for_weights,
+         for_bias},
         stream_);
     const auto sum_again = [&](const Matrix& sorted, int width, const void* tokens, Array out,
                                bool transposed) {

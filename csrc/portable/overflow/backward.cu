@@ -26,6 +26,16 @@ struct Repair : Block {
     return found;
   }
 
+  // The gradient belongs to the values that the forward pass saved, with their roundings and any
+  // FP8 activations. Only those that overflowed keep their new value in `Memory::z`.
+  __device__ __forceinline__ void take_saved(const Units& units, int unit, int row) const {
+    const __half* saved = static_cast<const __half*>(p.preactivation) + int64_t{row} * up.weights.n;
+    for (int is_up = 0; is_up <= units.activation.gated(); ++is_up) {
+      const float z = saved[units.row(unit, is_up)];
+      if (isfinite(z)) memory.z[units.place(unit, is_up)] = z;
+    }
+  }
+
   // From dh in `Memory::h`, stores a unit's dz and h, and leaves dz in `Memory::z`. Returns its
   // share of the routing weight's gradient.
   __device__ __forceinline__ float differentiate(const Units& units, int unit, int row,
@@ -56,8 +66,10 @@ struct Repair : Block {
     for_units(token, choice.expert, [&](const Units& units) {
       clear(memory.h, units.count);
       add_product(memory.h, down.weights, choice.expert, {0, hidden}, units, true, dy);
-      for (int i = threadIdx.x; i < units.count; i += kThreads)
+      for (int i = threadIdx.x; i < units.count; i += kThreads) {
+        take_saved(units, i, row);
         for_weight += differentiate(units, i, row, choice);
+      }
       __syncthreads();
 #pragma unroll 1
       for (int part = 0; part < units.parts(); ++part) {
