@@ -213,7 +213,7 @@ def test_experts_around_a_models_own_activation(gains, format, device):
     found = torch.autograd.grad(got, list(leaves.values()), dy)
     wanted = torch.autograd.grad(want, list(exact_leaves.values()), dy.double())
     for name, gradient, one in zip(leaves, found, wanted, strict=True):
-        assert_near(gradient, one, 0.004, name)
+        assert_near(gradient, one, GRADIENT_LIMIT, name)
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["route", "in_two_steps"])
