@@ -52,8 +52,18 @@ def _check_blocks(name: str, k: int, block: int) -> None:
         )
 
 
+def _packed(name: str, tensor: Tensor, in_place: bool) -> Tensor:
+    result = packed(tensor)
+    if in_place and result is not tensor:
+        raise ValueError(
+            f"{name}: must be contiguous and 16-byte aligned to be read in place; got strides "
+            f"{list(tensor.stride())} at storage offset {tensor.storage_offset()}"
+        )
+    return result
+
+
 def _fp4_tensors(
-    data: Tensor, scale: Tensor, scale_dtype: torch.dtype, block: int, largest: int
+    data: Tensor, scale: Tensor, scale_dtype: torch.dtype, block: int, largest: int, in_place: bool
 ) -> tuple[Tensor, Tensor]:
     """Checked codes and scales, as uint8."""
     _check("data", data, _CODES)
@@ -64,12 +74,19 @@ def _fp4_tensors(
         raise ValueError(
             f"scale: shape must be [E, N, K/{block}] = {list(shape)}; got {list(scale.shape)}"
         )
-    scale = packed(scale.view(torch.uint8))
-    _check_values("scale", scale <= largest, f"every byte must be from 0x00 to 0x{largest:02X}")
-    return packed(data.view(torch.uint8)), scale
+    scale = _packed("scale", scale.view(torch.uint8), in_place)
+    if not in_place:
+        _check_values("scale", scale <= largest, f"every byte must be from 0x00 to 0x{largest:02X}")
+    return _packed("data", data.view(torch.uint8), in_place), scale
 
 
-def _fp32_scale(name: str, scale: Tensor) -> Tensor:
+def _fp32_scale(name: str, scale: Tensor, in_place: bool) -> Tensor:
+    if in_place:
+        if scale.dtype != torch.float32:
+            raise ValueError(
+                f"{name}: dtype must be torch.float32 to be read in place; got {scale.dtype}"
+            )
+        return _packed(name, scale.detach(), in_place)
     scale = packed(scale.detach().float())
     _check_values(name, scale.isfinite(), "every value must be finite")
     return scale
@@ -87,7 +104,11 @@ def _finite_magnitudes(values: Tensor) -> Tensor:
 
 
 class QuantizedWeight:
-    """What the three formats share. Make one with a subclass's `from_checkpoint` or `quantize`."""
+    """What the three formats share. Make one with a subclass's `from_checkpoint` or `quantize`.
+
+    `from_checkpoint(..., in_place=True)` is for tensors that their owner fills or overwrites later:
+    it checks no value, and refuses a tensor that it would have to copy.
+    """
 
     _e4m3_part: int | None = None  # which of the raw arguments is E4M3
 
@@ -188,7 +209,7 @@ class Fp8Weight(QuantizedWeight):
 
     @classmethod
     def from_checkpoint(
-        cls, data: Tensor, scale: Tensor, *, granularity: str | None = None
+        cls, data: Tensor, scale: Tensor, *, granularity: str | None = None, in_place: bool = False
     ) -> "Fp8Weight":
         """`data` is E4M3 [E, N, K], and `scale` multiplies it.
 
@@ -220,14 +241,16 @@ class Fp8Weight(QuantizedWeight):
                 f"since scale {list(scale.shape)} fits {' and '.join(fitting)}"
             )
 
-        data, scale = packed(data.detach()), _fp32_scale("scale", scale)
-        if has_nan(data):
+        data = _packed("data", data.detach(), in_place)
+        scale = _fp32_scale("scale", scale, in_place)
+        if not in_place and has_nan(data):
             raise ValueError("data: every value must be finite; got NaN (the byte 0x7F or 0xFF)")
         if fitting[0] == "block":
             operand = Operand(data, scale[:, None])
         else:
             operand = Operand(data, None, _by_rows(scale))
-        check_range("scale", operand)
+        if not in_place:
+            check_range("scale", operand)
         weight = cls(operand, 1)
         weight._granularity = fitting[0]
         weight._concatenated = fitting[0] == "tensor" and scale.dim() == 2
@@ -277,12 +300,16 @@ class Nvfp4Weight(QuantizedWeight):
     _e4m3_part = 1
 
     @classmethod
-    def from_checkpoint(cls, data: Tensor, scale: Tensor, global_scale: Tensor) -> "Nvfp4Weight":
+    def from_checkpoint(
+        cls, data: Tensor, scale: Tensor, global_scale: Tensor, *, in_place: bool = False
+    ) -> "Nvfp4Weight":
         """Codes [E, N, K/2], row-major scales [E, N, K/16] and global scales [E]. Both multiply.
 
         Global scales [E, 2] have gate's, for the first half of the rows, and then up's.
         """
-        data, scale = _fp4_tensors(data, scale, _E4M3, nvfp4.BLOCK, largest=nvfp4.LARGEST_E4M3_BYTE)
+        data, scale = _fp4_tensors(
+            data, scale, _E4M3, nvfp4.BLOCK, nvfp4.LARGEST_E4M3_BYTE, in_place
+        )
         _check("global_scale", global_scale, _FLOATS, like=data)
         experts, n, _ = data.shape
         halves = global_scale.shape == (experts, 2) and n % 2 == 0
@@ -291,9 +318,10 @@ class Nvfp4Weight(QuantizedWeight):
                 f"global_scale: shape must be [E] = [{experts}], or [E, 2] for the two halves of "
                 f"an even N; got {list(global_scale.shape)} for N = {n}"
             )
-        factors = _by_rows(_fp32_scale("global_scale", global_scale))
+        factors = _by_rows(_fp32_scale("global_scale", global_scale, in_place))
         operand = Operand(data, scale.view(_E4M3), factors)
-        check_range("global_scale", operand)
+        if not in_place:
+            check_range("global_scale", operand)
         weight = cls(operand, 2)
         weight._concatenated = halves
         return weight
@@ -314,10 +342,15 @@ class Mxfp4Weight(QuantizedWeight):
     """E2M1 codes, with a power of two for each 32 values."""
 
     @classmethod
-    def from_checkpoint(cls, data: Tensor, scale: Tensor) -> "Mxfp4Weight":
+    def from_checkpoint(
+        cls, data: Tensor, scale: Tensor, *, in_place: bool = False
+    ) -> "Mxfp4Weight":
         """Codes [E, N, K/2] and E8M0 bytes [E, N, K/32]; a value is code * 2^(byte - 127)."""
-        operand = Operand(*_fp4_tensors(data, scale, torch.float8_e8m0fnu, MX_BLOCK, largest=0xFE))
-        check_range("scale", operand)
+        operand = Operand(
+            *_fp4_tensors(data, scale, torch.float8_e8m0fnu, MX_BLOCK, 0xFE, in_place)
+        )
+        if not in_place:
+            check_range("scale", operand)
         return cls(operand, 2)
 
     @classmethod
