@@ -1,0 +1,72 @@
+"""The quantisation method that runs our experts. vLLM's own still makes and loads the weights."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+from ..._moe import fused_experts
+from ..._weights import Weight
+from .._serving.layouts import PROJECTIONS, Fp8Layout
+from ._experts import ExpertPlan
+
+
+class Method:
+    """Comes before the stock method among the bases of a class of the same name."""
+
+    plan: ExpertPlan
+    is_monolithic = False
+    skip_forward_padding = False
+    has_unpadded_output = False
+
+    def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
+        return hidden_size, self.plan.intermediate_size
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        for projection in PROJECTIONS:
+            self.plan.layout.prepare(layer, projection)
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        return None
+
+    def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
+        return None
+
+    def weights(self, layer: RoutedExperts) -> tuple[Weight, Weight]:
+        return self.plan.layout.read(layer, "w13"), self.plan.layout.read(layer, "w2")
+
+    def options(self, layer: RoutedExperts) -> dict[str, Any]:
+        """Scratch memory is left to torch's allocator, which vLLM profiles and its graphs own."""
+        return {
+            "activation": self.plan.activation,
+            "interleaved": self.plan.interleaved,
+            "w13_bias": getattr(layer, "w13_bias", None),
+            "w2_bias": getattr(layer, "w2_bias", None),
+            "apply_router_weight_on_input": layer.apply_router_weight_on_input,
+            "expert_map": layer.expert_map,
+            # Each FP8 method that we know serves only checkpoints that quantise activations.
+            "quantize_activations": None if isinstance(self.plan.layout, Fp8Layout) else False,
+        }
+
+    def apply(
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        """The runner computes the shared experts, since we do not offer to overlap them."""
+        return fused_experts(x, *self.weights(layer), topk_weights, topk_ids, **self.options(layer))
+
+
+@cache
+def _subclass(stock: type) -> type:
+    return type(stock.__name__, (Method, stock), {})  # weight loaders test the class's name
+
+
+def take_over(method: Any, plan: ExpertPlan) -> None:
+    method.__class__ = _subclass(method.__class__)
+    method.plan = plan
