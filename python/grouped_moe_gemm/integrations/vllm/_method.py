@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ..._moe import fused_experts
@@ -12,7 +13,7 @@ from .._serving.layouts import PROJECTIONS, Fp8Layout
 from ._experts import ExpertPlan
 
 
-class Method:
+class Method(FusedMoEMethodBase):
     """Comes before the stock method among the bases of a class of the same name."""
 
     plan: ExpertPlan
