@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checking import assert_same_bits, captured, dirty_allocator, strided
-from exact_layer import assert_near
+from exact_layer import assert_near, exact_experts
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training_cases import DIFFERENTIABLE, OPTIONS, layer_of, named, trained, with_strays
@@ -142,8 +142,8 @@ def ranks_want_different_gradients(mode, device):
         problem.assert_as_one_process(*step)
 
 
-def views_buffers_and_batch_axes(mode, device):
-    problem = Problem.random(mode, device, counts=(2, 70, 0, 4))
+def views_buffers_and_batch_axes(mode, device, **layer):
+    problem = Problem.random(mode, device, counts=(2, 70, 0, 4), **layer)
     own = problem.share_of(problem.whole)
     views = {n: strided(own[n]).unflatten(0, (len(own[n]) // 2, 2)) for n in BY_TOKEN}
     views["topk_ids"] = views["topk_ids"].long()
@@ -179,9 +179,9 @@ def checkpointed(mode, device):
     problem.assert_as_one_process(*step)
 
 
-def selectively_checkpointed(mode, device):
+def selectively_checkpointed(mode, device, **layer):
     """The policy also asks to save the collectives, which only write into their arguments."""
-    problem = Problem.random(mode, device)
+    problem = Problem.random(mode, device, **layer)
     contexts = partial(
         create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: op.namespace != "aten"
     )
@@ -194,8 +194,8 @@ def selectively_checkpointed(mode, device):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-def transformed(mode, device):
-    problem = Problem.random(mode, device)
+def transformed(mode, device, **layer):
+    problem = Problem.random(mode, device, **layer)
     own, dy = problem.share_of(problem.whole), problem.own_rows(problem.dy)
     inputs = {name: own[name] for name in DIFFERENTIABLE if name in own}
 
@@ -220,13 +220,58 @@ def compiled(mode, device):
     problem.assert_as_one_process(*problem.step(run=torch.compile(problem.run, backend="eager")))
 
 
-def nan_spoils_only_its_token(mode, device):
-    problem = Problem.random(mode, device)
+def nan_spoils_only_its_token(mode, device, **layer):
+    problem = Problem.random(mode, device, **layer)
     clean = problem.run(**problem.share_of(problem.whole))
     problem.whole["hidden"][0] = torch.nan
     y = problem.run(**problem.share_of(problem.whole))
     spoiled = problem.own_rows(problem.whole["hidden"]).isnan().any(-1)
     assert not y[spoiled].isfinite().any() and torch.equal(y[~spoiled], clean[~spoiled])
+
+
+def cancelling(mode, device, **options):
+    """An FP16 layer whose second half takes back three quarters of what its first half gives."""
+    problem = Problem.random(mode, device, experts=4, k=4, dtype=torch.float16, **options)
+    whole = problem.whole
+    w13, w2, weights, ids = (whole[n] for n in ("w13", "w2", "topk_weights", "topk_ids"))
+    if mode == "tensor":
+        rows = w13.unflatten(1, (2, 2, -1))
+        rows[:, :, 1], w2[..., 48:] = rows[:, :, 0], w2[..., :48] * -0.75
+    else:
+        w13[2:], w2[2:] = w13[:2], w2[:2] * -0.75
+        ids[:, :2] = torch.tensor([0, 1], device=device)
+        ids[2::7, 0] = -1
+        ids[:, 2:] = ids[:, :2] + 2 * (ids[:, :2] >= 0)
+        weights[:, :2].nan_to_num_(0.5)
+        weights[:, 2:] = weights[:, :2]
+    whole["hidden"] *= 4  # so that a w2 that fits can make the results large
+    whole["topk_weights"] = weights.half()
+    return problem
+
+
+def in_float64(problem, name):
+    """The whole layer's result, and its gradient of `name`."""
+    exact = {n: x.double() for n, x in problem.whole.items() if n in DIFFERENTIABLE}
+    leaves = trained(exact, [name])
+    y, _ = exact_experts(**problem.whole | exact | leaves)
+    return y.detach(), torch.autograd.grad(y, leaves[name], problem.dy.double())[0]
+
+
+def fp16_parts_overflow_and_cancel(mode, device, **options):
+    """The largest result and gradient are 60,000, so some tokens' parts fit and others' do not."""
+    problem, found = cancelling(mode, device, **options), []
+    problem.whole["w2"] *= 60_000 / in_float64(problem, "hidden")[0].abs().max()
+    for name in ("hidden", "topk_weights"):
+        problem.dy *= 60_000 / in_float64(problem, name)[1].abs().max()
+        dirty_allocator(device)
+        y, gradients = problem.step([name])
+        found.append((name, y, gradients[name], *in_float64(problem, name)))
+    with torch.no_grad():
+        inferred = problem.run(**problem.share_of(problem.whole))
+    for name, y, gradient, want, wanted in found:
+        assert_same_bits(y, inferred)
+        assert_near(y, problem.own_rows(want), LIMIT)
+        assert_near(gradient, problem.own_rows(wanted), LIMIT, name)
 
 
 def in_subgroups(mode, device):
@@ -336,8 +381,8 @@ def no_synchronisation():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def never_waits_for_the_device(mode, device):
-    problem = Problem.random(mode, device, bias=torch.float32)
+def never_waits_for_the_device(mode, device, **layer):
+    problem = Problem.random(mode, device, bias=torch.float32, **layer)
     problem.step()
     own = problem.share_of(problem.whole)
     leaves = trained(own)
@@ -360,14 +405,19 @@ def cases(ranks, device, backend):
         "many_tokens": {"counts": (300, 170, 0, 40), "experts": 7, "dtype": torch.float16},
     }
     layers, checks = {}, [views_buffers_and_batch_axes]
+    in_fp16 = [views_buffers_and_batch_axes]
+    fp16, on_input = {"dtype": torch.float16}, {"apply_router_weight_on_input": True}
     if backend == "nccl":
         found = {f"no_waiting-{m}": partial(never_waits_for_the_device, m) for m in MODES[::2]}
+        found["no_waiting-fp16"] = partial(never_waits_for_the_device, "replicated", **fp16)
     else:
         found = {"sent_once": a_token_goes_once_to_each_rank_that_needs_it}
         found |= {f"as_under_nccl-{m}": partial(as_under_nccl, m) for m in MODES[::2]}
         layers |= {format: {"format": format} for format in FORMATS}
         layers |= OPTIONS | {
             "gpt_oss_mxfp4": OPTIONS["gpt_oss"] | {"format": "mxfp4"},
+            "fp16_no_tokens": fp16 | {"counts": (0, 0, 0, 0)},
+            "fp16_a_rank_without_weights": fp16 | on_input | {"experts": ranks - 1, "i": 8},
             "mixed_formats": {"format": ("fp8_channel", "dense")},
             # Each rank rounds its own columns, so their FP8 values are not one process's.
             "fp8_activations": {"format": "fp8", "quantize_activations": True, "limit": 0.06},
@@ -385,15 +435,20 @@ def cases(ranks, device, backend):
             nan_spoils_only_its_token,
             one_ranks_fault_raises_on_all,
         ]
+        in_fp16.append(nan_spoils_only_its_token)
         if device == "cpu":  # checkpointing and compiling take seconds to import
             modes = [checkpointed, selectively_checkpointed, transformed]
             checks += modes if ranks == 2 else [in_subgroups]
+            in_fp16 += [selectively_checkpointed, transformed] if ranks == 2 else []
             found |= {"compiled": partial(compiled, "sharded")} if ranks == 2 else {}
     for mode in MODES:
         repeated = partial(same_bits_again_and_without_gradients, mode)
         found |= {f"{n}-{mode}": partial(repeated, **v) for n, v in batches.items()}
         found |= {f"{n}-{mode}": partial(as_one_process, mode, **v) for n, v in layers.items()}
         found |= {f"{check.__name__}-{mode}": partial(check, mode) for check in checks}
+        found |= {f"{c.__name__}-fp16-{mode}": partial(c, mode, **fp16) for c in in_fp16}
+        found[f"cancelling-{mode}"] = partial(fp16_parts_overflow_and_cancel, mode)
+        found[f"cancelling-on_input-{mode}"] = partial(found[f"cancelling-{mode}"], **on_input)
     return found
 
 

@@ -65,15 +65,18 @@ def grouped_mm(device, view=lambda x: x):
     return lambda a, b, bias: gmg.grouped_mm(view(a), b, offs, bias=bias), inputs
 
 
-def module(device, **options):
-    layer = gmg.MoE(32, 16, 4, gmg.Routing(2), bias=True, device=device, dtype=torch.bfloat16)
+def module(device, dtype=torch.bfloat16, **options):
+    layer = gmg.MoE(32, 16, 4, gmg.Routing(2), bias=True, device=device, dtype=dtype)
     names, parameters = zip(*layer.named_parameters(), strict=True)
 
     def result(hidden, *tensors):
         named = dict(zip(names, tensors, strict=True))
         return parts(torch.func.functional_call(layer, named, hidden, options))[0]
 
-    return result, [randn(device, 5, 32), *(parameter.detach() for parameter in parameters)]
+    return result, [
+        randn(device, 5, 32).to(dtype),
+        *(parameter.detach() for parameter in parameters),
+    ]
 
 
 def linear_experts(device):
@@ -142,6 +145,8 @@ WITH_GRADIENTS = {f: partial(by_name, f) for f in FUNCTIONS if f != "moe_group_g
     "grouped_mm_of_a_view": partial(grouped_mm, view=strided),
     "MoE": module,
     "MoE_with_logits": partial(module, return_router_logits=True),
+    "MoE_in_fp16": partial(module, dtype=torch.float16),
+    "MoE_with_logits_in_fp16": partial(module, dtype=torch.float16, return_router_logits=True),
     "moe_ffn_forward_grouped": linear_experts,
     "moe_decode_fused": decode,
     "unfused": unfused,

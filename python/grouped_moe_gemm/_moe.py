@@ -13,6 +13,7 @@ from ._arguments import GELU_TANH, RELU2, SWIGLU
 from ._autograd.common import any_autocast, autocast, wants_gradient
 from ._autograd.function import apply, sample
 from ._autograd.layer import Experts
+from ._autograd.shares import SharingExperts, SharingRoute, SharingRouterGemm, has_fp16_shares
 from ._library import _operator, any_layout, refused_layout, require_tensor
 from ._limits import is_large, require_layer
 from ._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
@@ -142,16 +143,19 @@ def _experts_with_gradients(
     topk_ids: Tensor,
     options: tuple[Any, ...],
     workspace: Tensor | None,
+    *wide: Tensor,
 ) -> Tensor:
+    """`wide` is `hidden` in FP32, if that takes its gradient."""
     require_tensor("hidden", hidden)
     require_tensor("topk_weights", topk_weights)
     require_tensor("topk_ids", topk_ids)
     if workspace is not None:
         require_tensor("workspace", workspace)
     return apply(
-        Experts,
+        SharingExperts if wide else Experts,
         None if torch.compiler.is_compiling() else workspace,  # a compiled graph owns its memory
         hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options,
+        *wide,
     )  # fmt: skip
 
 
@@ -298,6 +302,10 @@ def fused_moe(
             apply_router_weight_on_input, expert_map, quantize_activations,
         )  # fmt: skip
         _check_moe(hidden, router_weight, w13, w2, routing, options, workspace)
+        if has_fp16_shares(hidden):
+            wide = hidden.float()
+            weights, ids = apply(SharingRoute, hidden, router_weight, *rule, wide)
+            return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace, wide)
         weights, ids = route(hidden, router_weight, routing)
         return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace)
     if workspace is None:
@@ -332,6 +340,11 @@ def moe_and_logits(
     hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
     options = *activation_arguments(activation), w13_bias, w2_bias, False, False, None, False
     _check_moe(hidden, router_weight, w13, w2, routing, options, None)
+    if has_fp16_shares(hidden):
+        wide = hidden.float()
+        logits = apply(SharingRouterGemm, hidden, router_weight, torch.float32, wide)
+        weights, ids = select_experts(logits, routing)
+        return _experts_with_gradients(hidden, w13, w2, weights, ids, options, None, wide), logits
     logits = dsv3_router_gemm(hidden, router_weight, torch.float32)
     weights, ids = select_experts(logits, routing)
     y = fused_experts(

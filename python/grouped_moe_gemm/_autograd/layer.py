@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _C, ops
 from .._arguments import DIFFERENTIABLE, RELU2, Layer
+from .._formats.fp16 import Term, term_of
 from .._library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order
 
@@ -102,6 +103,28 @@ def saved_layer(ctx: Any) -> tuple[Tensor, list[Any]]:
     return preactivation, [ctx.numbers[i] if x is None else x for i, x in enumerate(tensors)]
 
 
+def input_gradients(
+    needs: tuple[bool, ...], gradient: Tensor, preactivation: Tensor, layer: list[Any]
+) -> list[Tensor | None]:
+    """For each field of `layer`."""
+    wanted = [needs[place] for place in _DIFFERENTIABLE]
+    found = in_places(_experts_backward(wanted, gradient, preactivation, *layer), wanted)
+    by_place = dict(zip(_DIFFERENTIABLE, found, strict=True))
+    return [by_place.get(place) for place in range(len(layer))]
+
+
+def hidden_term(for_hidden: Tensor, gradient: Tensor, layer: Layer) -> Term:
+    """An FP16 `hidden`'s gradient as a term of a sum, for which it need not fit."""
+
+    def again(ids: Tensor, scale: float) -> Tensor:
+        few = layer._replace(topk_ids=ids)
+        _, preactivation = _experts_forward(*few)  # the saved rows are in the order of all slots
+        wanted = [name == "hidden" for name in DIFFERENTIABLE]
+        return _experts_backward(wanted, gradient * scale, preactivation, *few)[0]
+
+    return term_of(for_hidden, layer.topk_ids, again)
+
+
 class Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, workspace: Tensor | None, *layer: Any) -> Tensor:
@@ -115,9 +138,4 @@ class Experts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order(gradient)
-        preactivation, layer = saved_layer(ctx)
-        needs = ctx.needs_input_grad[1:]
-        wanted = [needs[place] for place in _DIFFERENTIABLE]
-        found = in_places(_experts_backward(wanted, gradient, preactivation, *layer), wanted)
-        by_place = dict(zip(_DIFFERENTIABLE, found, strict=True))
-        return None, *[by_place.get(place) for place in range(len(layer))]
+        return None, *input_gradients(ctx.needs_input_grad[1:], gradient, *saved_layer(ctx))

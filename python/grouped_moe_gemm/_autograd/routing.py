@@ -63,6 +63,16 @@ def _new_gradients(wanted: list[bool], *inputs: Tensor | None) -> list[Tensor | 
     return [new_gradient(like, want) for like, want in zip(inputs, wanted, strict=True)]
 
 
+def _new_router_gradients(
+    wanted: list[bool], hidden: Tensor, *others: Tensor | None
+) -> list[Tensor | None]:
+    """An FP16 `hidden`'s is FP32, for `shares` to add. Elsewhere autograd rounds it."""
+    if wanted[0] and hidden.dtype is torch.float16:
+        wide = hidden.new_empty(hidden.shape, dtype=torch.float32)
+        return [wide, *_new_gradients(wanted[1:], *others)]
+    return _new_gradients(wanted, hidden, *others)
+
+
 def _multiply_gradient(gradient: Tensor, turned: bool, other: Tensor, out: Tensor) -> None:
     """out = gradient [T, E], or its transpose, times `other`.
 
@@ -109,13 +119,13 @@ def _through_selection(
 def _new_gemm_gradients(
     wanted: list[bool], gradient: Tensor, hidden: Tensor, weight: Tensor
 ) -> list[Tensor]:
-    return present(_new_gradients(wanted, hidden, weight))
+    return present(_new_router_gradients(wanted, hidden, weight))
 
 
 def _gemm_gradients(
     wanted: list[bool], gradient: Tensor, hidden: Tensor, weight: Tensor
 ) -> list[Tensor]:
-    for_hidden, for_weight = results = _new_gradients(wanted, hidden, weight)
+    for_hidden, for_weight = results = _new_router_gradients(wanted, hidden, weight)
     gradient = _matrix(gradient)
     dtype = gradient.dtype if hidden.dtype == torch.float16 else hidden.dtype
     if gradient.dtype != dtype or len(weight) % 8:
@@ -142,14 +152,15 @@ def _select_gradients(
 def _new_route_gradients(
     wanted: list[bool], gradient: Tensor, ids: Tensor, hidden: Tensor, weight: Tensor, *rule: Any
 ) -> list[Tensor]:
-    return present(_new_gradients(wanted, hidden, weight, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS]))
+    vectors = rule[_EXPERT_SCALE], rule[_LOGIT_BIAS]
+    return present(_new_router_gradients(wanted, hidden, weight, *vectors))
 
 
 def _route_gradients(
     wanted: list[bool], gradient: Tensor, ids: Tensor, hidden: Tensor, weight: Tensor, *rule: Any
 ) -> list[Tensor]:
     """The logits are computed again: at many experts they would outweigh all else that is saved."""
-    results = _new_gradients(wanted, hidden, weight, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS])
+    results = _new_router_gradients(wanted, hidden, weight, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS])
     hidden, weight = packed(hidden), packed(weight)
     logits = _logits(hidden, weight, torch.float32)
     dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import Layer
+from .._formats.fp16 import Term
 from ._group import Group
 from ._placement import share
 
@@ -23,12 +24,12 @@ class Replicated:
     def spread(self, values: Tensor) -> Tensor:
         return values
 
-    def collect(self, *parts: Tensor) -> list[Tensor]:
+    def collect(self, *parts: Term) -> list[Tensor]:
         """The FP32 sum of each over the ranks, in one all-reduce."""
-        sizes = [part.numel() for part in parts]
-        total = parts[0].new_empty(sum(sizes), dtype=torch.float32)
+        sizes = [part.values.numel() for part in parts]
+        total = parts[0].values.new_empty(sum(sizes), dtype=torch.float32)
         pieces = [
-            piece.view(part.shape).copy_(part)
+            piece.view(part.values.shape).copy_(part.whole())
             for piece, part in zip(total.split(sizes), parts, strict=True)
         ]
         self._group.all_reduce(total)
@@ -85,13 +86,20 @@ class Sharded:
         out = rows.new_empty(sum(self._received), width)
         return self._group.all_to_all(rows, self._sent, out, self._received)
 
-    def collect(self, *parts: Tensor) -> list[Tensor]:
+    def _send_back(self, rows: Tensor) -> Tensor:
+        """What returns for the rows that were sent, and then the row of zeros."""
+        returned = rows.new_empty(len(self._tokens) + 1, rows.shape[1])
+        returned[-1].zero_()
+        self._group.all_to_all(rows, self._received, returned[:-1], self._sent)
+        return returned
+
+    def collect(self, *parts: Term) -> list[Tensor]:
         """Each token's FP32 sum of the rows that come back, in the order of the ranks."""
         totals = []
-        for part in parts:
-            returned = part.new_empty(len(self._tokens) + 1, part.shape[1])
-            returned[-1].zero_()
-            self._group.all_to_all(part, self._received, returned[:-1], self._sent)
+        for values, factors in parts:
+            returned = self._send_back(values)
+            if factors is not None:
+                returned = returned * self._send_back(factors)
             total = returned.index_select(0, self._rows[0]).float()
             for rows in self._rows[1:]:
                 total += returned.index_select(0, rows)

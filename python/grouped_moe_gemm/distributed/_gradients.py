@@ -10,9 +10,16 @@ from torch import Tensor
 
 from .._arguments import DIFFERENTIABLE, Layer
 from .._autograd.common import in_places, refuse_second_order
-from .._autograd.layer import layer_gradients, save_layer, saved_layer, saving_forward
+from .._autograd.layer import hidden_term, layer_gradients, save_layer, saved_layer, saving_forward
+from .._formats.fp16 import Term
 from ._agreement import Gradients
 from ._exchange import Replicated, Sharded
+from ._local import result_term
+
+
+def _term(part: Any, gradient: Tensor, layer: list[Any]) -> Term:
+    """Of the gradients that are summed, only `hidden`'s can be FP16."""
+    return hidden_term(part, gradient, Layer(*layer)) if part.dtype is torch.float16 else Term(part)
 
 
 class ParallelExperts(torch.autograd.Function):
@@ -28,6 +35,8 @@ class ParallelExperts(torch.autograd.Function):
         """`anchor` wants a gradient where nothing else does, so that this rank has a backward."""
         given = Layer(*arguments)
         layer = exchange.dispatch(given)
+        if layer.hidden.dtype is torch.float16:  # so that the parts of their gradient are FP32
+            layer = layer._replace(topk_weights=layer.topk_weights.float())
         part, preactivation = saving_forward(*layer, workspace=workspace)
         save_layer(ctx, preactivation, layer)
         ctx.exchange = exchange
@@ -36,7 +45,7 @@ class ParallelExperts(torch.autograd.Function):
             for name in ("hidden", "topk_weights")
             if getattr(anywhere, name)
         }
-        (total,) = exchange.collect(part)
+        (total,) = exchange.collect(result_term(part, layer))
         return total.view(given.hidden.shape).to(part.dtype)
 
     @staticmethod
@@ -45,9 +54,11 @@ class ParallelExperts(torch.autograd.Function):
         preactivation, layer = saved_layer(ctx)
         needs = dict(zip(Layer._fields, ctx.needs_input_grad[4:], strict=True))
         wanted = [needs[name] or name in ctx.summed for name in DIFFERENTIABLE]
-        own = layer_gradients(wanted, ctx.exchange.spread(gradient), preactivation, *layer)
+        gradient = ctx.exchange.spread(gradient)
+        own = layer_gradients(wanted, gradient, preactivation, *layer)
         found = dict(zip(DIFFERENTIABLE, in_places(own, wanted), strict=True))
-        totals = ctx.exchange.collect(*[found[name] for name in ctx.summed])
+        parts = [_term(found[name], gradient, layer) for name in ctx.summed]
+        totals = ctx.exchange.collect(*parts)
         for (name, (shape, dtype)), total in zip(ctx.summed.items(), totals, strict=True):
             found[name] = total.view(shape).to(dtype, copy=True)
         return None, None, None, None, *[found[n] if needs[n] else None for n in Layer._fields]

@@ -11,6 +11,7 @@ from .._arguments import Layer
 from .._autograd.common import any_autocast, autocast
 from .._autograd.function import transforms_active
 from .._autograd.layer import is_too_small, sizes_of
+from .._formats.fp16 import Term, term_of
 from .._library import checks_of, refused_layout, require_tensor
 from .._moe import _fused_experts, activation_arguments, check_interleavable, fused_experts
 from .._weights import operand_of
@@ -79,3 +80,26 @@ def run_layer(layer: Layer, workspace: Tensor) -> Tensor:
     result = layer.hidden.new_empty(layer.hidden.shape)
     _fused_experts(False, *layer, workspace, result)
     return result
+
+
+def result_term(result: Tensor, layer: Layer, workspace: Tensor | None = None) -> Term:
+    """This rank's `result` as a term of the ranks' sum, for which it need not fit FP16."""
+    if result.dtype is not torch.float16:
+        return Term(result)
+
+    def again(ids: Tensor, scale: float) -> Tensor:
+        weights = layer.topk_weights.float()
+        if not layer.apply_router_weight_on_input:
+            few = layer._replace(topk_weights=weights * scale, topk_ids=ids)
+            return run_layer(few, workspace_for(few, None) if workspace is None else workspace)
+        # The weights cannot scale the result. So each slot becomes a token, with its weighted x.
+        shape = *result.shape[:-1], ids.shape[-1], 1
+        slots = layer._replace(
+            hidden=(layer.hidden[..., None, :] * weights.reshape(shape)).half(),
+            topk_weights=weights.new_full(shape, scale),
+            topk_ids=ids.reshape(shape),
+            apply_router_weight_on_input=False,
+        )
+        return run_layer(slots, workspace_for(slots, workspace)).sum(-2, dtype=result.dtype)
+
+    return term_of(result, layer.topk_ids, again)

@@ -15,7 +15,7 @@ from ._agreement import Gradients, agree, refuse
 from ._exchange import Destinations, Replicated, Sharded, local_map
 from ._gradients import ParallelExperts
 from ._group import Group, ProcessGroup
-from ._local import check_layer, layer_of, plain_if_empty, run_layer, workspace_for
+from ._local import check_layer, layer_of, plain_if_empty, result_term, run_layer, workspace_for
 from ._placement import require_int, share
 
 
@@ -168,7 +168,7 @@ def _run(
     with torch.no_grad():
         local = exchange.dispatch(layer)
         workspace = workspace_for(local, workspace) if sharded else workspace
-        (total,) = exchange.collect(run_layer(local, workspace))
+        (total,) = exchange.collect(result_term(run_layer(local, workspace), local, workspace))
         result.copy_(total.view(hidden.shape))
     if transforms_active():
         mark_written([result], layer)
