@@ -15,13 +15,16 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 def _folded(names: Iterable[str]) -> str:
     """Names that differ in their first number become one, as in "layers.{0-47}.mlp"."""
-    numbers, others = defaultdict(list), []
+    numbers, folded = defaultdict(list), []
     for name in names:
         if found := re.fullmatch(r"(\D*)(\d+)(.*)", name):
             numbers[found[1], found[3]].append(int(found[2]))
         else:
-            others.append(name)
-    return ", ".join([f"{a}{{{_ranges(v)}}}{b}" for (a, b), v in numbers.items()] + others)
+            folded.append(name)
+    for (before, after), values in numbers.items():
+        middle = values[0] if len(values) == 1 else f"{{{_ranges(values)}}}"
+        folded.append(f"{before}{middle}{after}")
+    return ", ".join(folded)
 
 
 def summary(outcomes: Mapping[str, str]) -> str:
