@@ -29,6 +29,7 @@ OWN_PROCESS = {"bench/sanitize.py", "bench/stress.py"}  # they start workers
 ONLY_PARSED = {
     "bench/parity.py",  # needs a GPU
     "bench/run.py",  # test_benchmarks.py runs it
+    "bench/serve.py",  # needs vLLM and a GPU
     "bench/source_vs_installed.py",  # test_package.py runs it, if the package is installed
 }
 
