@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 import checkpoint_cases as files
+import tokenizers
 import torch
 import transformers
 from vllm_engines import VOCABULARY
@@ -93,6 +94,9 @@ def write(name, folder):
     plain = [key.removesuffix(".weight") for key in tensors if re.search(r"proj\w*\.weight$", key)]
     plain = [key for key in plain if "experts" not in key]
     files.write(folder, held, config, family.scheme and family.scheme | {"ignored_layers": plain})
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.save_pretrained(folder)
     exact = files.write(folder.with_name(f"{folder.name}-exact"), values, config)
     return transformers.AutoModelForCausalLM.from_pretrained(
         exact, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"

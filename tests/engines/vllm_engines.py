@@ -22,7 +22,6 @@ PHASES = {"prefill": (1, 300), "decode-1": (1, 24), "decode-3": (3, 24), "decode
 _GRAPHS = {"cudagraph_capture_sizes": [1, 4, 16, 32]}
 COMPILED = {"compilation_config": _GRAPHS}
 _OPTIONS = {
-    "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
     "max_logprobs": VOCABULARY,
     "max_model_len": 512,
@@ -138,7 +137,7 @@ class Server(_Process):
         body = json.dumps(request | sampling)
         client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
         with client.getresponse() as response:
-            assert response.status == 200, f"{response.read()}\n{self.tail()}"
+            assert response.status == 200, f"{self.tail()}\n{response.read()}"
             choices = json.load(response)["choices"]
         for prompt, choice in zip(prompts, choices, strict=True):
             ids = range(VOCABULARY)
@@ -171,7 +170,7 @@ def _run_offline(stem, options, reload=None):
     # Given the class, vLLM starts no second interpreter to inspect it.
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     sys.stdin.read()
-    llm = LLM(**options)
+    llm = LLM(**options, skip_tokenizer_init=True)
 
     def generate(prompts, sampling):
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
