@@ -73,7 +73,8 @@ def engines(installed, folder, exact, exact_reloaded):
         for name in running.keys() - {"server", "gpt_oss-ours"}:
             running[name].start()
         # Ours then finds stock vLLM's compiled graph in the cache, as after a user installs us.
-        running["gpt_oss-stock"].answered()
+        stock = running["gpt_oss-stock"]
+        stock.wait_for(lambda: "torch.compile took" in stock.log())
         running["gpt_oss-ours"].start()
         yield running
 
