@@ -1,0 +1,140 @@
+"""A layer's experts: whether we compute them exactly, and the call that does."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
+from sglang.srt.layers.moe.token_dispatcher.standard import (
+    StandardCombineInput,
+    StandardDispatcher,
+    StandardDispatchOutput,
+)
+from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
+from torch import Tensor
+
+from ..._formats.operand import FP8_BLOCK
+from ..._moe import SwiGLU, fused_experts
+from ..._weights import Weight
+from .._serving import eligibility
+from .._serving.eligibility import Unsupported, require, require_inherited
+from .._serving.layouts import PROJECTIONS, Fp8Layout, Nvfp4Layout
+from ._formats import GPT_OSS_MXFP4, adapt_parameters, layout_of, width_of
+
+# An operator takes no objects, so a compiled graph names them by their ids.
+_by_id: "WeakValueDictionary[int, Experts]" = WeakValueDictionary()
+
+
+class Experts:
+    """Making one changes nothing, and may raise `Unsupported`."""
+
+    def __init__(self, layer: FusedMoE, topk: TopK) -> None:
+        config, method = layer.moe_runner_config, layer.quant_method
+        require(type(layer) is FusedMoE, f"the layer is a {type(layer).__name__}")
+        require_inherited(layer, FusedMoE, ("forward", "forward_impl", "run_moe_core"))
+        require_inherited(method, type(method), ("apply", "process_weights_after_loading"))
+        dispatcher = type(layer.dispatcher)
+        require(dispatcher is StandardDispatcher, f"the dispatcher is a {dispatcher.__name__}")
+        require(not config.no_combine, "the slots are not summed")
+        require(isinstance(topk, TopK), "the block has a top-k of its own")
+        self.layer, self.topk, self.layout, self.id = layer, topk, layout_of(layer), id(self)
+        data = getattr(layer, f"w13_{self.layout.data}")
+        eligibility.require_hopper(data.device)
+        slots = layer.top_k or topk.topk_config.top_k  # some models tell only their top-k
+        eligibility.require_within_limits(config.params_dtype, layer.num_experts, slots)
+
+        width = width_of(layer, self.layout)
+        self.layout.require_fast(config.params_dtype, layer.hidden_size, width)
+        is_fp8 = isinstance(self.layout, Fp8Layout)
+        if isinstance(self.layout, Fp8Layout) and self.layout.granularity == "block":
+            require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
+
+        activation, interleaved = _activation(config)
+        if self.layout is GPT_OSS_MXFP4:
+            require(config.is_gated, "MXFP4 has no gate")
+        else:
+            rows = self.layout.read(layer, "w13").shape[1]
+            require(rows == width * (1 + config.is_gated), f"w13 has {rows} rows for {width}")
+        # Their scales may be by halves of w13, or SGLang reorders their rows as it loads them.
+        in_halves = is_fp8 or isinstance(self.layout, Nvfp4Layout) or self.layout.data != "weight"
+        require(not (interleaved and in_halves), "quantised rows of gate and up are interleaved")
+
+        # The stock runners multiply by the factor, unless the model has it in the top-k's weights.
+        in_topk = layer.should_fuse_routed_scaling_factor_in_topk
+        factor = config.routed_scaling_factor
+        self.factor = 1.0 if in_topk or factor is None else float(factor)
+        on_input = config.apply_router_weight_on_input
+        require(
+            not on_input or (self.factor == 1 and not layer.with_bias),
+            "routing weights scale the input, beside a factor or biases",
+        )
+        self._options = {
+            "activation": activation,
+            "interleaved": interleaved,
+            "apply_router_weight_on_input": on_input,
+            # Each of the FP8 methods is for checkpoints that quantise their activations too.
+            "quantize_activations": None if is_fp8 else False,
+        }
+
+    def take_over(self) -> None:
+        """The method keeps its class, which SGLang's weight loaders and models test."""
+        adapt_parameters(self.layer, self.layout)
+        method = self.layer.quant_method
+        method.process_weights_after_loading, method.apply = self._prepare, self._apply
+        self.topk.topk_config.output_format = TopKOutputFormat.STANDARD  # not triton_kernel's own
+        _by_id[self.id] = self
+
+    def weights(self) -> tuple[Weight, Weight]:
+        return self.layout.read(self.layer, "w13"), self.layout.read(self.layer, "w2")
+
+    def options(self) -> dict[str, Any]:
+        biases = {f"{p}_bias": getattr(self.layer, f"{p}_weight_bias", None) for p in PROJECTIONS}
+        return self._options | biases
+
+    def compute(self, hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        if self.factor != 1:
+            topk_weights = topk_weights.float() * self.factor
+        return fused_experts(hidden, *self.weights(), topk_weights, topk_ids, **self.options())
+
+    def _prepare(self, layer: FusedMoE) -> None:
+        for projection in PROJECTIONS:
+            self.layout.prepare(layer, projection)
+
+    def _apply(
+        self, layer: FusedMoE, dispatch_output: StandardDispatchOutput
+    ) -> StandardCombineInput:
+        """The dispatcher has made the ids local, and -1 for other ranks' experts."""
+        topk = dispatch_output.topk_output
+        inputs = dispatch_output.hidden_states, topk.topk_weights, topk.topk_ids
+        if torch.compiler.is_compiling():
+            return StandardCombineInput(_compute(*inputs, self.id))
+        return StandardCombineInput(self.compute(*inputs))
+
+
+@torch.library.custom_op("grouped_moe_gemm_sglang::experts", mutates_args=())
+def _compute(hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: int) -> Tensor:
+    return _by_id[experts].compute(hidden, topk_weights, topk_ids)
+
+
+_compute.register_fake(lambda hidden, *_: hidden.new_empty(hidden.shape))
+
+
+def _activation(config: MoeRunnerConfig) -> tuple[str | SwiGLU, bool]:
+    """Ours, and whether gate's and up's rows are interleaved."""
+    beta = getattr(config, "gemm1_beta", None)
+    given = config.gemm1_alpha, beta, config.gemm1_clamp_limit, config.swiglu_limit
+    match config.activation, config.is_gated, given:
+        case "silu", True, (None, None, None, limit):
+            return SwiGLU(limit), False
+        case "silu", True, (alpha, None | 1, limit, None) if None not in (alpha, limit):
+            return SwiGLU(limit, alpha, 1.0), config.gate_up_interleaved
+        case ("gelu_tanh", True, (None, None, None, None)) | (
+            "relu2",
+            False,
+            (None, None, None, None),
+        ):
+            return config.activation, False
+    gate = "" if config.is_gated else " without a gate"
+    detail = f", with alpha, beta and limits {given}" if any(given) else ""
+    raise Unsupported(f"the activation is {config.activation}{gate}{detail}")

@@ -1,0 +1,103 @@
+"""Which layout each of SGLang's quantisation methods gives to a layer's parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from torch import Tensor, nn
+
+from ..._formats.operand import FP8_BLOCK, MX_BLOCK
+from ..._weights import Weight
+from .._serving.eligibility import Unsupported, require
+from .._serving.layouts import PROJECTIONS, Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout
+
+_ONLINE = "the weights are quantised as they load"
+_COMPRESSED_NVFP4 = Nvfp4Layout("weight_packed", global_scale="weight_global_scale")
+GPT_OSS_MXFP4 = Mxfp4Layout()
+
+
+@dataclass(frozen=True)
+class TransposedLayout(Layout):
+    """16-bit weights [E, K, N], as the backend triton_kernel holds them."""
+
+    def read(self, layer: nn.Module, projection: str) -> Weight:
+        return getattr(layer, f"{projection}_{self.data}").data.mT
+
+
+def layout_of(layer: FusedMoE) -> Layout:
+    """Changes nothing, and may raise `Unsupported`."""
+    method = layer.quant_method
+    if _stock_name(method) == "CompressedTensorsFusedMoEMethod":
+        method = layer.scheme
+    match _stock_name(method):
+        case "UnquantizedFusedMoEMethod":
+            return TransposedLayout() if getattr(method, "use_triton_kernels", False) else Layout()
+        case "Fp8MoEMethod":
+            require(method.quant_config.is_checkpoint_fp8_serialized, _ONLINE)
+            require(not method.use_mxfp8, "the weights are MXFP8")
+            require(not method.is_fp4_expert, "the weights are FP4 in an FP8 checkpoint")
+            return _by_blocks(method, "weight_scale_inv") if method.block_quant else Fp8Layout()
+        case "ModelOptFp8MoEMethod":
+            require(method.quant_config.is_checkpoint_fp8_serialized, _ONLINE)
+            return Fp8Layout()
+        case "CompressedTensorsW8A8Fp8MoE":
+            if method.block_quant:
+                return _by_blocks(method, "weight_scale")
+            by_channel = method.weight_quant.strategy == "channel"
+            return Fp8Layout(granularity="channel" if by_channel else "tensor")
+        case "ModelOptNvFp4FusedMoEMethod":
+            config = method.quant_config
+            require(config.is_checkpoint_nvfp4_serialized, _ONLINE)
+            require(config.group_size == 16, f"NVFP4 has groups of {config.group_size}")
+            return Nvfp4Layout()
+        case "CompressedTensorsW4A16Nvfp4MoE":
+            return _COMPRESSED_NVFP4
+        case "Mxfp4MoEMethod":
+            return GPT_OSS_MXFP4
+        case "CompressedTensorsW4A16Mxfp4MoE":
+            return Mxfp4Layout("weight_packed")
+    raise Unsupported(f"the method {type(method).__name__} is unknown")
+
+
+def width_of(layer: FusedMoE, layout: Layout) -> int:
+    """This rank's intermediate size. The loader of gpt-oss deals whole blocks to the ranks."""
+    width = layer.intermediate_size_per_partition
+    return width + -width % MX_BLOCK if layout is GPT_OSS_MXFP4 else width
+
+
+def adapt_parameters(layer: FusedMoE, layout: Layout) -> None:
+    """Before the first load, so that every load leaves just what `layout` reads."""
+    width, hidden = width_of(layer, layout), layer.hidden_size
+    for projection, (n, k) in zip(PROJECTIONS, ((2 * width, hidden), (hidden, width)), strict=True):
+        if layout is GPT_OSS_MXFP4:  # padded for the stock kernel
+            shapes = {"": (n, k // 2), "_scale": (n, k // MX_BLOCK), "_bias": (n,)}
+            for suffix, shape in shapes.items():
+                parameter = getattr(layer, f"{projection}_weight{suffix}")
+                parameter.data = parameter.data[(slice(None), *map(slice, shape))].contiguous()
+        elif layout is _COMPRESSED_NVFP4:
+            parameter = getattr(layer, f"{projection}_weight_global_scale")
+            parameter.weight_loader = partial(_load_reciprocal, parameter.weight_loader)
+        elif isinstance(layout, Nvfp4Layout):  # a second copy of the scales, for Blackwell
+            setattr(layer, f"{projection}_blockscale_swizzled", None)
+
+
+def _load_reciprocal(
+    stock: Callable[..., None], param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    """The checkpoint's scale divides. Some updates of weights run nothing but this loader."""
+    stock(param, 1 / loaded_weight.float(), *args, **kwargs)
+
+
+def _stock_name(method: object) -> str | None:
+    stock = type(method)
+    return (
+        stock.__name__ if stock.__module__.startswith("sglang.srt.layers.quantization.") else None
+    )
+
+
+def _by_blocks(method: Any, scale: str) -> Layout:
+    for block in (method.weight_block_size, getattr(method, "w2_weight_block_size", None)):
+        require(block is None or list(block) == [FP8_BLOCK] * 2, f"FP8 has blocks of {block}")
+    return Fp8Layout(scale=scale, granularity="block")
