@@ -14,13 +14,12 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from torch import Tensor
 
-from ..._formats.operand import FP8_BLOCK
 from ..._moe import SwiGLU, fused_experts
 from ..._weights import Weight
 from .._serving import eligibility
 from .._serving.eligibility import Unsupported, require, require_inherited
-from .._serving.layouts import PROJECTIONS, Fp8Layout, Nvfp4Layout
-from ._formats import GPT_OSS_MXFP4, adapt_parameters, layout_of, width_of
+from .._serving.layouts import PROJECTIONS, Fp8Layout
+from ._formats import adapt_parameters, layout_of, require_readable
 
 # An operator takes no objects, so a compiled graph names them by their ids.
 _by_id: "WeakValueDictionary[int, Experts]" = WeakValueDictionary()
@@ -44,21 +43,8 @@ class Experts:
         slots = layer.top_k or topk.topk_config.top_k  # some models tell only their top-k
         eligibility.require_within_limits(config.params_dtype, layer.num_experts, slots)
 
-        width = width_of(layer, self.layout)
-        self.layout.require_fast(config.params_dtype, layer.hidden_size, width)
-        is_fp8 = isinstance(self.layout, Fp8Layout)
-        if isinstance(self.layout, Fp8Layout) and self.layout.granularity == "block":
-            require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
-
         activation, interleaved = _activation(config)
-        if self.layout is GPT_OSS_MXFP4:
-            require(config.is_gated, "MXFP4 has no gate")
-        else:
-            rows = self.layout.read(layer, "w13").shape[1]
-            require(rows == width * (1 + config.is_gated), f"w13 has {rows} rows for {width}")
-        # Their scales may be by halves of w13, or SGLang reorders their rows as it loads them.
-        in_halves = is_fp8 or isinstance(self.layout, Nvfp4Layout) or self.layout.data != "weight"
-        require(not (interleaved and in_halves), "quantised rows of gate and up are interleaved")
+        require_readable(layer, self.layout, interleaved)
 
         # The stock runners multiply by the factor, unless the model has it in the top-k's weights.
         in_topk = layer.should_fuse_routed_scaling_factor_in_topk
@@ -74,7 +60,7 @@ class Experts:
             "interleaved": interleaved,
             "apply_router_weight_on_input": on_input,
             # Each of the FP8 methods is for checkpoints that quantise their activations too.
-            "quantize_activations": None if is_fp8 else False,
+            "quantize_activations": None if isinstance(self.layout, Fp8Layout) else False,
         }
 
     def take_over(self) -> None:
@@ -129,11 +115,7 @@ def _activation(config: MoeRunnerConfig) -> tuple[str | SwiGLU, bool]:
             return SwiGLU(limit), False
         case "silu", True, (alpha, None | 1, limit, None) if None not in (alpha, limit):
             return SwiGLU(limit, alpha, 1.0), config.gate_up_interleaved
-        case ("gelu_tanh", True, (None, None, None, None)) | (
-            "relu2",
-            False,
-            (None, None, None, None),
-        ):
+        case ("gelu_tanh", True, _) | ("relu2", False, _) if given == (None,) * 4:
             return config.activation, False
     gate = "" if config.is_gated else " without a gate"
     detail = f", with alpha, beta and limits {given}" if any(given) else ""

@@ -15,11 +15,11 @@ from .._serving.layouts import PROJECTIONS, Fp8Layout, Layout, Mxfp4Layout, Nvfp
 
 _ONLINE = "the weights are quantised as they load"
 _COMPRESSED_NVFP4 = Nvfp4Layout("weight_packed", global_scale="weight_global_scale")
-GPT_OSS_MXFP4 = Mxfp4Layout()
+_GPT_OSS_MXFP4 = Mxfp4Layout()
 
 
 @dataclass(frozen=True)
-class TransposedLayout(Layout):
+class _TransposedLayout(Layout):
     """16-bit weights [E, K, N], as the backend triton_kernel holds them."""
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
@@ -33,7 +33,7 @@ def layout_of(layer: FusedMoE) -> Layout:
         method = layer.scheme
     match _stock_name(method):
         case "UnquantizedFusedMoEMethod":
-            return TransposedLayout() if getattr(method, "use_triton_kernels", False) else Layout()
+            return _TransposedLayout() if getattr(method, "use_triton_kernels", False) else Layout()
         case "Fp8MoEMethod":
             require(method.quant_config.is_checkpoint_fp8_serialized, _ONLINE)
             require(not method.use_mxfp8, "the weights are MXFP8")
@@ -55,23 +55,35 @@ def layout_of(layer: FusedMoE) -> Layout:
         case "CompressedTensorsW4A16Nvfp4MoE":
             return _COMPRESSED_NVFP4
         case "Mxfp4MoEMethod":
-            return GPT_OSS_MXFP4
+            return _GPT_OSS_MXFP4
         case "CompressedTensorsW4A16Mxfp4MoE":
             return Mxfp4Layout("weight_packed")
     raise Unsupported(f"the method {type(method).__name__} is unknown")
 
 
-def width_of(layer: FusedMoE, layout: Layout) -> int:
-    """This rank's intermediate size. The loader of gpt-oss deals whole blocks to the ranks."""
-    width = layer.intermediate_size_per_partition
-    return width + -width % MX_BLOCK if layout is GPT_OSS_MXFP4 else width
+def require_readable(layer: FusedMoE, layout: Layout, interleaved: bool) -> None:
+    """The parameters must have the sizes and the order of rows that our fast kernels take."""
+    width, gated = _width(layer, layout), layer.moe_runner_config.is_gated
+    layout.require_fast(layer.params_dtype, layer.hidden_size, width)
+    if isinstance(layout, Fp8Layout) and layout.granularity == "block":
+        require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
+    up_first = getattr(layer.quant_method, "load_up_proj_weight_first", False)
+    require(not up_first, "up's rows come before gate's")
+    if layout is _GPT_OSS_MXFP4:
+        require(gated, "MXFP4 has no gate")
+        return
+    rows = layout.read(layer, "w13").shape[1]
+    require(rows == (2 * width if gated else width), f"w13 has {rows} rows for a width of {width}")
+    # Other quantised weights have scales by halves of w13, or no loader that interleaves them.
+    is_16_bit = type(layout) in (Layout, _TransposedLayout)
+    require(is_16_bit or not interleaved, "quantised rows of gate and up are interleaved")
 
 
 def adapt_parameters(layer: FusedMoE, layout: Layout) -> None:
     """Before the first load, so that every load leaves just what `layout` reads."""
-    width, hidden = width_of(layer, layout), layer.hidden_size
+    width, hidden = _width(layer, layout), layer.hidden_size
     for projection, (n, k) in zip(PROJECTIONS, ((2 * width, hidden), (hidden, width)), strict=True):
-        if layout is GPT_OSS_MXFP4:  # padded for the stock kernel
+        if layout is _GPT_OSS_MXFP4:  # padded for the stock kernel
             shapes = {"": (n, k // 2), "_scale": (n, k // MX_BLOCK), "_bias": (n,)}
             for suffix, shape in shapes.items():
                 parameter = getattr(layer, f"{projection}_weight{suffix}")
@@ -81,6 +93,12 @@ def adapt_parameters(layer: FusedMoE, layout: Layout) -> None:
             parameter.weight_loader = partial(_load_reciprocal, parameter.weight_loader)
         elif isinstance(layout, Nvfp4Layout):  # a second copy of the scales, for Blackwell
             setattr(layer, f"{projection}_blockscale_swizzled", None)
+
+
+def _width(layer: FusedMoE, layout: Layout) -> int:
+    """This rank's intermediate size. The loader of gpt-oss deals whole blocks to the ranks."""
+    width = layer.intermediate_size_per_partition
+    return width + -width % MX_BLOCK if layout is _GPT_OSS_MXFP4 else width
 
 
 def _load_reciprocal(

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK, TopKConfig, TopKOutputFormat
 from torch import Tensor
 
@@ -49,12 +50,10 @@ class Selection:
         )
         require(config.scoring_func in _SCORINGS, f"the scoring is {config.scoring_func}")
         rule = _routing(config)
-        biased, (size, rest) = (
-            rule.selection_bias is not None,
-            divmod(layer.num_experts, rule.num_groups),
-        )
+        biased = rule.selection_bias is not None
+        size, rest = divmod(layer.num_experts, rule.num_groups)
         require(
-            rest == 0 and size > biased and rule.top_k <= size * rule.top_groups,
+            rest == 0 and size >= (2 if biased else 1) and size * rule.top_groups >= rule.top_k,
             f"{layer.num_experts} experts do not fill {rule.num_groups} groups",
         )
         # In these cases SGLang's own kernels differ from each other.
@@ -117,10 +116,9 @@ class FusedRouter:
     def _defer(self, *args: Any, **kwargs: Any) -> _Deferred:
         return _Deferred()
 
-    def _forward(
-        self, hidden_states: Tensor, topk_output: Any, pre_quant_input: Any = None
-    ) -> Tensor:
-        """`topk_output` is deferred, or that of a batch without tokens."""
+    def _forward(self, hidden_states: Tensor, topk_output: Any, **more: Any) -> Tensor:
+        if not isinstance(topk_output, _Deferred):  # as for a batch without tokens
+            return FusedMoE.forward(self.experts.layer, hidden_states, topk_output, **more)
         if torch.compiler.is_compiling():
             return _compute(hidden_states, self.id)
         return self.compute(hidden_states)
