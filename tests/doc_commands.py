@@ -111,6 +111,18 @@ def _test_suite(backend):
     assert line in read(ROOT / ".ci" / "run").splitlines()
 
 
+def _engine(name, backend):
+    """tests/engines starts the real ones. All that they need of a command is our entry point."""
+    assert f'[project.entry-points."{name}.' in read(ROOT / "pyproject.toml")
+
+
+def _engine_tests(names, backend):
+    """CI runs the script itself."""
+    script = read(ROOT / ".ci" / "engines")
+    assert all(name in script for name in names)
+    assert ".ci/engines" in read(ROOT / ".ci" / "run").splitlines()
+
+
 def _with_variables(variables, check, backend):
     folders = "cmake", "csrc", "python"
     sources = [f for d in folders for f in (ROOT / d).rglob("*") if f.suffix in (".py", ".cpp")]
@@ -136,6 +148,10 @@ def check_of(words):
             return partial(_torchrun, rest[:place], rest[place], rest[place + 1 :])
         case ["pip", "install", *options, project] if re.fullmatch(r"\.(\[.*\])?", project):
             return partial(_pip_install, options, project)
+        case ["vllm", "serve", *_] | ["sglang", "serve", *_]:
+            return partial(_engine, words[0])
+        case [".ci/engines", *names]:
+            return partial(_engine_tests, names)
         case ["pytest"]:
             return _test_suite
     return None

@@ -14,10 +14,8 @@ import grouped_moe_gemm as gmg
 from grouped_moe_gemm._diagnostics.check_mode import checked_values
 from grouped_moe_gemm.checkpoints import Checkpoint
 
-# How the entries start that no code here can run: vLLM's and SGLang's signatures, and mathematics.
+# How the entries start that no code here can run, since they are mathematics.
 NOT_CODE = (
-    "fused_experts(hidden_states, w1, w2, topk_weights, topk_ids, inplace=False,",
-    "fused_experts(hidden_states, w1, w2, topk_output,",
     "out[token] = Σ",
     "e = tile_expert[r // tile_rows]",
     "out[r, n] = bf16(",
