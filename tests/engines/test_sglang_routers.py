@@ -26,7 +26,7 @@ from sglang.srt.layers.moe import utils as moe
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_executor.runner_backend_utils import tc_piecewise_cuda_graph as piecewise
 
-WHOLE, SELECTION = "router and experts", "selection and experts"
+WHOLE, SELECTION = "router and experts", "top-k and experts"
 MIXTRAL = ("w1", "w3", "w2")
 BIAS = torch.linspace(-0.2, 0.2, E)
 

@@ -12,6 +12,7 @@ from sglang_models import (  # noqa: F401
     OLD,
     FusedMoE,
     HookRegistry,
+    build_scheme,
     eligibility,
     loader,
     plugin,
@@ -181,7 +182,7 @@ def test_another_packages_model_stays(server, monkeypatch):
 def test_another_models_decoder_layer_keeps_the_gate(server, monkeypatch):
     monkeypatch.setattr(qwen3_moe.Qwen3MoeDecoderLayer, "__module__", "sglang.srt.models.own")
     served = server.build()
-    assert served.outcome == "selection and experts"
+    assert served.outcome == "top-k and experts"
     assert "forward" not in vars(served.block.gate)
 
 
@@ -208,6 +209,19 @@ def test_a_check_that_fails_changes_nothing(server, monkeypatch):
     assert not replaced(served)
 
 
+@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "fp8-tensor", "modelopt-nvfp4"])
+def test_no_sharded_file_is_saved_that_sglang_could_not_load(server, scheme, tmp_path):
+    model, folder = build_scheme(server, scheme).model, tmp_path / "saved"
+    folder.mkdir()
+    if scheme in ("16-bit", "fp8-block"):
+        loader.ShardedStateLoader.save_model(model, folder)
+        assert any(folder.iterdir())
+    else:
+        with pytest.raises(RuntimeError, match="To save, start with GMG_SERVE=0"):
+            loader.ShardedStateLoader.save_model(model, folder)
+        assert not any(folder.iterdir())
+
+
 @pytest.fixture
 def hooks(monkeypatch):
     """SGLang's table of hooks, empty, in a process where `register` has not run."""
@@ -219,7 +233,7 @@ def hooks(monkeypatch):
 def test_registering_twice_hooks_once(hooks):
     plugin.register()
     plugin.register()
-    assert [len(found) for found in hooks.values()] == [1]
+    assert [len(found) for found in hooks.values()] == [1, 1, 1]
 
 
 def test_the_switch(hooks, monkeypatch):

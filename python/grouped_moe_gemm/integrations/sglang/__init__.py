@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .._serving.eligibility import Unsupported, require_release, switched_on
+from .._serving.eligibility import SWITCH, Unsupported, require_release, switched_on
 
 __all__ = ["register"]
 
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @cache
 def register() -> None:
-    """Asks SGLang to show us each model that it builds. It changes nothing else."""
+    """Asks SGLang to show us each model that it builds or saves. It changes nothing else."""
     # A process that will build one has the loader by now. Importing it would initialise CUDA.
     if not switched_on() or _LOADER not in sys.modules:
         return
@@ -33,6 +33,8 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     HookRegistry.register(f"{_LOADER}._initialize_model", _build_model, HookType.AROUND)
+    for saver in ("ShardedStateLoader", "RemoteModelLoader"):
+        HookRegistry.register(f"{_LOADER}.{saver}.save_model", _save_model, HookType.AROUND)
 
 
 def _build_model(stock: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
@@ -47,3 +49,14 @@ def _build_model(stock: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> 
     else:
         take_over(plans)
     return model
+
+
+def _save_model(stock: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """These files are read back as SGLang's own kernels hold their weights."""
+    for name, module in model.named_modules():
+        if getattr(module, "keeps_checkpoint_layout", False):
+            raise RuntimeError(
+                f"{name}: grouped_moe_gemm keeps these weights in the checkpoint's layout, which "
+                f"SGLang could not load from such a file. To save, start with {SWITCH}=0."
+            )
+    stock(model, *args, **kwargs)

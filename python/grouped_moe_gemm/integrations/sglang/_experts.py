@@ -19,7 +19,7 @@ from ..._weights import Weight
 from .._serving import eligibility
 from .._serving.eligibility import Unsupported, require, require_inherited
 from .._serving.layouts import PROJECTIONS, Fp8Layout
-from ._formats import adapt_parameters, layout_of, require_readable
+from ._formats import adapt_parameters, is_repacked_by_stock, layout_of, require_readable
 
 # An operator takes no objects, so a compiled graph names them by their ids.
 _by_id: "WeakValueDictionary[int, Experts]" = WeakValueDictionary()
@@ -69,6 +69,7 @@ class Experts:
         method = self.layer.quant_method
         method.process_weights_after_loading, method.apply = self._prepare, self._apply
         self.topk.topk_config.output_format = TopKOutputFormat.STANDARD  # not triton_kernel's own
+        self.layer.keeps_checkpoint_layout = is_repacked_by_stock(self.layout)
         _by_id[self.id] = self
 
     def weights(self) -> tuple[Weight, Weight]:

@@ -79,6 +79,13 @@ def require_readable(layer: FusedMoE, layout: Layout, interleaved: bool) -> None
     require(is_16_bit or not interleaved, "quantised rows of gate and up are interleaved")
 
 
+def is_repacked_by_stock(layout: Layout) -> bool:
+    """SGLang reorders FP4 for its kernels, and merges gate's and up's scales of a whole tensor."""
+    if isinstance(layout, Fp8Layout):
+        return layout.granularity == "tensor"
+    return isinstance(layout, Nvfp4Layout | Mxfp4Layout)
+
+
 def adapt_parameters(layer: FusedMoE, layout: Layout) -> None:
     """Before the first load, so that every load leaves just what `layout` reads."""
     width, hidden = _width(layer, layout), layer.hidden_size

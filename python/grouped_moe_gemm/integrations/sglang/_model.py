@@ -80,7 +80,7 @@ def _plan(model: nn.Module, owner: nn.Module, block: nn.Module, layer: FusedMoE)
         with suppress(Unsupported):
             router = FusedRouter(getattr(block, gate), experts)
             return Plan(layer, "router and experts", [experts, router])
-    return Plan(layer, "selection and experts", [experts, selection])
+    return Plan(layer, "top-k and experts", [experts, selection])
 
 
 def _source(module: nn.Module) -> str | None:
