@@ -77,21 +77,29 @@ def fault(on: Record, tolerance: float) -> str | None:
     return None
 
 
-def table(results: dict[str, dict[str, Record]], batches: list[int]) -> str:
+def header(batches: list[int]) -> list[list[str]]:
     times = [*(f"Batch {size}, ms" for size in batches), "Prefill, tokens/s"]
     head = ["Model", "Plug-in", *times, "Weights, GiB", "Logprob error"]
-    rows = [head, ["---"] * 2 + ["--:"] * (len(head) - 2)]
-    for name, runs in results.items():
-        for state, run in runs.items():
-            steps, rate = run["decode_ms"], run["prefill_tokens_per_s"]
-            cells, error = [*(f"{ms:.2f}" for ms in steps.values()), f"{rate:,.0f}"], ""
-            if state == "on":
-                gains = [runs["off"]["decode_ms"][size] / ms for size, ms in steps.items()]
-                gains.append(rate / runs["off"]["prefill_tokens_per_s"])
-                cells = [f"{cell} ({gain:.2f}x)" for cell, gain in zip(cells, gains, strict=True)]
-                error = f"{run['logprob_error']:.3f}"
-            rows.append([name, state, *cells, f"{run['weights_gib']:.2f}", error])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return [head, ["---"] * 2 + ["--:"] * (len(head) - 2)]
+
+
+def rows(name: str, off: Record, on: Record) -> list[list[str]]:
+    def times(run: Record) -> list[str]:
+        steps = (f"{ms:.2f}" for ms in run["decode_ms"].values())
+        return [*steps, f"{run['prefill_tokens_per_s']:,.0f}"]
+
+    gains = [off["decode_ms"][size] / ms for size, ms in on["decode_ms"].items()]
+    gains.append(on["prefill_tokens_per_s"] / off["prefill_tokens_per_s"])
+    ours = [f"{cell} ({gain:.2f}x)" for cell, gain in zip(times(on), gains, strict=True)]
+    return [
+        [name, "off", *times(off), f"{off['weights_gib']:.2f}", ""],
+        [name, "on", *ours, f"{on['weights_gib']:.2f}", f"{on['logprob_error']:.3f}"],
+    ]
+
+
+def show(table: list[list[str]]) -> None:
+    """At once, so that a run that is cut short keeps what it has measured."""
+    print("\n".join(f"| {' | '.join(row)} |" for row in table), flush=True)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -117,9 +125,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args, results, faults = parse(argv), {}, []
+    args, notes, faults = parse(argv), [], []
+    show(header(args.batches))
     for name in [args.model] if args.model else args.format or seeded.FORMATS:
-        print(f"Timing {name}", file=sys.stderr, flush=True)
         with tempfile.TemporaryDirectory() as folder:
             options = [f"--model={name}"]
             if not args.model:
@@ -131,12 +139,11 @@ def main(argv: list[str] | None = None) -> int:
                 faults.append(f"{name}: {error}")
                 continue
         on["logprob_error"] = logprob_error(off, on)
-        results[name] = {"off": off, "on": on}
-        for line in on["log"]:
-            print(f"{name}: {line}", flush=True)
+        show(rows(name, off, on))
+        notes += [f"{name}: {line}" for line in on["log"]]
         if found := fault(on, args.tolerance):
             faults.append(f"{name}: {found}")
-    print(f"\n{table(results, args.batches)}", flush=True)
+    print("", *notes, sep="\n", flush=True)
     for found in faults:
         print(f"FAILED {found}", file=sys.stderr)
     return int(bool(faults))
