@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm import _errors
+from grouped_moe_gemm._runtime import errors
 
 
 def failing(message):
@@ -24,9 +24,9 @@ def failing(message):
     ],
 )
 def test_only_refusals_get_their_type_back(message, kind, monkeypatch):
-    monkeypatch.setattr(_errors, "TYPE_IS_LOST", True)
+    monkeypatch.setattr(errors, "TYPE_IS_LOST", True)
     with pytest.raises(kind) as caught:
-        _errors.refusing(failing(message))()
+        errors.refusing(failing(message))()
     assert type(caught.value) is kind and str(caught.value) == message
 
 

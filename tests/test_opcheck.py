@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from weight_cases import E4M3
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm._library import NAMESPACE, _operator
 from grouped_moe_gemm._linear_experts.stacked import stacked_experts
+from grouped_moe_gemm._runtime.library import NAMESPACE, _operator
 from grouped_moe_gemm.integrations._unfused import _through_quantized
 
 REGISTERED = sorted(

@@ -13,7 +13,7 @@ from ._moe import SwiGLU, fused_experts, fused_moe
 from ._parameter import PackedParameter as _PackedParameter
 from ._quantize import quantize_fp8, quantize_nvfp4, swizzle_scales
 from ._routing import Routing, dsv3_router_gemm, route, select_experts
-from ._support import is_supported
+from ._runtime.support import is_supported
 from ._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
 
 __version__ = "0.1.0"

@@ -11,10 +11,10 @@ from torch import Tensor
 
 import grouped_moe_gemm as gmg
 
-from . import _support
 from ._diagnostics import check_mode, info
 from ._formats import nvfp4
 from ._formats.operand import Operand
+from ._runtime import support
 
 TOLERANCE = 0.0025
 LAYER_TOLERANCE = 0.008
@@ -119,7 +119,7 @@ def main() -> int:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     print(f"grouped_moe_gemm {gmg.__version__}, torch {torch.__version__}")
-    if refusal := _support.refusal(device):
+    if refusal := support.refusal(device):
         print(f"FAILED: {refusal}")
         return 1
     if on_gpu:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import _C
 from ._gemm import experts, grouped, scaled
-from ._library import _operator, pack_one, refused_layout, require_tensor
 from ._quantize import new_fp8
+from ._runtime.library import _operator, pack_one, refused_layout, require_tensor
 from ._weights import Fp8Weight, Weight, operand_of
 
 _RUNNERS_UP = 3

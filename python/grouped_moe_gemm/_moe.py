@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from . import ops
-from ._arguments import GELU_TANH, RELU2, SWIGLU
 from ._autograd.common import any_autocast, autocast, wants_gradient
 from ._autograd.function import apply, sample
 from ._autograd.layer import Experts
 from ._autograd.shares import SharingExperts, SharingRoute, SharingRouterGemm, has_fp16_shares
-from ._library import _operator, any_layout, refused_layout, require_tensor
-from ._limits import is_large, require_layer
 from ._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
+from ._runtime.arguments import GELU_TANH, RELU2, SWIGLU
+from ._runtime.library import _operator, any_layout, refused_layout, require_tensor
+from ._runtime.limits import is_large, require_layer
 from ._weights import QuantizedWeight, Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)

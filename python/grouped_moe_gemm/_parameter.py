@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._library import packed
+from ._runtime.library import packed
 from ._weights import QuantizedWeight
 
 aten = torch.ops.aten

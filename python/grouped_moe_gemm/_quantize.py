@@ -9,8 +9,8 @@ from . import ops
 from ._autograd.function import refuse_tangents
 from ._autograd.no_gradient import without_gradient
 from ._formats import nvfp4
-from ._library import any_layout, require_tensor
-from ._limits import is_large, require_rows, require_size
+from ._runtime.library import any_layout, require_tensor
+from ._runtime.limits import is_large, require_rows, require_size
 
 _quantize_fp8 = any_layout(ops.quantize_fp8_out)
 _quantize_nvfp4 = any_layout(ops.quantize_nvfp4_out)

@@ -12,8 +12,8 @@ from . import ops
 from ._autograd.common import any_autocast, autocast, wants_gradient
 from ._autograd.function import apply, detached
 from ._autograd.routing import Route, RouterGemm, Select, new_choice, new_logits
-from ._library import any_layout, require_tensor
-from ._limits import is_large, require_choice, require_rows, require_size
+from ._runtime.library import any_layout, require_tensor
+from ._runtime.limits import is_large, require_choice, require_rows, require_size
 
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 _router_gemm = any_layout(ops.dsv3_router_gemm_out)

@@ -11,8 +11,8 @@ from torch import Tensor
 from ._formats import nvfp4
 from ._formats.operand import FP8_BLOCK, MX_BLOCK, Operand
 from ._formats.ranges import check_range, has_nan
-from ._library import packed, require_tensor
 from ._quantize import quantize_nvfp4
+from ._runtime.library import packed, require_tensor
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _CODES = (torch.uint8, torch.float4_e2m1fn_x2)

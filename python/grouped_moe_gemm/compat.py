@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ._gemm.experts import moe_group_gemm as _moe_group_gemm
-from ._library import require_tensor
 from ._linear_experts.block import linear_moe
 from ._moe import fused_experts
-from ._support import is_supported
+from ._runtime.library import require_tensor
+from ._runtime.support import is_supported
 from ._weights import Weight
 
 

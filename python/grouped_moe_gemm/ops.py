@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling as _is_dynamo_compiling
 
 from . import _cpu
 from ._diagnostics import check_mode as _check_mode
-from ._library import raw_op as _raw_op
+from ._runtime.library import raw_op as _raw_op
 
 grouped_nvfp4_gemm_bf16_out = _raw_op("grouped_nvfp4_gemm_bf16_out", _cpu.grouped_nvfp4_gemm_bf16)
 quantize_nvfp4_out = _raw_op("quantize_nvfp4_out", _cpu.quantize_nvfp4)

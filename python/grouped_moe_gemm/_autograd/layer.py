@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _C, ops
-from .._arguments import DIFFERENTIABLE, RELU2, Layer
 from .._formats.fp16 import Term, term_of
-from .._library import copying, declarations, opaque_op, packed
+from .._runtime.arguments import DIFFERENTIABLE, RELU2, Layer
+from .._runtime.library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order
 
 _saving = copying(ops._fused_experts_saving_out)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._arguments import Rule
 from .._formats.fp16 import range_factors
-from .._library import copying, declarations, opaque_op, packed
+from .._runtime.arguments import Rule
+from .._runtime.library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order
 
 _router_gemm = copying(ops.dsv3_router_gemm_out)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import Layer
+from .._runtime.arguments import Layer
 from .common import refuse_second_order, wants_gradient
 from .layer import Experts, hidden_term, input_gradients, saved_layer
 from .routing import Route, RouterGemm

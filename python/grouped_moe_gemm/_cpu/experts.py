@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._arguments import GELU_TANH, RELU2, Layer, Rule
 from .._formats.operand import FP8_BLOCK, Operand
+from .._runtime.arguments import GELU_TANH, RELU2, Layer, Rule
 from .quantize import rounded_through_fp8
 from .routing import logits_of, selection
 

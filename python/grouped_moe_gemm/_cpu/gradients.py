@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import GELU_TANH, RELU2, Layer, Rule
+from .._runtime.arguments import GELU_TANH, RELU2, Layer, Rule
 from .experts import activate, gate_and_up, rounded, slots_by_expert, split_layer
 from .routing import biased, scores_of
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._arguments import Rule
+from .._runtime.arguments import Rule
 
 
 def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import NAMESPACE, _operator, checks_of
+from .._runtime.library import NAMESPACE, _operator, checks_of
 from .value_checks import CHECKS
 
 _registered: list[torch.library.Library] = []

@@ -9,8 +9,9 @@ import torch
 
 import grouped_moe_gemm as gmg
 
-from .. import _C, _support
-from .._library import portable_kernels
+from .. import _C
+from .._runtime import support
+from .._runtime.library import portable_kernels
 from . import check_mode, self_test
 
 
@@ -60,7 +61,7 @@ def _gpu(device: torch.device) -> bool:
     gpu = torch.cuda.get_device_properties(device)
     sizes = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
     _say(str(device), f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {sizes}")
-    if refusal := _support.refusal(device):
+    if refusal := support.refusal(device):
         _say("  REFUSED", refusal)
         return False
     hopper = _C.runs_hopper_kernels(True, device.index)

@@ -7,8 +7,8 @@ from torch import Tensor, is_grad_enabled
 
 from .. import ops
 from .._autograd.function import apply, transforms_active
-from .._library import any_layout, dispatch_modes, opaque_op, require_tensor
-from .._limits import is_large, require_experts, require_size
+from .._runtime.library import any_layout, dispatch_modes, opaque_op, require_tensor
+from .._runtime.limits import is_large, require_experts, require_size
 
 _multiply = any_layout(ops.grouped_mm_out)
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)

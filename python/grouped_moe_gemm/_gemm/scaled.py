@@ -7,7 +7,7 @@ from torch import Tensor, bfloat16
 
 from .. import ops
 from .._autograd.no_gradient import without_gradient
-from .._library import any_layout, packed
+from .._runtime.library import any_layout, packed
 from .grouped import new_result, require_out_dtype
 
 _B = 1  # its place among the raw op's arguments

@@ -9,8 +9,8 @@ from torch import Tensor
 from .. import ops
 from .._autograd.no_gradient import without_gradient
 from .._formats import nvfp4
-from .._library import any_layout, packed
-from .._limits import is_large, require_rows, require_size
+from .._runtime.library import any_layout, packed
+from .._runtime.limits import is_large, require_rows, require_size
 
 _WEIGHT, _WEIGHT_SCALE = 1, 3
 _STRIDE_OF = {_WEIGHT: 8, _WEIGHT_SCALE: 9}  # places among the raw op's arguments

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .._autograd.common import autocast_dtype
 from .._autograd.function import transforms_active
 from .._gemm.grouped import grouped_mm
-from .._limits import MOST_EXPERTS, MOST_TOP_K
 from .._routing import Routing, dsv3_router_gemm, select_experts
+from .._runtime.limits import MOST_EXPERTS, MOST_TOP_K
 from .stacked import stack_in_place, stacked_experts
 
 _PROJECTIONS = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # gate, up, down

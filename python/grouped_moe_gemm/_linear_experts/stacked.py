@@ -13,8 +13,8 @@ from torch import Tensor
 from .._autograd.common import in_places, refuse_second_order, wants_gradient
 from .._autograd.function import apply, refuse_tangents, transforms_active
 from .._autograd.layer import layer_gradients, saving_forward
-from .._library import opaque_op, unrecorded
 from .._moe import activation_arguments, fused_experts
+from .._runtime.library import opaque_op, unrecorded
 from .._storage import buffer_of, with_own_storage
 
 _LAYER = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._limits import MOST_EXPERTS, MOST_TOP_K
+from .._runtime.limits import MOST_EXPERTS, MOST_TOP_K
 
 _MOST_LAYERS = 512
 _MOST_VALUES = 50_000  # transformers copies a config many times

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._limits import MOST_EXPERTS
+from .._runtime.limits import MOST_EXPERTS
 from .._weights import Weight
 from ._config import declared_experts
 from ._layout import Stack, oriented

@@ -6,8 +6,8 @@ Each of `spread` and `collect` is the other's transpose, so a backward pass uses
 import torch
 from torch import Tensor
 
-from .._arguments import Layer
 from .._formats.fp16 import Term
+from .._runtime.arguments import Layer
 from ._group import Group
 from ._placement import share
 

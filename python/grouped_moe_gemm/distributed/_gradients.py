@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import DIFFERENTIABLE, Layer
 from .._autograd.common import in_places, refuse_second_order
 from .._autograd.layer import hidden_term, layer_gradients, save_layer, saved_layer, saving_forward
 from .._formats.fp16 import Term
+from .._runtime.arguments import DIFFERENTIABLE, Layer
 from ._agreement import Gradients
 from ._exchange import Replicated, Sharded
 from ._local import result_term

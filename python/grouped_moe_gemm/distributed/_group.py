@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist  # which has little more than `is_available` in some builds
 from torch import Tensor
 
-from .._library import unrecorded
+from .._runtime.library import unrecorded
 
 ProcessGroup: TypeAlias = "dist.ProcessGroup | None"
 

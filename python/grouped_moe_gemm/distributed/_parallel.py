@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import SWIGLU, Layer
 from .._autograd.common import wants_gradient
 from .._autograd.function import apply, refuse_tangents, transforms_active
 from .._autograd.no_gradient import mark_written
+from .._runtime.arguments import SWIGLU, Layer
 from .._weights import Weight
 from ._agreement import Gradients, agree, refuse
 from ._exchange import Destinations, Replicated, Sharded, local_map

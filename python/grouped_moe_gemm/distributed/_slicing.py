@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._formats import nvfp4
 from .._formats.operand import FP8_BLOCK, MX_BLOCK
-from .._library import require_tensor
 from .._moe import check_interleavable
+from .._runtime.library import require_tensor
 from .._weights import Fp8Weight, Nvfp4Weight, QuantizedWeight, Weight, operand_of
 from ._group import ProcessGroup
 from ._placement import rank_and_size, share

@@ -9,7 +9,7 @@ import traceback
 from functools import cache, wraps
 from typing import Any
 
-from .._library import NAMESPACE as NAME
+from .._runtime.library import NAMESPACE as NAME
 
 
 def _is_ours(module: Any) -> bool:

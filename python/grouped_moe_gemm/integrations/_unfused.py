@@ -12,7 +12,7 @@ from .._autograd.function import apply
 from .._formats.fp16 import range_factors
 from .._gemm.experts import moe_group_gemm
 from .._gemm.grouped import grouped_mm
-from .._library import copying, opaque_op
+from .._runtime.library import copying, opaque_op
 from .._weights import Fp8Weight, QuantizedWeight, Weight
 
 _group_gemm = copying(ops.moe_group_gemm_out)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ... import _C
-from ..._limits import MOST_EXPERTS, MOST_TOP_K
-from ..._support import refusal
+from ..._runtime.limits import MOST_EXPERTS, MOST_TOP_K
+from ..._runtime.support import refusal
 
 SWITCH = "GMG_SERVE"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import _C  # noqa: F401 (it registers the operators)
+from .. import _C  # noqa: F401 (it registers the operators)
 
 # A refusal starts with its argument's name, and no other error of the extension does.
 _REFUSAL = re.compile(r"(\w+|forced kernel): ")

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import _C
+from .. import _C
 
 
 def refusal(device: torch.device) -> str:

@@ -12,10 +12,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 
-from . import _C  # after torch, whose libraries it links to
-from ._autograd.function import refuse_tangents, transforms_active
-from ._autograd.no_gradient import mark_written
-from ._errors import TYPE_IS_LOST, refusing
+from .. import _C  # after torch, whose libraries it links to
+from .._autograd.function import refuse_tangents, transforms_active
+from .._autograd.no_gradient import mark_written
+from .errors import TYPE_IS_LOST, refusing
 
 NAMESPACE = "grouped_moe_gemm"
 _ALIGNMENT = 16
