@@ -14,7 +14,7 @@ include(cmake/dependencies.cmake)
 # Kernels and operators register themselves, so every source goes straight into the module: a
 # static archive would drop them.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.cu)
-file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS csrc/sm90/*.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS csrc/kernels/sm90/*.cu)
 list(REMOVE_ITEM sources ${hopper_sources})
 # Another build of these very sources lends its portable kernels, until a source changes.
 if(GMG_PORTABLE_FROM)
@@ -35,7 +35,7 @@ endif()
 
 string(REPLACE ";" "," native "${GMG_NATIVE}")
 string(REPLACE ";" "," ptx "${GMG_PTX}")
-set_source_files_properties(csrc/plan/support.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(csrc/common/support.cpp PROPERTIES COMPILE_DEFINITIONS
                             "GMG_NATIVE_ARCHITECTURES=${native};GMG_PTX_ARCHITECTURES=${ptx}")
 
 foreach(target IN LISTS targets)

@@ -5,13 +5,13 @@
 #include <pybind11/stl.h>
 
 #include "bindings/op.h"
-#include "core/expert_gemm.h"
-#include "core/fused_gemm.h"
-#include "core/registry.h"
-#include "core/token_layer.h"
-#include "plan/nvfp4_tiles.h"
-#include "plan/support.h"
-#include "plan/training.h"
+#include "common/registry.h"
+#include "common/support.h"
+#include "kernels/fused_gemm.h"
+#include "kernels/single_kernel.h"
+#include "kernels/skinny_gemm.h"
+#include "ops/moe/training.h"
+#include "ops/nvfp4_tiles/validate.h"
 
 namespace py = pybind11;
 using namespace gmg;
@@ -21,12 +21,12 @@ namespace {
 
 template <class Kernel>
 bool needs_hopper(const Kernel& kernel) {
-  if constexpr (std::is_same_v<Kernel, ExpertKernel>) {
+  if constexpr (std::is_same_v<Kernel, SkinnyKernel>) {
     return kernel.persistent();
-  } else if constexpr (std::is_same_v<Kernel, TokenKernel>) {
+  } else if constexpr (std::is_same_v<Kernel, SingleKernel>) {
     return false;
   } else {
-    return kernel.home == Home::kHopper;
+    return kernel.arch == Arch::kSm90;
   }
 }
 
@@ -65,7 +65,7 @@ PYBIND11_MODULE(_C, module) {
       "name"_a, "capability"_a, "native"_a, "ptx"_a, "driver"_a = 0,
       "toolkit"_a = built_architectures().toolkit);
   module.def("describe_gpu", [](const std::string& name, int capability, int sms) {
-    described_gpu = Gpu{name, capability, sms};
+    described_gpu = GpuSpec{name, capability, sms};
   });
   module.def("forget_described_gpu", [] { described_gpu.reset(); });
   module.def("saving_workspace_bytes", saving_workspace_bytes);
@@ -75,12 +75,12 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("tokens", &TileKernel::tokens)
       .def_readonly("weight_rows", &TileKernel::weight_rows)
       .def_readonly("splits", &TileKernel::splits);
-  define_family<ExpertKernel>(module, "ExpertKernel", "expert_kernels")
-      .def_readonly("tokens", &ExpertKernel::tokens)
-      .def_readonly("weight_rows", &ExpertKernel::weight_rows)
-      .def_property_readonly("persistent", &ExpertKernel::persistent);
+  define_family<SkinnyKernel>(module, "ExpertKernel", "expert_kernels")
+      .def_readonly("tokens", &SkinnyKernel::tokens)
+      .def_readonly("weight_rows", &SkinnyKernel::weight_rows)
+      .def_property_readonly("persistent", &SkinnyKernel::persistent);
   define_family<RouterKernel>(module, "RouterKernel", "router_kernels");
-  define_family<TokenKernel>(module, "TokenKernel", "token_kernels");
+  define_family<SingleKernel>(module, "TokenKernel", "token_kernels");
   define_family<FusedKernel>(module, "FusedKernel", "fused_kernels");
   define_family<GemmKernel>(module, "GemmKernel", "gemm_kernels")
       .def_readonly("tokens", &GemmKernel::tokens)
@@ -88,7 +88,7 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("promotes", &GemmKernel::promotes)
       .def_property_readonly(
           "rows_first",
-          [](const GemmKernel& kernel) { return kernel.teams == GemmTeams::kRowsFirst; })
+          [](const GemmKernel& kernel) { return kernel.consumers == Consumers::kUnswapped; })
       .def_property_readonly("dtype", [](const GemmKernel& kernel) { return concat(kernel.dtype); })
       .def_property_readonly("source", [](const GemmKernel& kernel) {
         return source_name(kernel.source, kernel.format);
@@ -108,7 +108,7 @@ PYBIND11_MODULE(_C, module) {
         TileProblem problem{};
         problem.tiles = tiles, problem.tile_rows = tile_rows;
         problem.n = n, problem.k = k, problem.experts = experts;
-        Gpu gpu = imagined_gpu();
+        GpuSpec gpu = imagined_gpu();
         gpu.sms = sms;
         return select_tile_kernel(problem, gpu);
       },

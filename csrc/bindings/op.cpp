@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/check.h"
-#include "device/runtime.h"
+#include "common/check.h"
+#include "kernels/shared/device/runtime.h"
 
 namespace gmg {
 namespace {

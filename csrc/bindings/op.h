@@ -14,9 +14,9 @@
 #include <vector>
 
 #include "bindings/torch_abi.h"
-#include "core/gpu.h"
-#include "core/plan.h"
-#include "core/tensor.h"
+#include "common/gpu_spec.h"
+#include "common/plan.h"
+#include "common/tensor.h"
 
 namespace gmg {
 
@@ -46,7 +46,7 @@ class Call {
   Device device() const;
 
  private:
-  static constexpr int kMostTensors = 32;
+  static constexpr int kMaxTensors = 32;
   struct Held {
     AtenTensorOpaque* handle;
     const char* name;
@@ -67,7 +67,7 @@ class Call {
   uint64_t* stack_;
   const std::vector<std::string>& names_;
   int position_ = 0, tensors_ = 0;
-  Held held_[kMostTensors];
+  Held held_[kMaxTensors];
 };
 
 // While this lives, a device is current, and `stream()` is PyTorch's current stream on it.
@@ -98,7 +98,7 @@ Problem validate_call(Problem (*validate)(Args...), Call& call, Device& device) 
 
 }  // namespace detail
 
-template <auto Validate, auto Run>
+template <auto Validate, auto Vector>
 void define_op(const std::string& name, const std::string& arguments) {
   static const std::vector<std::string> names = detail::argument_names(arguments);
   detail::define(name, arguments, "CUDA", [](uint64_t* stack, uint64_t, uint64_t) {
@@ -106,7 +106,7 @@ void define_op(const std::string& name, const std::string& arguments) {
     Device device;
     const auto problem = detail::validate_call(Validate, call, device);
     const OnDevice scope(device.index);
-    Run(problem, scope.stream());
+    Vector(problem, scope.stream());
   });
   detail::define("_check_" + name, arguments, "CPU", [](uint64_t* stack, uint64_t, uint64_t) {
     Call call(stack, names);
@@ -116,9 +116,9 @@ void define_op(const std::string& name, const std::string& arguments) {
 }
 
 // Adds `_plan_name`, which on any device validates and leaves explain(problem, gpu) in `last_plan`.
-template <auto Validate, auto Run, auto Explain>
+template <auto Validate, auto Vector, auto Explain>
 void define_explained_op(const std::string& name, const std::string& arguments) {
-  define_op<Validate, Run>(name, arguments);
+  define_op<Validate, Vector>(name, arguments);
   static const std::vector<std::string> names = detail::argument_names(arguments);
   detail::define("_plan_" + name, arguments, "CompositeExplicitAutograd",
                  [](uint64_t* stack, uint64_t, uint64_t) {

@@ -1,15 +1,15 @@
 // The raw operators. A schema lists the arguments of its validator, in order.
 
 #include "bindings/op.h"
-#include "core/check.h"
-#include "plan/group_gemm.h"
-#include "plan/grouped_gemm.h"
-#include "plan/grouped_mm.h"
-#include "plan/layer.h"
-#include "plan/nvfp4_tiles.h"
-#include "plan/quantize.h"
-#include "plan/routing.h"
-#include "plan/training.h"
+#include "common/check.h"
+#include "ops/gemm/group_gemm.h"
+#include "ops/gemm/planner.h"
+#include "ops/gemm/validate.h"
+#include "ops/moe/training.h"
+#include "ops/moe/validate.h"
+#include "ops/nvfp4_tiles/validate.h"
+#include "ops/quantize/validate.h"
+#include "ops/routing/validate.h"
 
 namespace gmg {
 

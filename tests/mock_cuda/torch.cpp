@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "bindings/torch_abi.h"
-#include "core/tensor.h"
+#include "common/tensor.h"
 
 extern "C" {
 

@@ -1,0 +1,68 @@
+// The backward pass's kernels, other than its GEMMs and sums.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace gmg {
+
+// From the gradient of each row's activation to that of its preactivation and its routing weight.
+struct ActivationGradient {
+  Activation activation;
+  DType dtype;
+  int slots, top_k, width;  // the activation has `width` values
+  bool weight_on_input;
+  SortedRows rows;
+  SlotSource source;
+  const void* preactivation;
+  Array bias;
+
+  // In: dy * w2, without the routing weight. Out: the activation, times the routing weight unless
+  // that is on the input.
+  void* activation_rows;
+  void* out;
+  int64_t activation_stride, out_stride;
+  // With the weight on the input, the bias's gradient lacks that factor. This writes `out` without
+  // it, and nothing else.
+  bool for_bias;
+
+  Array weight_gradient;  // [slots]; optional
+  // The down projection's bias adds dy * bias to that.
+  const void* dy;
+  Array down_bias;
+  int hidden;
+};
+void launch_activation_gradient(const ActivationGradient& problem, const Stream& stream);
+
+// out[slot] = the sum of its row of `parts`, or 0 for an empty slot.
+struct SlotTotals {
+  const float* parts;
+  const int* row;
+  int slots, count;  // a row has `count` parts
+  Array out;
+};
+void launch_slot_totals(const SlotTotals& problem, const Stream& stream);
+
+// Writes the gradient of each token's logits or, if `for_scale`, its share of expert_scale's.
+struct SelectionGradient {
+  RoutingRule rule;
+  Array logits;
+  const int* ids;
+  const float* gradient;
+  int tokens;
+  bool for_scale;
+  Array out;
+  int64_t out_stride;
+};
+void launch_selection_gradient(const SelectionGradient& problem, const Stream& stream);
+
+// out [experts, n, out_stride] = the weights of the experts from `first` on, but for idle ones.
+struct Dequantize {
+  Weights weights;
+  int first, experts;
+  const int* counts;
+  Array out;
+  int64_t out_stride;  // a multiple of 8
+};
+void launch_dequantize(const Dequantize& problem, const Stream& stream);
+
+}  // namespace gmg

@@ -1,0 +1,43 @@
+// Keeps an FP16 layer from overflowing on the way to a result that FP16 holds.
+//
+// The layer's kernels hand each other values in FP16. One that overflows becomes an infinity, which
+// no later step makes finite again. So afterwards a kernel looks for tokens with finite inputs and
+// other results, and computes those again in FP32. That is slow, but most calls have none.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace gmg {
+
+// Mends `out`, the layer's result for the tokens of `up.slots`.
+void launch_overflow_repair(const SkinnyGemm& up, const SkinnyGemm& down, Array out,
+                            const Stream& stream);
+
+// Mends a token's gradients, and its slots' rows of dz and h; see ops/moe/backward.cpp. It writes
+// those rows in BF16, and says for every row whether it did.
+struct GradientRepair {
+  SkinnyGemm up, down;
+  const void *dy, *preactivation;
+  const int* row;  // of each slot
+  void *dz, *h;
+  int64_t dz_stride, h_stride;
+  bool* in_bf16;  // [rows]
+  Array for_hidden, for_weights;
+  bool for_bias;  // as in ActivationGradient
+};
+void launch_gradient_repair(const GradientRepair& problem, const Stream& stream);
+
+// For each expert with such a row: out[expert, i, j] = the sum over its rows of
+// sorted[row, i] * tokens[token[row], j].
+struct WeightGradientRepair {
+  SortedRows rows;
+  const bool* in_bf16;
+  const void *sorted, *tokens;  // null tokens are ones
+  int64_t sorted_stride;
+  int experts, sorted_width, token_width;
+  Array out;
+  bool transposed;  // out is [expert, j, i]
+};
+void launch_weight_gradient_repair(const WeightGradientRepair& problem, const Stream& stream);
+
+}  // namespace gmg

@@ -1,0 +1,123 @@
+// Quantises to E4M3. A few threads take each scale group, and keep its first values in registers
+// between finding the scale and using it.
+
+#include <cuda_fp8.h>
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+
+#include "common/math.h"
+#include "kernels/quantize.h"
+#include "kernels/shared/device/elements.cuh"
+#include "kernels/shared/device/launch.cuh"
+
+namespace gmg {
+namespace {
+
+constexpr int kThreads = 256, kKept = 4;
+
+// `Width` adjacent values: eight where all scale groups are aligned, else one.
+template <class T, int Width>
+struct Values {
+  struct alignas(Width == 1 ? sizeof(T) : 16) Packed {
+    T value[Width];
+  } packed{};
+
+  __device__ __forceinline__ void fetch(const T* from) { packed = load<Packed>(from); }
+
+  __device__ __forceinline__ float largest_up_to(float limit, float so_far) const {
+#pragma unroll
+    for (float v : packed.value) so_far = fabsf(v) <= limit ? fmaxf(so_far, fabsf(v)) : so_far;
+    return so_far;
+  }
+
+  __device__ __forceinline__ void write(uint8_t* to, float scale) const {
+    const auto& value = packed.value;
+    if constexpr (Width == 1) {
+      *to = __nv_cvt_float_to_fp8(__fdiv_rn(value[0], scale), __NV_SATFINITE, __NV_E4M3);
+    } else {
+      uint16_t pairs[Width / 2];
+#pragma unroll
+      for (int i = 0; i < Width; i += 2) {
+        pairs[i / 2] =
+            __nv_cvt_float2_to_fp8x2({__fdiv_rn(value[i], scale), __fdiv_rn(value[i + 1], scale)},
+                                     __NV_SATFINITE, __NV_E4M3);
+      }
+      store(to, bit_cast<uint2>(pairs));
+    }
+  }
+};
+
+template <class T, int Width>
+__global__ void __launch_bounds__(kThreads)
+    quantize_groups(const Fp8QuantizeProblem p, int log_threads) {
+  __shared__ float of_warp[kThreads / 32];
+  launch_dependents();
+  const int threads = 1 << log_threads, first = (threadIdx.x & (threads - 1)) * Width,
+            step = threads * Width;
+  const int64_t group =
+                    int64_t{blockIdx.x} * (kThreads >> log_threads) + (threadIdx.x >> log_threads),
+                row = group / p.blocks;
+  const int begin = (group - row * p.blocks) * p.block,
+            size = row < p.rows ? min(p.block, p.k - begin) : 0;
+  const T* x = static_cast<const T*>(p.x) + row * p.k + begin;
+  uint8_t* data = p.data + row * p.k + begin;
+  const auto for_the_rest = [&](auto visit) {
+#pragma unroll 2
+    for (int at = first + kKept * step; at < size; at += step) {
+      Values<T, Width> values;
+      values.fetch(x + at);
+      visit(values, at);
+    }
+  };
+
+  Values<T, Width> kept[kKept];
+  const float limit = p.saturates ? FLT_MAX : INFINITY;
+  float largest = 0.f;
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) {
+    if (first + i * step < size) kept[i].fetch(x + first + i * step);
+  }
+#pragma unroll
+  for (const auto& values : kept) largest = values.largest_up_to(limit, largest);
+  for_the_rest([&](const auto& values, int) { largest = values.largest_up_to(limit, largest); });
+  for (int distance = min(threads, 32) / 2; distance > 0; distance /= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
+  if (threads > 32) {
+    of_warp[threadIdx.x / 32] = largest;
+    __syncthreads();
+    for (int i = 1; i < threads / 32; ++i) largest = fmaxf(largest, of_warp[threadIdx.x / 32 ^ i]);
+  }
+
+  const float scale = fmaxf(__fdiv_rn(largest, 448.f), FLT_MIN);
+  if (first == 0 && row < p.rows) p.scales[group] = scale;
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) {
+    if (first + i * step < size) kept[i].write(data + first + i * step, scale);
+  }
+  for_the_rest([&](const auto& values, int at) { values.write(data + at, scale); });
+  if (blockIdx.x == 0) grid_dependency_wait();
+}
+
+template <class T, int Width>
+void launch_quantize(const Fp8QuantizeProblem& p, const Stream& stream) {
+  const unsigned threads = std::clamp(ceil_div(p.block, kKept * Width), 1, kThreads);
+  const int log_threads = std::bit_width(threads - 1);
+  const unsigned blocks = ceil_div(int64_t{p.rows} * p.blocks, kThreads >> log_threads);
+  launch<quantize_groups<T, Width>>(
+      stream, {.blocks = blocks, .threads = kThreads, .pdl = p.beside}, p, log_threads);
+}
+
+}  // namespace
+
+void quantize_fp8(const Fp8QuantizeProblem& p, const Stream& stream) {
+  if (p.rows == 0 || p.blocks == 0) return;
+  const bool aligned = (p.k | p.block | reinterpret_cast<uintptr_t>(p.data)) % 8 == 0 &&
+                       reinterpret_cast<uintptr_t>(p.x) % 16 == 0;
+  with_float_type(p.dtype, [&]<class T>() {
+    aligned ? launch_quantize<T, 8>(p, stream) : launch_quantize<T, 1>(p, stream);
+  });
+}
+
+}  // namespace gmg

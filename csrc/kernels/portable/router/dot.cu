@@ -1,0 +1,66 @@
+// The router's GEMM for one token: a block for each expert, with every load issued before any use.
+
+#include <algorithm>
+
+#include "common/registry.h"
+#include "kernels/routing.h"
+#include "kernels/shared/device/array.cuh"
+#include "kernels/shared/device/elements.cuh"
+#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/sentinel.cuh"
+
+namespace gmg {
+namespace {
+
+constexpr int kMaxWarps = 16, kChunks = 2;  // of 16 bytes, that a thread loads at a time
+
+template <class T>
+__global__ void __launch_bounds__(32 * kMaxWarps) router_dot(const RouterProblem p) {
+  __shared__ float of_warp[kMaxWarps];
+  const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.x} * p.k;
+  const T* weight = static_cast<const T*>(p.weight) + int64_t{blockIdx.y} * p.k;
+
+  launch_dependents();
+  fill_sentinel(p.sentinel, blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
+  float sums[kChunks] = {};
+#pragma unroll 1
+  for (int first = 8 * threadIdx.x; first < p.k; first += 8 * kChunks * blockDim.x) {
+    uint4 a[kChunks] = {}, b[kChunks] = {};
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      if (const int k = first + 8 * i * blockDim.x; k < p.k)
+        a[i] = load<uint4>(weight + k), b[i] = load<uint4>(x + k);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      float u[8], v[8];
+      load_floats(reinterpret_cast<const T*>(a + i), u);
+      load_floats(reinterpret_cast<const T*>(b + i), v);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[i] += u[j] * v[j];
+    }
+  }
+  float sum = sums[0];
+#pragma unroll
+  for (int i = 1; i < kChunks; ++i) sum += sums[i];
+  sum = warp_sum(sum);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+#pragma unroll
+  for (int warp = 1; warp < kMaxWarps; ++warp) sum += 32 * warp < blockDim.x ? of_warp[warp] : 0.f;
+  with_element_type<T>(p.out, [&](auto* out) { out[blockIdx.x * p.experts + blockIdx.y] = sum; });
+}
+
+void launch_router_dot(const RouterProblem& p, const Stream& stream) {
+  const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMaxWarps);
+  with_16_bit_type(p.dtype, [&]<class T>() {
+    launch<router_dot<T>>(stream, {dim3(p.tokens, p.experts), 32 * warps}, p);
+  });
+}
+
+const Register<RouterKernel> registered{
+    {"router_dot", 1, 1, 128, 0., launch_router_dot, Arch::kAny}};
+
+}  // namespace
+}  // namespace gmg

@@ -1,0 +1,145 @@
+// Kernels that copy, reorder or add up whole rows, at the speed of memory.
+
+#include "kernels/rows.h"
+#include "kernels/shared/device/array.cuh"
+#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/vector.cuh"
+#include "kernels/shared/formats/fragment.cuh"
+
+namespace gmg {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+
+// A warp for each row.
+__global__ void __launch_bounds__(kThreads) gather_rows(const RowGather p) {
+  using Values = Vector<__half>;
+  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
+  launch_dependents();
+  grid_dependency_wait();
+  if (row >= *p.end) return;
+  const __half* from = static_cast<const __half*>(p.x) + int64_t{p.token[row]} * p.k;
+  __half* to = static_cast<__half*>(p.out) + row * p.out_stride;
+  for (int first = threadIdx.x % 32 * kVector; first < p.k; first += 4 * 32 * kVector) {
+    Values values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (const int at = first + i * 32 * kVector; at < p.k)
+        values[i] = Values::read(from + at, p.k - at);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (const int at = first + i * 32 * kVector; at < p.k) values[i].write(to + at, p.k - at);
+    }
+  }
+}
+
+// A thread for each 32 values.
+__global__ void __launch_bounds__(kThreads)
+    k_permute(const Words<4>* x, Words<4>* out, int64_t runs) {
+  const int64_t run = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  launch_dependents();
+  if (run < runs) {
+    Words<4> chunks[4];
+#pragma unroll
+    for (int c = 0; c < 4; ++c) chunks[c] = x[4 * run + c];
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      out[4 * run + j] = k_permuted_chunk(j, [&](int c, int word) { return chunks[c][word]; });
+  }
+  if (blockIdx.x == 0) grid_dependency_wait();
+}
+
+// A warp for each 256 columns of a token.
+template <class T>
+__global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int parts) {
+  const int lane = threadIdx.x % 32, token = blockIdx.x / parts;
+  const int column = ((blockIdx.x - token * parts) * blockDim.x + threadIdx.x) * kVector;
+  launch_dependents();
+  grid_dependency_wait();
+  const int own = lane < p.top_k ? p.row[token * p.top_k + lane] : -1;
+  const float weight = own < 0 ? 0.f : p.weight ? p.weight[own] : 1.f;
+  float total[kVector] = {};
+#pragma unroll 1
+  for (int first = 0; first < p.top_k; first += 8) {
+    Words<4> terms[8] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int row = __shfl_sync(~0u, own, first + i);
+      if (row >= 0 && column < p.n) {
+        terms[i] = bit_cast<Words<4>>(__ldcs(reinterpret_cast<const uint4*>(
+            static_cast<const T*>(p.y) + row * p.y_stride + column)));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float factor = __shfl_sync(~0u, weight, first + i);
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) total[j] += factor * bit_cast<Vector<T>>(terms[i])[j];
+    }
+  }
+  Vector<T>::rounded(total).write(static_cast<T*>(p.out.data) + int64_t{token} * p.n + column,
+                                  p.n - column);
+}
+
+// A block for each 64 columns of a group. Eight lanes share a row.
+constexpr int kSumThreads = 512, kSumColumns = 8 * kVector, kSumRows = kSumThreads / 8;
+
+template <class T>
+__global__ void __launch_bounds__(kSumThreads) sum_rows(const RowSums p) {
+  __shared__ float partial[kSumRows][kSumColumns];
+  const int group = blockIdx.y, first = blockIdx.x * kSumColumns, own = threadIdx.x % 8 * kVector;
+  launch_dependents();
+  grid_dependency_wait();
+  const int begin = p.ends && group > 0 ? p.ends[group - 1] : 0,
+            end = p.ends ? p.ends[group] : p.rows;
+  float total[kVector] = {};
+#pragma unroll 2
+  for (int64_t row = int64_t{begin} + threadIdx.x / 8; row < end; row += kSumRows) {
+    const T* from = static_cast<const T*>(p.x.data) + (p.token ? p.token[row] : row) * p.x_stride;
+    const auto values = Vector<T>::read(from + first + own, p.n - first - own);
+    const float weight = p.weight ? p.weight[row] : 1.f;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) total[i] += weight * values[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) partial[threadIdx.x / 8][own + i] = total[i];
+  __syncthreads();
+  if (threadIdx.x >= min(kSumColumns, p.n - first)) return;
+  float sum = 0.f;
+  for (const auto& row : partial) sum += row[threadIdx.x];
+  write_float(p.out, int64_t{group} * p.n + first + threadIdx.x, sum);
+}
+
+}  // namespace
+
+void launch_gather(const RowGather& p, const Stream& stream) {
+  if (p.rows == 0 || p.k == 0) return;
+  launch<gather_rows>(
+      stream, {.blocks = ceil_div(unsigned(p.rows), kWarps), .threads = kThreads, .pdl = true}, p);
+}
+
+void launch_k_permute(const void* x, void* out, int64_t runs, const Stream& stream) {
+  launch<k_permute>(stream, {.blocks = ceil_div(runs, kThreads), .threads = kThreads, .pdl = true},
+                    static_cast<const Words<4>*>(x), static_cast<Words<4>*>(out), runs);
+}
+
+void launch_combine(const RowCombine& p, const Stream& stream) {
+  if (p.tokens == 0 || p.n == 0) return;
+  const int warps = ceil_div(p.n, 32 * kVector), parts = ceil_div(warps, kWarps);
+  const Grid grid{.blocks = p.tokens * parts,
+                  .threads = 32 * ceil_div(warps, parts),
+                  .shared_bytes = spreading_bytes(p.tokens * parts, stream.gpu),
+                  .pdl = true};
+  with_16_bit_type(p.out.dtype,
+                   [&]<class T>() { launch<combine_rows<T>>(stream, grid, p, parts); });
+}
+
+void launch_sums(const RowSums& p, const Stream& stream) {
+  if (p.groups == 0 || p.n == 0) return;
+  const Grid grid{
+      .blocks = dim3(ceil_div(p.n, kSumColumns), p.groups), .threads = kSumThreads, .pdl = true};
+  with_float_type(p.x.dtype, [&]<class T>() { launch<sum_rows<T>>(stream, grid, p); });
+}
+
+}  // namespace gmg

@@ -1,0 +1,79 @@
+// E4M3 weights, widened exactly to the activations' type. Block scales apply to FP32 sums.
+#pragma once
+
+#include "kernels/shared/formats/e2m1.cuh"
+#include "kernels/shared/formats/warp_tile.cuh"
+
+namespace gmg {
+
+// Two values of E4M3, from FP16 to BF16. There is no such conversion, but FP32's top half is exact.
+__device__ __forceinline__ uint32_t to_bfloat_pair(__half low, __half high) {
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+}
+
+struct Fp8 : MatrixLoads {
+  static constexpr WeightFormat kFormat = WeightFormat::kFp8;
+
+  template <class T>
+  static constexpr float dequant_factor() {
+    return 1.f;
+  }
+
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
+    return token * 128 + (chunk ^ (token % 4 * 2)) * 16;
+  }
+
+  __device__ static uint32_t lane_x() {
+    return x_offset(lane_id() / 4, lane_id() % 4 / 2) + lane_id() % 2 * 8;
+  }
+
+  // Values 2 * Pair and 2 * Pair + 1 of a word.
+  template <class T, int Pair>
+  __device__ __forceinline__ static uint32_t widen(uint32_t word) {
+    const __half2 two = e2m1::scales_to_half(word, Pair);
+    if constexpr (kIsHalf<T>) return bit_cast<uint32_t>(two);
+#if __CUDA_ARCH__ >= 890
+    return to_bfloat_pair(two.x, two.y);
+#else
+    // A byte with its sign spread, shifted, is its value * 2^-120. That makes 480 of NaN.
+    const uint32_t pair = times_bfloat(
+        permute_bytes(word, 0, Pair ? 0xB3A2 : 0x9180) << 4 & 0x87F087F0, bfloat_power_of_two(120));
+    return pair | __hge2_mask(__habs2(bit_cast<__half2>(pair)), bit_cast<__half2>(0x43F043F0u));
+#endif
+  }
+
+  template <class T, int N, int Pitch, int Max>
+  __device__ __forceinline__ static void multiply(float (&sum)[2][Max][4],
+                                                  const WarpTile& warp_tile) {
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      float block[N][4] = {};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Words<4> w = load_words<Pitch>(warp_tile, tile, half);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const uint32_t top = w[2 * i], bottom = w[2 * i + 1];
+          const uint32_t a[] = {widen<T, 0>(top), widen<T, 0>(bottom), widen<T, 1>(top),
+                                widen<T, 1>(bottom)};
+#pragma unroll
+          for (int n = 0; n < N; ++n) {
+            const auto b = load_shared<uint2>((warp_tile.x ^ 32 * (2 * half + i)) + n * 8 * 128);
+            mma<T>(block[n], a[0], a[1], a[2], a[3], b.x, b.y);
+          }
+        }
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float scale =
+            warp_tile.scaled ? load_shared<float>(warp_tile.scales[tile] + r * warp_tile.scale_step)
+                             : 1.f;
+#pragma unroll
+        for (int i = 0; i < 2 * N; ++i)
+          sum[tile][i / 2][2 * r + i % 2] += block[i / 2][2 * r + i % 2] * scale;
+      }
+    }
+  }
+};
+
+}  // namespace gmg

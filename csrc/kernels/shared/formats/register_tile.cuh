@@ -1,0 +1,152 @@
+// Weights that go from global memory straight to registers, to be multiplied by one token.
+//
+// Lane 4g + c holds bytes 16c to 16c + 15 of each 64 in top row g and in bottom row g. A dot
+// product does not care for the order of k, so those are mma's A as they are, and x is read to
+// match. A register tile is a struct with:
+//
+//   kFormat
+//   kLaneScale, kScaleStep    the bytes from one lane's scales to the next, and one register tile's
+//   load(from, left)          requests the register tile, of whose rows `left` bytes exist
+//   stage_x<T>(to, chunk)     by whole warps: puts a 16-byte chunk into the register tile's x, at
+//   `to` multiply<T>(x, zeros)     the top row's product in even lanes, the bottom row's in odd
+//   ones
+#pragma once
+
+#include "kernels/shared/device/global_load.cuh"
+#include "kernels/shared/formats/fp4.cuh"
+#include "kernels/shared/formats/fp8.cuh"
+#include "kernels/single_kernel.h"
+
+namespace gmg {
+
+// A lane's addresses in its top row, and how far on the same places are in its bottom row.
+struct RegisterSource {
+  const uint8_t *values, *scales;
+  uint32_t bottom, scale_bottom;
+  bool scaled;  // FP8 may have no block scales
+};
+
+struct RegisterValues {
+  static constexpr int kLaneScale = 0, kScaleStep = 0;
+  Words<4> values[2][2];  // [64 bytes][top, bottom]
+
+  __device__ static bool exists(int half, int left) {
+    return int(64 * half + lane_id() % 4 * 16) < left;
+  }
+
+  __device__ __forceinline__ void load(const RegisterSource& from, int left) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[i % 2][i / 2] =
+          load_once(from.values + i / 2 * from.bottom + i % 2 * 64, exists(i % 2, left));
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ static void stage_x(uint32_t to, uint4 chunk) {
+    store_shared(to, chunk);
+  }
+};
+
+// The top rows lie within one block of scales, and so do the bottom ones.
+struct Fp8RegisterTile : RegisterValues {
+  static constexpr WeightFormat kFormat = WeightFormat::kFp8;
+  static constexpr int kScaleStep = 4;
+  uint32_t scale;
+
+  __device__ __forceinline__ void load(const RegisterSource& from, int left) {
+    RegisterValues::load(from, left);
+    scale = load_ahead<uint32_t>(from.scales + lane_id() % 2 * from.scale_bottom,
+                                 from.scaled && left > 0, __float_as_uint(1.f));
+  }
+
+  template <class T>
+  __device__ __forceinline__ float multiply(uint32_t x, uint32_t) const {
+    float sum[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto b = load_shared<Words<4>>(x + lane_id() % 4 * 32 + i / 2 * 128 + i % 2 * 16);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const uint32_t top = values[i / 2][0][i % 2 * 2 + j],
+                       bottom = values[i / 2][1][i % 2 * 2 + j];
+        mma<T>(sum, Fp8::widen<T, 0>(top), Fp8::widen<T, 0>(bottom), Fp8::widen<T, 1>(top),
+               Fp8::widen<T, 1>(bottom), b[2 * j], b[2 * j + 1]);
+      }
+    }
+    return (lane_id() % 2 ? sum[2] : sum[0]) * __uint_as_float(scale);
+  }
+};
+
+// One token leaves seven of mma's columns free. Column 2c has x only where lane c has its weights,
+// and zeros elsewhere, so each lane gets the sums of its own blocks and scales those in FP32. The
+// codes then need no multiplication. In BF16 they are 2^-126 times their values, which a power of
+// two on x makes up for.
+template <WeightFormat Format>
+struct Fp4RegisterTile : RegisterValues {
+  static constexpr WeightFormat kFormat = Format;
+  static constexpr int kLaneScale = 32 / values_per_scale(Format), kScaleStep = 8 * kLaneScale;
+  uint32_t scales[2][2];
+
+  __device__ __forceinline__ void load(const RegisterSource& from, int left) {
+    RegisterValues::load(from, left);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scales[i % 2][i / 2] = load_ahead<std::conditional_t<kLaneScale == 2, uint16_t, uint8_t>>(
+          from.scales + i / 2 * from.scale_bottom + i % 2 * 4 * kLaneScale, exists(i % 2, left));
+    }
+  }
+
+  // A warp's chunks are one register tile's.
+  template <class T>
+  __device__ __forceinline__ static void stage_x(uint32_t to, uint4 chunk) {
+    e2m1::Pairs x = fp4::k_permuted(chunk);
+    float factor = e2m1::kHalfFactor;
+    if constexpr (!kIsHalf<T>) {
+      // The largest shift up to 126 that overflows nothing.
+      uint32_t largest = 0;
+#pragma unroll
+      for (uint32_t pair : x.pair) largest = __vmaxu2(largest, pair & 0x7F807F80);
+      const int shift = min(
+          max(254 - int(__reduce_max_sync(~0u, max(largest >> 23, largest >> 7 & 0xFF))), 0), 126);
+#pragma unroll
+      for (uint32_t& pair : x.pair) pair = times_bfloat(pair, bfloat_power_of_two(shift));
+      factor = __int_as_float((127 + 126 - shift) << 23);
+    }
+    store_shared(to, bit_cast<uint4>(x));
+    if (lane_id() == 0) store_shared(to + 512, factor);
+  }
+
+  __device__ __forceinline__ static float scale_of(uint32_t bytes, int block) {
+    if constexpr (Format == WeightFormat::kMxfp4) return __uint_as_float(bytes << 23);
+    const __half2 two = e2m1::scales_to_half(bytes);
+    return block ? two.y : two.x;
+  }
+
+  template <class T>
+  __device__ __forceinline__ float multiply(uint32_t x, uint32_t zeros) const {
+    const uint32_t c = lane_id() % 4, own = lane_id() / 4 == 2 * c ? x + 64 * c : zeros + 64;
+    const float factor = load_shared<float>(x + 512);
+    float top = 0.f, bottom = 0.f;
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneScale; ++i) {
+      const int half = i / kLaneScale, block = i % kLaneScale;
+      float sum[4] = {};
+#pragma unroll
+      for (int step = 2 * block; step < 2 * block + 4 / kLaneScale; ++step) {
+        fp4::mma_pairs<T>(sum, e2m1::spread<T>(values[half][0][step]),
+                          e2m1::spread<T>(values[half][1][step]),
+                          bit_cast<e2m1::Pairs>(load_shared<uint4>(own + 256 * half + 16 * step)));
+      }
+      // E8M0's range leaves no room to apply the factor afterwards.
+      if constexpr (Format == WeightFormat::kMxfp4) sum[0] *= factor, sum[2] *= factor;
+      top += sum[0] * scale_of(scales[half][0], block),
+          bottom += sum[2] * scale_of(scales[half][1], block);
+    }
+    float total = (c % 2 ? bottom : top) + __shfl_xor_sync(~0u, c % 2 ? top : bottom, 1);
+    total += __shfl_xor_sync(~0u, total, 2);
+    return Format == WeightFormat::kMxfp4 ? total : total * factor;
+  }
+};
+
+}  // namespace gmg

@@ -1,0 +1,116 @@
+// GEMM for few rows an expert, where reading the weights is nearly all of the work:
+//
+//   out[row, :] = activation(x[row, :] * weight[e]^T + bias[e])   for the rows of each expert e
+//
+// An expert's rows are cut into groups, and a block takes one group and a range of weight rows.
+#pragma once
+
+#include <cmath>
+#include <string>
+
+#include "common/array.h"
+#include "common/gpu_spec.h"
+#include "common/weights.h"
+#include "kernels/routing.h"
+
+namespace gmg {
+
+struct Activation {
+  // The numbers after kNone are those of the raw ops' `activation`.
+  enum class Kind : int { kNone = -1, kSwiGlu, kGeluTanh, kRelu2 };
+  Kind kind = Kind::kNone;
+  bool interleaved = false;  // gate's rows are the even ones, not the first half
+  float limit = 0.f, alpha = 0.f, up_offset = 0.f;
+
+  GMG_HOST_DEVICE bool gated() const { return kind == Kind::kSwiGlu || kind == Kind::kGeluTanh; }
+  GMG_HOST_DEVICE bool is_silu() const {
+    return kind == Kind::kSwiGlu && limit == INFINITY && alpha == 1.f && up_offset == 0.f;
+  }
+  // Whether gate and up lie in two halves, from each of which a tile takes half of its rows.
+  GMG_HOST_DEVICE bool halves() const { return gated() && !interleaved; }
+};
+
+// A layer's routing as it arrives: logits to select from, or ids and weights. A slot is one of a
+// token's top_k places, and has the number token * top_k + place.
+struct SlotSource {
+  RoutingRule rule;  // with ids and weights, only its top_k counts
+  const float* logits = nullptr;
+  Array ids, weights;
+  Array expert_map;
+  int map_size = -1;  // without a map
+  int local_experts = 0, tokens = 0;
+};
+
+// Group `index` of an expert whose `rows` rows start at `first`. Past the last, `rows` is 0.
+struct alignas(16) Group {
+  int expert, first, rows, index;
+};
+
+// Places among a layer's counters.
+namespace counter {
+
+inline constexpr int kNextTile = 0;  // of each GEMM, or each token of the single kernel
+inline constexpr int kTiles = 8;  // for each group, by its first row: of gate and up, when stored
+// With one token: how many slots have finished each range of output columns.
+inline constexpr int kSums = kTiles + kMaxTopK;
+
+}  // namespace counter
+
+// A layer's routing as its kernels share it, in scratch memory.
+struct SlotTable {
+  int* expert;    // [slots]: the local expert, or -1 for an empty slot
+  float* weight;  // [slots]
+  int* sorted;    // [slots]: the slots in order of expert
+  Group* groups;
+  int* counters;  // they start at -1
+};
+
+// Where a block learns its expert and rows.
+enum class RowSource : int {
+  kCounts,        // rows are sorted by expert; `counts` has each expert's number
+  kPaddedCounts,  // each expert has `rows` rows, of which `counts` are real; all, if it is absent
+  kTable,         // rows are slots, grouped in `table` by an earlier kernel
+  kRouteToken,    // each block routes the tokens; in the portable kernel there is one
+  kSumToken,      // one token, routed before: the last slot to finish also sums the slots
+};
+
+struct SkinnyGemm {
+  Weights weights;
+  Activation activation;
+  Array bias;
+  DType dtype;  // of x
+  const uint8_t* x;
+  Array out;
+  int out_stride;  // elements
+
+  RowSource source;
+  int rows = 0;  // in all; with kPaddedCounts, of each expert
+  Array counts;
+  SlotTable table{};
+  Divisor slots_per_x_row;       // top_k where x holds tokens
+  bool weight_on_input = false;  // the slot's weight scales x, and not the layer's result
+  Array layer_out;               // for kSumToken
+  SlotSource slots;              // for a layer
+
+  // Whether the kernel may start before the previous one ends, and what it may read by then.
+  enum class Start : int { kInOrder, kPdl, kPdlKnowingRows } start = Start::kInOrder;
+};
+
+struct SkinnySchedule;
+struct SkinnyPair;
+
+struct SkinnyKernel {
+  std::string name;
+  WeightFormat format;
+  DType dtype;
+  int tokens, weight_rows;  // the most rows of a group; a tile's weight rows
+  void (*launch)(const SkinnyGemm&, const SkinnySchedule&, const Stream&);
+  // Only Hopper's persistent kernel, which serves layers with aligned weights, can run both GEMMs.
+  void (*launch_pair)(const SkinnyPair&, const Stream&) = nullptr;
+
+  bool persistent() const { return launch_pair; }
+  // Only the portable kernels for the fewest rows carry the code of kRouteToken and kSumToken.
+  bool takes_one_token() const { return !persistent() && tokens == 8; }
+};
+
+}  // namespace gmg

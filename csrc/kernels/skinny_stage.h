@@ -1,0 +1,88 @@
+// The shared memory of the skinny GEMM, for the planner and the kernel.
+//
+// A stage is eight warp tiles of 32 weight rows by 64 bytes, one for each warp. They lie
+// `tile_rows` / 32 down by the rest across, so a tile of fewer rows takes more of K at a time.
+#pragma once
+
+#include <algorithm>
+
+#include "common/gpu_spec.h"
+#include "common/math.h"
+#include "common/weights.h"
+
+namespace gmg::skinny_stage {
+
+inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
+inline constexpr int kWarpTileRows = 32, kWarpTileBytes = 64;
+inline constexpr int kMinStages = 3, kMaxStages = 6;
+
+// Columns of warp tiles are 64 bytes apart in the banks, so that a line's copy does not conflict.
+inline constexpr int kWeightBytes = kWarps * (kWarpTileRows * kWarpTileBytes + 64);
+// The kernel's static shared memory, and what the system takes for each block.
+inline constexpr int kOverheadBytes = 2048;
+
+constexpr int warp_tile_k(WeightFormat format) { return kWarpTileBytes * 8 / bits_of(format); }
+
+GMG_HOST_DEVICE constexpr int warps_across(int tile_rows) {
+  return kWarps * kWarpTileRows / tile_rows;
+}
+
+// Scale bytes come in aligned words, with one to spare in each row for rows that start unaligned.
+GMG_HOST_DEVICE constexpr int scale_bytes(WeightFormat format, int tile_rows) {
+  if (format == WeightFormat::kFp8) return 4 * kThreads;
+  if (values_per_scale(format) == 0) return 0;
+  return kThreads * (warp_tile_k(format) / values_per_scale(format)) + 4 * tile_rows;
+}
+
+// x lies as [warp tile across][token]. Loads cover multiples of 8 tokens, so the last warp tile is
+// padded: what follows it may be in the middle of a refill.
+GMG_HOST_DEVICE constexpr int x_bytes(WeightFormat format, int across, int tokens) {
+  return (across * tokens + (-tokens & 7)) * warp_tile_k(format) * 2;
+}
+
+// The warps' sums meet as [warp tile across][token][row]. The padding avoids bank conflicts.
+GMG_HOST_DEVICE constexpr int sums_pitch(int tile_rows) { return tile_rows + 4; }
+GMG_HOST_DEVICE constexpr int sums_bytes(int tile_rows, int across, int tokens) {
+  return across * tokens * sums_pitch(tile_rows) * 4;
+}
+
+// A stage holds weights, scales and x, and at the end of a tile the warps' sums.
+GMG_HOST_DEVICE constexpr int bytes(WeightFormat format, int tile_rows, int across, int tokens) {
+  const int operands =
+      kWeightBytes + scale_bytes(format, tile_rows) + x_bytes(format, across, tokens);
+  const int sums = sums_bytes(tile_rows, across, tokens);
+  return round_up(operands > sums ? operands : sums, 128);
+}
+
+// What a block may have of an H100's shared memory when two share an SM, and of any GPU's.
+inline constexpr int kHopperBudget = (228 << 10) / 2 - kOverheadBytes,
+                     kBudget = kPortableSharedBytes + 1024 - kOverheadBytes;
+
+// Dequantising is bound by latency, so its kernels for the fewest rows are made small enough for
+// three blocks. Their fullest groups may then get only two stages.
+constexpr int blocks_on_sm(WeightFormat format, int tokens) {
+  return bits_of(format) < 16 && tokens <= 8 ? 3 : 2;
+}
+inline constexpr int kSmallBudget = (228 << 10) / 3 - kOverheadBytes;
+
+// So may FP4's others, since cutting a group in two means dequantising its weights twice.
+constexpr bool fits(WeightFormat format, int tile_rows, int tokens) {
+  const int stages = bits_of(format) == 4 ? 2 : kMinStages;
+  return stages * bytes(format, tile_rows, warps_across(tile_rows), tokens) <= kBudget;
+}
+
+// The persistent kernel's memory is a header, the pipeline, and a place of their own for the sums.
+namespace persistent {
+
+inline constexpr int kWeightBytes = kWarps * kWarpTileRows * kWarpTileBytes;
+inline constexpr int kHeaderBytes = 8192, kMaxStages = 6;
+inline constexpr int kMaxXBytes = 16 << 10;
+// What a block can route for itself.
+inline constexpr int kMaxRoutedTokens = kWarps, kMaxRoutedSlots = 64;
+
+constexpr int max_tokens(WeightFormat format, int tile_rows) {
+  return std::min(32, kMaxXBytes / (warps_across(tile_rows) * warp_tile_k(format) * 2));
+}
+
+}  // namespace persistent
+}  // namespace gmg::skinny_stage

@@ -1,0 +1,167 @@
+// The two warpgroups that multiply 16-bit x by quantised weights, which they dequantise in
+// registers.
+//
+// Each has two boxes of 64 weight rows. It dequantises one chunk of 32 values while the tensor
+// cores work on the chunk before, and the other warpgroup keeps them busy between its stages.
+#pragma once
+
+#include "kernels/sm90/gemm/epilogue_fused.cuh"
+
+namespace gmg::sm90::fused {
+
+template <class S>
+struct DequantMainloop : Block<S> {
+  using B = Block<S>;
+  using B::memory, B::p, B::s, typename B::PipelineState;
+  using T = typename S::Element;
+  using Accumulators = float[2][S::kTokens / 2];
+  static constexpr int kChunks = S::kStageK / 32, kBox = 64 * S::kLineBytes,
+                       kBoxOfScales = 64 * S::kScalePitch;
+
+  const int warpgroup;
+  PipelineState at{};
+
+  // Starts the products of one box's `chunk`-th 32 values. `top` has row g and `bottom` row g + 8.
+  template <int N, int Registers>
+  __device__ __forceinline__ void multiply(float (&sum)[Registers], const e2m1::Pairs& top,
+                                           const e2m1::Pairs& bottom, uint32_t x, int chunk,
+                                           int step, bool adds = true) const {
+    grouped::start_from_registers<T, N>(
+        sum,
+        {top.pair[2 * step], bottom.pair[2 * step], top.pair[2 * step + 1],
+         bottom.pair[2 * step + 1]},
+        x + chunk / 2 * (s.tokens * 128 / 16) + chunk % 2 * 4 + 2 * step, adds);
+  }
+
+  template <int N>
+  __device__ __forceinline__ void accumulate_fp4(Accumulators& sum, int stages) {
+    using Scales = Fp4Scales<T, S::kFormat>;
+    const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16, g = lane_id() / 4;
+    const uint32_t weights = kept(
+                       chunk_offset<S::kLineBytes>(row + lane_id() % 16 + lane_id() / 16 * 64, 0)),
+                   own_scales = kept(S::kScalesAt + (row + g) * S::kScalePitch),
+                   selector = kept(Scales::selector(g * (p.k / values_per_scale(S::kFormat)) % 4));
+    // TMA brings a row's 16 bytes again with each stage that needs some of them.
+    const uint32_t step = s.loads_scales ? S::kScaleBytes : 0;
+    uint32_t within = 0;
+#pragma unroll 1
+    do {
+      const uint32_t stage = this->address(at), x = this->operand_address(at) + S::kWBytes / 16;
+      this->wait_for(at);
+      Words<4> codes = load_matrices(stage + weights);
+      Scales scales[4];
+      const auto read_scales = [&](int pair) {
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+          scales[r].read(
+              stage + within + own_scales + r / 2 * kBoxOfScales + r % 2 * 8 * S::kScalePitch, pair,
+              selector, !S::kCopiesScales || s.loads_scales);
+        }
+      };
+      read_scales(0);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (chunk >= 2) cute::warpgroup_wait<1>();
+        e2m1::Pairs a[4];
+#pragma unroll
+        for (int r = 0; r < 4; ++r) a[r] = scales[r].dequantize(codes[r], chunk), pin(a[r].pair);
+        if (chunk + 1 < kChunks) codes = load_matrices(stage + (weights ^ 16 * (chunk + 1)));
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          multiply<N>(sum[i % 2], a[i % 2 * 2], a[i % 2 * 2 + 1], x, chunk, i / 2);
+        cute::warpgroup_commit_batch();
+        if (chunk % 2 == 1 && chunk + 1 < kChunks) read_scales(chunk / 2 + 1);
+      }
+      within = (within + step) % 16;
+      cute::warpgroup_wait<0>();
+      this->release(at.stage);
+      this->advance(at);
+    } while (--stages > 0);
+#pragma unroll
+    for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(sum[i % 2][i / 2]);
+  }
+
+  // A stage is one block of scales, which apply to its FP32 sums.
+  template <int N>
+  __device__ __forceinline__ void accumulate_fp8(Accumulators& sum, int stages) {
+    const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16 + lane_id() / 4;
+    const uint32_t weights = kept(swizzled(row, lane_id() % 4 * 8)),
+                   own_scales = kept(S::kScalesAt + row * S::kScalePitch);
+    // Where ptxas can see that a product overwrites its registers, it moves them about and spills.
+    const bool never = s.stages == 0;
+    // With registers for both boxes' products, the second need not wait for the first.
+    constexpr int kAtOnce = S::kTokens <= 64 ? 2 : 1;
+    float products[kAtOnce][N / 2] = {};
+#pragma unroll 1
+    do {
+      const uint32_t stage = this->address(at), x = this->operand_address(at) + S::kWBytes / 16;
+      this->wait_for(at);
+#pragma unroll
+      for (int first = 0; first < 2; first += kAtOnce) {
+        uint2 bytes[4][2 * kAtOnce];
+        float scales[2 * kAtOnce];
+#pragma unroll
+        for (int i = 0; i < 8 * kAtOnce; ++i) {
+          const int chunk = i / (2 * kAtOnce), r = i % (2 * kAtOnce);
+          bytes[chunk][r] = load_shared<uint2>(stage + (weights ^ chunk * 32) +
+                                               (first + r / 2) * kBox + r % 2 * 8 * 128);
+        }
+#pragma unroll
+        for (int r = 0; r < 2 * kAtOnce; ++r) {
+          scales[r] = p.packed.scale
+                          ? load_shared<float>(stage + own_scales + (first + r / 2) * kBoxOfScales +
+                                               r % 2 * 8 * S::kScalePitch)
+                          : 1.f;
+        }
+#pragma unroll
+        for (int chunk = 0; chunk < 4; ++chunk) {
+          if (kAtOnce > 1 && chunk >= 2) cute::warpgroup_wait<1>();
+          e2m1::Pairs a[2 * kAtOnce];
+#pragma unroll
+          for (int r = 0; r < 2 * kAtOnce; ++r)
+            a[r] = dequantize_fp8<T>(bytes[chunk][r]), pin(a[r].pair);
+          cute::warpgroup_arrive();
+#pragma unroll
+          for (int i = 0; i < 2 * kAtOnce; ++i) {
+            const int t = i % kAtOnce, step = i / kAtOnce;
+            multiply<N>(products[t], a[2 * t], a[2 * t + 1], x, chunk, step,
+                        chunk + step > 0 || never);
+          }
+          cute::warpgroup_commit_batch();
+        }
+        pin(scales);
+        cute::warpgroup_wait<0>();
+        if (first + kAtOnce == 2) this->release(at.stage);
+        pin_all(products);
+#pragma unroll
+        for (int i = 0; i < kAtOnce * N / 2; ++i) {
+          const int t = i % kAtOnce, j = i / kAtOnce;
+          sum[first + t][j] += products[t][j] * scales[2 * t + j / 2 % 2];
+          cute::warpgroup_fence_operand(sum[first + t][j]);
+        }
+      }
+      this->advance(at);
+    } while (--stages > 0);
+  }
+
+  __device__ __forceinline__ void run() {
+    Epilogue<S> epilogue(*this, warpgroup);
+    this->for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
+      Accumulators sum = {};
+      pin_all(sum);
+      epilogue.prepare(tile);
+      grouped::with_width<S::kStep, S::kTokens, S::kStep>(
+          tile.rows, [&]<int N>() __attribute__((always_inline)) {
+            if constexpr (S::kFormat == WeightFormat::kFp8) {
+              accumulate_fp8<N>(sum, B::stages_of(tile));
+            } else {
+              accumulate_fp4<N>(sum, B::stages_of(tile));
+            }
+          });
+      epilogue.write(tile, sum);
+    });
+  }
+};
+
+}  // namespace gmg::sm90::fused

@@ -1,0 +1,243 @@
+// Filling the pipeline where the groups split the rows: one warp loads the weights by TMA, and two
+// gather x and the scales by cp.async, since Hopper's TMA cannot gather.
+//
+// A proxy fence must lie between cp.async's writes and wgmma's reads. The consumers and gather
+// threads have no time for it, so the loader passes each gathered stage on, a few stages behind its
+// loads.
+#pragma once
+
+#include "kernels/shared/device/prefetch.cuh"
+#include "kernels/sm90/gemm/fused_block.cuh"
+
+namespace gmg::sm90::fused {
+
+template <class S>
+struct GatherProducer : Block<S> {
+  using B = Block<S>;
+  using B::memory, B::p, B::s, B::params, typename B::PipelineState;
+
+  struct Progress {
+    PipelineState loaded, passed;
+    uint32_t between = 0;
+  };
+
+  __device__ __forceinline__ void pass_on(PipelineState& at) const {
+    memory.landed[at.stage].wait(at.phase);
+    fence_proxy_async();
+    if (cute::elect_one_sync()) memory.full[at.stage].arrive();
+    this->advance(at);
+  }
+
+  // Each block of a cluster loads two of the boxes for both.
+  template <bool MajorK, int Cluster>
+  __device__ __forceinline__ void load_tile(const Tile& tile, Progress& progress) const {
+    constexpr int kBoxes = 4 / Cluster;
+    const int matrix = p.w.group_stride ? tile.group : 0,
+              first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
+    const bool with_scales = S::kFp4 && s.loads_scales;
+    int rows[kBoxes];
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) rows[box] = first_row(*this, tile, first + box);
+    PipelineState& at = progress.loaded;
+    const auto load = [&](int i) {
+      Barrier& full = memory.full[at.stage];
+      full.arrive_and_expect_tx(with_scales ? S::kWBytes : S::kScalesAt);
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        B::template load_for_cluster<Cluster>(
+            params.w, full, this->address(at) + (first + box) * 64 * S::kLineBytes,
+            MajorK ? i * S::kLineBytes : 2 * rows[box], MajorK ? rows[box] : i * S::kStageK, matrix,
+            this->w_hint());
+      }
+#pragma unroll
+      for (int box = 0; box < kBoxes && with_scales; ++box) {
+        load_box(
+            params.x[0], full,
+            __cvta_shared_to_generic(this->address(at) + S::kScalesAt + box * 64 * S::kScalePitch),
+            i * S::kScaleBytes & ~15, rows[box], tile.group);
+      }
+    };
+#pragma unroll 1
+    for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
+      memory.empty[at.stage].wait(at.phase ^ 1);
+      if constexpr (S::kDequantizes) fence_proxy_async();  // after the consumers' loads
+      if (cute::elect_one_sync()) load(i);
+      // A consumer may want the next stage before it frees one, so at most stages - 2 can wait.
+      if (progress.between < (s.stages - 1) / 2) {
+        ++progress.between;
+      } else {
+        pass_on(progress.passed);
+      }
+    }
+  }
+
+  template <bool MajorK>
+  __device__ __forceinline__ void load_stages() const {
+    Progress progress;
+    this->for_each_tile([&](const Tile& tile, uint32_t) {
+      if constexpr (S::kDequantizes) {  // such blocks form no clusters
+        load_tile<MajorK, 1>(tile, progress);
+      } else {
+        this->with_cluster([&]<int Cluster>() { load_tile<MajorK, Cluster>(tile, progress); });
+      }
+    });
+    if (cute::elect_one_sync()) prefetch_share(fusion_of(*this).next);
+#pragma unroll 1
+    for (; progress.between > 0; --progress.between) pass_on(progress.passed);
+  }
+
+  // A tile with the tokens of the rows that this warp gathers, spread over its lanes.
+  struct Rows {
+    static constexpr int kEach = ceil_div(S::kTokens, kGatherThreads);
+    Tile tile;
+    int tokens[kEach];
+
+    __device__ static int row_of(int i) {
+      return threadIdx.x % kGatherThreads / 32 * 4 + lane_id() % 4 + lane_id() / 4 * 8 +
+             kGatherThreads * i;
+    }
+  };
+
+  // Where TMA does not load them, a gather thread copies the scales of one row in each box.
+  struct Fp4ScaleCopier {
+    const B& block;
+    const Rows& rows;
+
+    // Bytes past the row's end become zeros: the next row's could turn a zero into NaN.
+    __device__ __forceinline__ void copy(uint32_t to, int stage) const {
+      constexpr int kStep = S::kScaleBytes;
+      const Tile& tile = rows.tile;
+      const Weights& w = block.p.packed;
+      const int row_bytes = w.k / values_per_scale(S::kFormat),
+                thread = thread_number() % kGatherThreads;
+      const uint8_t* from = w.scale + int64_t{tile.group} * w.n * row_bytes + stage * kStep;
+#pragma unroll 1
+      for (int i = 0; i < kStep + (row_bytes % 4 > 0); i += 4) {
+#pragma unroll
+        for (int box = 0; box < 4; ++box) {
+          const int start = min(first_row(block, tile, box) + thread, w.n - 1) * row_bytes,
+                    left = row_bytes - stage * kStep - i + (start & 3);
+          copy4_first(to + (64 * box + thread) * S::kScalePitch + i,
+                      indexed(from, left > 0 ? (start + i) & ~3 : 0, 1), min(max(left, 0), 4));
+        }
+      }
+    }
+  };
+
+  // Likewise for FP8 weights, whose boxes may straddle two blocks.
+  struct Fp8ScaleCopier {
+    const float* expert;
+    uint32_t starts[4];
+
+    __device__ __forceinline__ Fp8ScaleCopier(const B& block, const Rows& rows) {
+      const Tile& tile = rows.tile;
+      const Weights& w = block.p.packed;
+      expert = w.block_scale(tile.group, 0, 0);
+#pragma unroll
+      for (int box = 0; box < 4; ++box) {
+        const int row =
+            min(first_row(block, tile, box) + int(threadIdx.x % kGatherThreads), w.n - 1);
+        starts[box] = w.block_scale(tile.group, row, 0) - expert;
+      }
+    }
+
+    __device__ __forceinline__ void copy(uint32_t to, int stage) const {
+#pragma unroll
+      for (int box = 0; box < 4; ++box)
+        copy4(to + (64 * box + threadIdx.x % kGatherThreads) * S::kScalePitch,
+              indexed(expert + stage, starts[box], 4), true);
+    }
+  };
+
+  // For FP8 by FP8: x's scales of the tile's rows, and then those of w's two halves.
+  struct BlockScaleCopier {
+    const Scales& x;
+    const Rows& rows;
+    const float* w = nullptr;
+
+    __device__ __forceinline__ BlockScaleCopier(const B& block, const Rows& rows)
+        : x(block.p.x_blocks), rows(rows) {
+      const Weights& weights = fusion_of(block).weights;
+      const int half = threadIdx.x % kGatherThreads;
+      if (half < 2 && weights.scale)
+        w = weights.block_scale(rows.tile.group,
+                                min(first_row(block, rows.tile, 2 * half), weights.n - 1), 0);
+    }
+
+    __device__ __forceinline__ void copy(uint32_t to, int stage) const {
+#pragma unroll
+      for (int i = 0; i < Rows::kEach; ++i)
+        copy4(to + 4 * Rows::row_of(i),
+              indexed(x.data + stage * x.k_stride, rows.tokens[i], 4 * x.row_stride), true);
+      if (w) copy4(to + 4 * (S::kTokens + threadIdx.x % kGatherThreads), w + stage, true);
+    }
+  };
+
+  using ScaleCopier = std::conditional_t<
+      S::kFp8, BlockScaleCopier,
+      std::conditional_t<S::kFormat == WeightFormat::kFp8, Fp8ScaleCopier, Fp4ScaleCopier>>;
+
+  // Eight lanes copy a line. Those past the tile's rows keep what they hold, since rows do not mix.
+  // The copies of a stage must follow one another without a branch, or two warps cannot keep up.
+  template <int Width>
+  __device__ __forceinline__ void gather_tile(const Rows& rows, PipelineState& at) const {
+    const Tile& tile = rows.tile;
+    const int own_row = threadIdx.x % kGatherThreads / 8, own_byte = threadIdx.x % 8 * 16;
+    const bool all = tile.rows > Width - 16;
+    uint32_t starts[Width / 8];  // in units of 16 bytes, which serves 64 GiB
+#pragma unroll
+    for (int i = 0; i < Width / 8; ++i)
+      starts[i] = __shfl_sync(~0u, rows.tokens[i / 8] * (uint32_t(p.x.row_stride) / 16),
+                              lane_id() / 8 + i % 8 * 4);
+    [[maybe_unused]] const ScaleCopier scales{*this, rows};
+    const uint32_t own = S::kWBytes + swizzled(own_row, own_byte);
+#pragma unroll 1
+    for (int stage = 0, stages = B::stages_of(tile); stage < stages; ++stage, this->advance(at)) {
+      const int byte = stage * S::kXBlocks * 128 + own_byte,
+                left = p.k * sizeof(typename S::Element) - byte;
+      const uint8_t* from = p.x.data + byte;
+      const uint32_t to = this->address(at) + own;
+      memory.empty[at.stage].wait(at.phase ^ 1);
+#pragma unroll
+      for (int i = 0; i < Width / 8; ++i) {
+        const uint8_t* line = indexed(from, starts[i], 16);
+#pragma unroll
+        for (int block = 0; block < S::kXBlocks; ++block) {
+          copy16_if(i < Width / 8 - 2 || all, to + (block * s.tokens + 8 * i) * 128,
+                    line + 128 * block, left > 128 * block);
+        }
+      }
+      if constexpr (S::kCopiesScales) {
+        if (S::kFp8 || (p.packed.scale && !s.loads_scales))
+          scales.copy(this->address(at) + S::kScalesAt, stage);
+      }
+      arrive_after_copies(raw(memory.landed[at.stage]));
+    }
+  }
+
+  // A tile's tokens are on their way while the tile before is gathered.
+  __device__ __forceinline__ void gather_stages() const {
+    const int* tokens = fusion_of(*this).token;
+    PipelineState at;
+    Rows pending{};
+    uint32_t count = 0;
+    do {
+      Rows next{this->take_tile(count++)};
+#pragma unroll
+      for (int i = 0; i < Rows::kEach; ++i) {
+        const int row = next.tile.row + min(Rows::row_of(i), next.tile.rows - 1);
+        next.tokens[i] = load_token(tokens + row, tokens && next.tile.rows > 0, row);
+      }
+      if (pending.tile.rows > 0) {
+        grouped::with_width<32, round_up(S::kTokens, 32), 32>(
+            pending.tile.rows, [&]<int Width>() __attribute__((always_inline)) {
+              gather_tile<std::min(Width, S::kTokens)>(pending, at);
+            });
+      }
+      pending = next;
+    } while (pending.tile.rows > 0);
+    wait_for_all_copies();
+  }
+};
+
+}  // namespace gmg::sm90::fused

@@ -1,0 +1,9 @@
+#include "kernels/sm90/gemm/fused_kernel.cuh"
+
+namespace gmg::sm90::fused {
+
+static const Register<FusedKernel> registered{
+    kernel_of<Rows<__nv_bfloat16, WeightFormat::kMxfp4>>(),
+    kernel_of<FewRows<__nv_bfloat16, WeightFormat::kMxfp4>>()};
+
+}  // namespace gmg::sm90::fused

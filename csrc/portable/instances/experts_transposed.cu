@@ -1,8 +1,0 @@
-#include "formats/dense.cuh"
-#include "portable/expert_gemm.cuh"
-
-namespace gmg {
-
-static const RegisterExpertFormat<Dense<true>> registered("transposed");
-
-}  // namespace gmg

@@ -1,9 +1,0 @@
-#include "portable/grouped/kernel.cuh"
-
-namespace gmg::portable {
-
-static const RegisterLoop<DecodingLoop<__nv_bfloat16, WeightFormat::kNvfp4>> nvfp4_bf16;
-static const RegisterLoop<DecodingLoop<__half, WeightFormat::kNvfp4>> nvfp4_fp16;
-static const RegisterLoop<DecodingLoop<__nv_bfloat16, WeightFormat::kMxfp4>> mxfp4_bf16;
-
-}  // namespace gmg::portable

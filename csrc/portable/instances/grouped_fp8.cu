@@ -1,9 +1,0 @@
-#include "portable/grouped/kernel.cuh"
-
-namespace gmg::portable {
-
-static const RegisterLoop<DecodingLoop<__nv_bfloat16, WeightFormat::kFp8>> bf16;
-static const RegisterLoop<DecodingLoop<__half, WeightFormat::kFp8>> fp16;
-static const RegisterLoop<DecodingLoop<__nv_fp8_e4m3, WeightFormat::kDense>> fp8;
-
-}  // namespace gmg::portable

@@ -1,8 +1,0 @@
-#include "sm90/fused/kernel.cuh"
-
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{kernel_of<Rows<__half>>(),
-                                              kernel_of<GradientShape<__half>>()};
-
-}  // namespace gmg::sm90::fused

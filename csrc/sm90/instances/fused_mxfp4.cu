@@ -1,9 +1,0 @@
-#include "sm90/fused/kernel.cuh"
-
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{
-    kernel_of<Rows<__nv_bfloat16, WeightFormat::kMxfp4>>(),
-    kernel_of<FewRows<__nv_bfloat16, WeightFormat::kMxfp4>>()};
-
-}  // namespace gmg::sm90::fused
