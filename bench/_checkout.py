@@ -1,10 +1,11 @@
-"""Gives the scripts in this folder the tests' loader and helpers, and their common options."""
+"""Gives the scripts in this folder tools/, the tests' loader and helpers, and common options."""
 
 import argparse
 import sys
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import _source_loader as loader

@@ -19,6 +19,9 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "python" / NAME
 MODULE, STAMP = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}", "_C.sha256"
 
+# A script with only this folder on its path can then import the helpers by their plain names.
+sys.path.append(str(ROOT / "tests" / "support"))
+
 
 def source_hash():
     return runpy.run_path(str(ROOT / "cmake" / "source_hash.py"))["source_hash"]()

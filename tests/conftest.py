@@ -68,4 +68,7 @@ def seeded():
 @pytest.fixture(scope="session")
 def launch(pytestconfig):
     """What comes between `python` or `torchrun` and a script that imports the package."""
-    return [str(_source_loader.ROOT / "tests" / "launch.py"), pytestconfig.getoption("--backend")]
+    return [
+        str(_source_loader.ROOT / "tests" / "support" / "launch.py"),
+        pytestconfig.getoption("--backend"),
+    ]

@@ -5,6 +5,7 @@ Parity scripts import `make_sf` from here, so this module must not import the pa
 
 import random
 
+import _source_loader  # noqa: F401 (puts support/ on a script's path)
 import pytest
 import torch
 from checking import assert_rows_close, assert_same_bits, dirty_allocator, poisoned, relative_error

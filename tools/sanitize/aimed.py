@@ -7,8 +7,8 @@ import torch
 
 from grouped_moe_gemm import _C
 
-from . import gemms, layers, quantizers, routing
-from .cases import Kind
+from ..stress import gemms, layers, quantizers, routing
+from ..stress.cases import Kind
 
 Pins = dict[str, Any]
 # Nothing that would copy an argument, fill a workspace or lead away from the kernel.

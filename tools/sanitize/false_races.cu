@@ -1,7 +1,7 @@
 // Three kernels without a race. racecheck reports one in the two where a lane arrives for its warp,
 // as it does in ours: see docs/checking.md.
 //
-//   nvcc -arch=sm_90a bench/false_races.cu -o false_races
+//   nvcc -arch=sm_90a tools/sanitize/false_races.cu -o false_races
 //   compute-sanitizer --tool racecheck ./false_races
 
 #include <cstdint>

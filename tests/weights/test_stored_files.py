@@ -7,7 +7,7 @@ import torch
 
 import grouped_moe_gemm as gmg
 
-FOLDER = Path(__file__).parent / "data" / "0.1.0"
+FOLDER = Path(__file__).parents[1] / "data" / "0.1.0"
 EXPECTED = torch.load(FOLDER / "expected.pt")
 HIDDEN = EXPECTED["hidden"]
 

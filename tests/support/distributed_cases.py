@@ -1,7 +1,8 @@
-"""What each rank of a group checks. A case runs all its collectives before it asserts anything,
+r"""What each rank of a group checks. A case runs all its collectives before it asserts anything,
 so that one rank's failure does not leave the others waiting.
 
-python tests/launch.py BACKEND tests/distributed_cases.py FOLDER RANK RANKS DEVICE gloo|nccl
+python tests/support/launch.py BACKEND tests/support/distributed_cases.py \
+    FOLDER RANK RANKS DEVICE gloo|nccl
 """
 
 import json

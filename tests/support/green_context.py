@@ -1,6 +1,6 @@
 """Runs each family of kernels on a few SMs, and compares with the whole GPU.
 
-python tests/launch.py source|installed tests/green_context.py SMS
+python tests/support/launch.py source|installed tests/support/green_context.py SMS
 """
 
 import ctypes

@@ -1,10 +1,13 @@
 """Runs a script in a process of its own, with the back end that is under test.
 
-python tests/launch.py source|installed SCRIPT [ARGUMENTS]
+python tests/support/launch.py source|installed SCRIPT [ARGUMENTS]
 """
 
 import runpy
 import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import _source_loader
 

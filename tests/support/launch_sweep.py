@@ -1,11 +1,14 @@
 """Runs the calls of launch_cases.py on mock GPUs, and prints what they launched as JSON.
 
-python tests/launch_sweep.py [CASES FOR EACH GPU]
+python tests/support/launch_sweep.py [CASES FOR EACH GPU]
 """
 
 import json
 import sys
 from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import mock_gpu
 

@@ -16,18 +16,24 @@ from grouped_moe_gemm import _C
 
 @pytest.fixture
 def part(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    return lambda name: importlib.import_module(f"stressing.{name}")
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"tools.{name}")
 
 
 @pytest.fixture
 def failure_of(part, device):
     """Of a small case of one kind, in which there is work to do."""
-    pinned = part("aimed").PLAIN | part("aimed").LAYER | {"tokens": 9, "out": True, "n": 40}
+    pinned = (
+        part("sanitize.aimed").PLAIN
+        | part("sanitize.aimed").LAYER
+        | {"tokens": 9, "out": True, "n": 40}
+    )
     pinned |= {"sizes": [5, 9], "counts": [5, 9], "form": "m", "k": 64, "h": 64, "i": 64}
-    kinds = {kind.__name__: kind for kind in part("cases").SHARES}
-    memory = part("memory").GuardedMemory(device)
-    return lambda name: part("cases").attempt(kinds[name], part("trial").Trial(memory, "0", pinned))
+    kinds = {kind.__name__: kind for kind in part("stress.cases").SHARES}
+    memory = part("stress.memory").GuardedMemory(device)
+    return lambda name: part("stress.cases").attempt(
+        kinds[name], part("stress.trial").Trial(memory, "0", pinned)
+    )
 
 
 @pytest.fixture
@@ -56,7 +62,7 @@ def beside(tensor, step):
 
 
 def test_random_cases_of_every_kind_pass(part, device):
-    cases, memory = part("cases"), part("memory").GuardedMemory(device)
+    cases, memory = part("stress.cases"), part("stress.memory").GuardedMemory(device)
     first_of_kind = {cases.kind_of(0, number): number for number in range(999, -1, -1)}
     assert set(first_of_kind) == set(cases.SHARES)
     for number in sorted({*range(36), *first_of_kind.values()}):
@@ -98,7 +104,7 @@ def test_a_stray_write_is_caught_and_placed(harm, place, failure_of, monkeypatch
 
 
 def test_a_case_depends_only_on_its_seed_and_number(part, monkeypatch):
-    cases, memory = part("cases"), part("memory").GuardedMemory("cpu")
+    cases, memory = part("stress.cases"), part("stress.memory").GuardedMemory("cpu")
     number = next(n for n in range(999) if cases.kind_of(3, n).__name__ == "fused_experts")
     tamper(monkeypatch, "fused_experts", lambda y, *_: y.add_(9))
     first = cases.run_case(memory, 3, number)
@@ -114,7 +120,9 @@ def test_a_dead_or_hung_worker_is_reported_and_replaced(part):
         time.sleep(600 * (number == 3))
         return ("lasting fault", False) if number == 4 else (None, True)
 
-    found = {o.number: o.failure for o in part("pool").outcomes(lambda: run, range(6), 1, 600, 2)}
+    found = {
+        o.number: o.failure for o in part("stress.pool").outcomes(lambda: run, range(6), 1, 600, 2)
+    }
     assert [number for number in range(6) if found[number] is None] == [0, 2, 5]
     assert "exit code 7" in found[1] and "hung" in found[3] and found[4] == "lasting fault"
 
@@ -127,11 +135,14 @@ def test_the_stress_command_sums_up(script):
 def test_every_registered_kernel_has_aimed_cases_that_pass(part):
     families = "gemm", "expert", "token", "router", "tile", "fused"
     names = {k.name for family in families for k in getattr(_C, f"{family}_kernels")()}
-    cases, memory = part("aimed").aimed_cases(), part("memory").Memory("cpu")
+    cases, memory = part("sanitize.aimed").aimed_cases(), part("stress.memory").Memory("cpu")
     assert {case.target for case in cases if case.registered} == names
     for case in cases[::9]:
         assert (
-            part("cases").attempt(case.kind, part("trial").Trial(memory, "0", case.pinned)) is None
+            part("stress.cases").attempt(
+                case.kind, part("stress.trial").Trial(memory, "0", case.pinned)
+            )
+            is None
         )
 
 
@@ -193,9 +204,9 @@ other output
 =========     and Read access at void gmg::sm90::f<(int)2>(T1)+0x20 [4 hazards]
 ========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)
 """
-    reader = part("reports").ReportReader()
+    reader = part("sanitize.reports").ReportReader()
     reports = filter(None, [*map(reader.feed, output.splitlines()), reader.finish()])
-    assert [part("reports").kernel_and_kind(report) for report in reports] == [
+    assert [part("sanitize.reports").kernel_and_kind(report) for report in reports] == [
         ("gmg::sum_rows", "Invalid __global__ read"),
         ("gmg::sm90::f", "Error: Race reported between Write access"),
     ]

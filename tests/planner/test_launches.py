@@ -16,7 +16,7 @@ def sweep(pytestconfig):
         pytest.skip("the mock links the checkout's objects")
     if mock_gpu.build() is None:
         pytest.skip("the build was made elsewhere, and has no objects")
-    command = [sys.executable, _source_loader.ROOT / "tests" / "launch_sweep.py"]
+    command = [sys.executable, _source_loader.ROOT / "tests" / "support" / "launch_sweep.py"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout)

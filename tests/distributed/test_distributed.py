@@ -68,7 +68,7 @@ def run_together(commands, folder):
 def test_a_group_gives_one_processs_results_and_gradients(ranks, device, backend, launch, tmp_path):
     from distributed_cases import cases
 
-    script = [*launch, ROOT / "tests" / "distributed_cases.py", tmp_path]
+    script = [*launch, ROOT / "tests" / "support" / "distributed_cases.py", tmp_path]
     run_together([[*script, rank, ranks, device, backend] for rank in range(ranks)], tmp_path)
     failures = []
     for rank in range(ranks):

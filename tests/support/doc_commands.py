@@ -88,7 +88,7 @@ def _main_program(arguments, backend):
 
 
 def _torchrun(options, script, arguments, backend):
-    launch = ROOT / "tests" / "launch.py", backend, ROOT / script
+    launch = ROOT / "tests" / "support" / "launch.py", backend, ROOT / script
     options = "--local-addr=127.0.0.1", *options
     _python("-m", "torch.distributed.run", *options, *launch, *arguments, *SMALL[script].split())
 

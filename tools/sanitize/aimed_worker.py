@@ -8,11 +8,11 @@ import torch
 
 from grouped_moe_gemm import _C
 
+from ..stress.cases import attempt
+from ..stress.memory import Memory
+from ..stress.trial import Trial
 from .aimed import aimed_cases
-from .cases import attempt
-from .memory import Memory
 from .reports import MARK
-from .trial import Trial
 
 
 def _tell(**event: Any) -> None:

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("sms", [8, 32])
 def test_calls_stay_in_a_green_context_and_finish_with_the_same_bits(sms, launch):
     """In a process of its own, since a lost context or a hang would spoil later tests."""
-    command = [sys.executable, *launch, ROOT / "tests" / "green_context.py", str(sms)]
+    command = [sys.executable, *launch, ROOT / "tests" / "support" / "green_context.py", str(sms)]
     run = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr
 

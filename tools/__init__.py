@@ -1,0 +1,1 @@
+"""Checks that developers run on the kernels."""

@@ -1,0 +1,1 @@
+"""The parts of bench/stress.py. Load a back end before the modules that hold cases."""
