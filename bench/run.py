@@ -1,7 +1,7 @@
 """Checks and times grouped_moe_gemm beside its peers, and writes tables, JSON and plots.
 
 The exit status is 1 if grouped_moe_gemm fails on a row, or if a sweep has a cliff.
-docs/benchmarks.md has examples.
+docs/reference/benchmarks.md has examples.
 """
 
 import argparse

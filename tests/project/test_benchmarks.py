@@ -168,7 +168,7 @@ def test_the_documented_commands_run_or_at_least_choose_rows(command, tmp_path):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
         saved(tmp_path / name / "results.json", {("layer", "fp8", len(name)): {"ours": 2.0}})
-    page = (ROOT / "docs" / "benchmarks.md").read_text()
+    page = (ROOT / "docs" / "reference" / "benchmarks.md").read_text()
     lines = re.findall(r"^python bench/run\.py (.*)", page, re.M)
     for line in lines:
         assert command(line if "cpu" in line or "--from" in line else f"{line} --list") == 0

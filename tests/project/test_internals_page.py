@@ -1,10 +1,10 @@
-"""The files and names that docs/internals.md puts in backticks exist."""
+"""The files and names that docs/dev/internals.md puts in backticks exist."""
 
 import re
 
 from _source_loader import ROOT
 
-PAGE = (ROOT / "docs/internals.md").read_text()
+PAGE = (ROOT / "docs/dev/internals.md").read_text()
 QUOTED = set(re.findall(r"`([^`\n]+)`", PAGE))
 PACKAGE = ROOT / "python/grouped_moe_gemm"
 

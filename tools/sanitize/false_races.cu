@@ -1,5 +1,5 @@
 // Three kernels without a race. racecheck reports one in the two where a lane arrives for its warp,
-// as it does in ours: see docs/checking.md.
+// as it does in ours: see docs/dev/checking.md.
 //
 //   nvcc -arch=sm_90a tools/sanitize/false_races.cu -o false_races
 //   compute-sanitizer --tool racecheck ./false_races

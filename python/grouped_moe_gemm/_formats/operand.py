@@ -17,7 +17,7 @@ def e8m0_values(scale: Tensor) -> Tensor:
 
 
 class Operand(NamedTuple):
-    """docs/weights.md lists the forms."""
+    """docs/reference/weights.md lists the forms."""
 
     data: Tensor
     scale: Tensor | None = None

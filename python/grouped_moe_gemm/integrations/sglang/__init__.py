@@ -1,4 +1,4 @@
-"""The SGLang plug-in. SGLang calls `register` in each of its processes; see docs/engines.md."""
+"""The SGLang plug-in. SGLang calls `register` in each process; see docs/guide/engines.md."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""The vLLM plug-in. vLLM calls `register` in each of its processes; see docs/engines.md."""
+"""The vLLM plug-in. vLLM calls `register` in each of its processes; see docs/guide/engines.md."""
 
 import logging
 from functools import cache
