@@ -1,5 +1,5 @@
 # The extension's own objects, linked to the mock in place of CUDA.
-# cmake/kept_build.py or tests/mock_gpu.py builds this.
+# cmake/kept_build.py or tests/support/mock_gpu.py builds this.
 pybind11_add_module(mock MODULE EXCLUDE_FROM_ALL NO_EXTRAS runtime.cpp torch.cpp ${portable_objects})
 foreach(target IN LISTS targets)
   target_link_libraries(mock PRIVATE $<TARGET_OBJECTS:${target}>)

@@ -30,7 +30,8 @@ struct Runtime {
   std::map<std::string, int> static_bytes;
   std::vector<Device> devices;
   int current = 0;
-  std::string launches, error;
+  std::ostringstream trace;
+  std::string error;
 
   int static_bytes_of(const void* kernel) { return static_bytes[kernels.at(kernel)]; }
 };
@@ -52,14 +53,20 @@ bool within(uint64_t value, uint64_t most) { return value >= 1 && value <= most;
 CUresult encode(CUtensorMap*, CUtensorMapDataType, cuuint32_t rank, void* data,
                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                 const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
-                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill) {
+  // The address is that within the tensor's storage; see torch.cpp.
+  runtime().trace << "tma " << reinterpret_cast<uintptr_t>(data) % (1ull << 50) << " " << swizzle
+                  << " " << promotion;
   bool valid = runtime().devices[runtime().current].capability >= 90 && data &&
                reinterpret_cast<uintptr_t>(data) % 16 == 0 && box[0] % 16 == 0 &&
                (swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || box[0] <= 16u << swizzle);
   for (cuuint32_t axis = 0; axis < rank; ++axis) {
     valid &= within(sizes[axis], 1ull << 32) && within(box[axis], 256);
     if (axis > 0) valid &= strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ull << 40;
+    runtime().trace << " " << sizes[axis] << "," << (axis ? strides[axis - 1] : 1) << ","
+                    << box[axis];
   }
+  runtime().trace << "\n";
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -94,10 +101,10 @@ EXPORTED const char* mock_kernels() {
   return names.c_str();
 }
 
-// The kernel of each launch since the last call, a line for each.
-EXPORTED const char* mock_take_launches() {
+// A line for each TMA descriptor and each launch since the last call.
+EXPORTED const char* mock_take_trace() {
   static std::string taken;
-  taken = std::exchange(runtime().launches, "");
+  taken = std::exchange(runtime().trace, {}).str();
   return taken.c_str();
 }
 
@@ -126,7 +133,6 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStr
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return runtime().error.c_str(); }
 cudaError_t cudaSetDevice(int device) { return runtime().current = device, cudaSuccess; }
-cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t) { return cudaSuccess; }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   const Device& device = runtime().devices.at(index);
@@ -183,15 +189,20 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
       !within(threads, 1024) || config->dynamicSmemBytes > most_bytes)
     return refuse(kernel, "blocks, threads and shared memory of " + launch.str());
   if (device.capability < 90 && config->numAttrs > 0)
-    return refuse(kernel, "a cluster or an early start before Hopper");
+    return refuse(kernel, "a cluster or PDL before Hopper");
+  unsigned blocks_in_cluster = 1;
+  bool pdl = false;
   for (unsigned i = 0; i < config->numAttrs; ++i) {
+    pdl |= config->attrs[i].id == cudaLaunchAttributeProgrammaticStreamSerialization;
     if (config->attrs[i].id != cudaLaunchAttributeClusterDimension) continue;
     const auto cluster = config->attrs[i].val.clusterDim;
-    if (!within(cluster.x * cluster.y * cluster.z, std::min(8, device.sms)) || grid.x % cluster.x ||
+    blocks_in_cluster = cluster.x * cluster.y * cluster.z;
+    if (!within(blocks_in_cluster, std::min(8, device.sms)) || grid.x % cluster.x ||
         grid.y % cluster.y || grid.z % cluster.z)
       return refuse(kernel, "a cluster that does not suit " + launch.str());
   }
-  runtime().launches += runtime().kernels.at(kernel) + "\n";
+  runtime().trace << "launch " << runtime().kernels.at(kernel) << " " << launch.str() << " "
+                  << blocks_in_cluster << " " << pdl << "\n";
   return cudaSuccess;
 }
 

@@ -25,20 +25,27 @@ GPUS = {
 }
 
 
-def sweep(gpus, name, cases):
+def calls(gpus, name, cases):
+    """Makes the calls on one GPU. After each, yields its description and its error, if any."""
     from launch_cases import CASES, Draw, TooLarge  # which imports the package
 
     gpus.use(*GPUS[name])
-    launched, failures = Counter(), []
     for number in range(cases):
-        case, draw = CASES[number % len(CASES)], Draw(f"{name} {number}")
+        case, draw, failure = CASES[number % len(CASES)], Draw(f"{name} {number}"), None
         try:
             case(draw)
         except TooLarge:
             pass
         except (ValueError, RuntimeError) as error:
-            failures.append(f"{case.__name__} with {draw.choices}: {error}")
-        launched.update(gpus.take_launches())
+            failure = error
+        yield f"{case.__name__} with {draw.choices}", failure
+
+
+def sweep(gpus, name, cases):
+    launched, failures = Counter(), []
+    for call, failure in calls(gpus, name, cases):
+        failures += [f"{call}: {failure}"] if failure else []
+        launched.update(kernel for kernel, *_ in gpus.take_launches())
     return {"launched": launched, "failures": failures}
 
 

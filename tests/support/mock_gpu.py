@@ -60,7 +60,7 @@ class MockGpus:
             self._extension = _source_loader._import_from(_source_loader.PACKAGE, folder)._C
         self._runtime = ctypes.CDLL(self._extension.__file__)
         self._runtime.mock_kernels.restype = ctypes.c_char_p
-        self._runtime.mock_take_launches.restype = ctypes.c_char_p
+        self._runtime.mock_take_trace.restype = ctypes.c_char_p
         self.kernels = self._runtime.mock_kernels().decode().split()
         static_bytes = _static_shared_bytes(self._extension.__file__)
         for kernel in self.kernels:
@@ -70,6 +70,14 @@ class MockGpus:
         self._runtime.mock_add_gpu(capability, sms, shared_kib << 10)
         self._extension.describe_gpu("a mock GPU", capability, sms)  # for `has_fp8_products`
 
+    def take_trace(self):
+        """A line for each TMA descriptor and each launch since the last call."""
+        return self._runtime.mock_take_trace().decode().splitlines()
+
     def take_launches(self):
-        """The kernel of each launch since the last call."""
-        return self._runtime.mock_take_launches().decode().split()
+        """Those launches, as (kernel, blocks, threads, shared bytes, cluster, PDL)."""
+        lines = [line.split()[1:] for line in self.take_trace() if line.startswith("launch")]
+        return [
+            (kernel, tuple(map(int, blocks.split(","))), *map(int, rest))
+            for kernel, blocks, *rest in lines
+        ]
