@@ -1,54 +1,69 @@
-// The extension module. Importing it registers the operators; its functions show the planner to
-// tests and benchmarks, and are not public.
+// The extension module. Importing it registers the operators; its functions are not public.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "bindings/op.h"
-#include "common/registry.h"
 #include "common/support.h"
-#include "kernels/fused_gemm.h"
+#include "kernels/nvfp4_tiles.h"
 #include "kernels/single_kernel.h"
-#include "kernels/skinny_gemm.h"
-#include "ops/moe/training.h"
-#include "ops/nvfp4_tiles/validate.h"
+#include "ops/moe/moe.h"
 
 namespace py = pybind11;
-using namespace gmg;
 using namespace py::literals;
+
+namespace gmg {
+
+py::object direct(const std::string& name, py::list watchers);
 
 namespace {
 
-template <class Kernel>
-bool needs_hopper(const Kernel& kernel) {
-  if constexpr (std::is_same_v<Kernel, SkinnyKernel>) {
-    return kernel.persistent();
-  } else if constexpr (std::is_same_v<Kernel, SingleKernel>) {
-    return false;
-  } else {
-    return kernel.arch == Arch::kSm90;
-  }
-}
-
 // `function` lists the family, less Hopper's kernels while the portable ones are forced.
-template <class Kernel>
-py::class_<Kernel> define_family(py::module_& module, const char* name, const char* function) {
-  py::class_<Kernel> family(module, name);
+template <class Family>
+auto define_family(py::module_& module, const char* name, const char* function) {
   module.def(function, [] {
-    std::vector<Kernel> listed = kernels<Kernel>();
-    if (portable_forced) std::erase_if(listed, needs_hopper<Kernel>);
+    std::vector<Family> listed = kernels<Family>();
+    std::erase_if(listed, [](const Kernel& k) { return portable_forced && k.arch == Arch::kSm90; });
     return listed;
   });
-  return family.def_readonly("name", &Kernel::name)
-      .def_property_readonly("needs_hopper", needs_hopper<Kernel>);
+  return py::class_<Family, Kernel>(module, name);
+}
+
+// For each `_plan_` operator that `calls` calls: (problem, GPU, candidates, launches).
+py::list explain(const py::function& calls) {
+  std::vector<Plan> plans;
+  const std::shared_ptr<void> scope(settings.explained = &plans,
+                                    [](void*) { settings.explained = nullptr; });
+  calls();
+  py::list all;
+  for (const Plan& plan : plans) {
+    py::list candidates, launches;
+    for (const auto& [kernel, time, detail] : plan.candidates)
+      candidates.append(py::make_tuple(kernel, time, detail));
+    for (const auto& [name, function, g, arguments] : plan.launches) {
+      launches.append(py::make_tuple(name, py::make_tuple(g.blocks.x, g.blocks.y, g.blocks.z),
+                                     g.threads, g.shared_bytes, g.cluster, g.pdl));
+    }
+    all.append(py::make_tuple(plan.problem, plan.gpu.name, candidates, launches));
+  }
+  return all;
 }
 
 }  // namespace
+}  // namespace gmg
+
+using namespace gmg;
 
 PYBIND11_MODULE(_C, module) {
   define_ops();
   module.attr("LAYOUT_REFUSAL") = kLayoutRefusal;
-  module.def("force_kernel", [](const std::string& name) { forced_kernel = name; });
+  module.attr("PATHS") = py::make_tuple(kDecode, kPrefill, kGatheredRows, kCopiedRows);
+  module.def("direct", direct);
+  module.def("explain", explain);
+  // Returns whether the one before ran.
+  module.def("force_kernel", [](const std::string& name) {
+    return settings.forced = name, std::exchange(settings.forced_ran, false);
+  });
   module.def("force_portable", [](bool forced) { return portable_forced.exchange(forced); });
   module.def("portable_forced", [] { return portable_forced.load(); });
   module.def("runs_hopper_kernels", [](bool cuda, int index) {
@@ -71,46 +86,23 @@ PYBIND11_MODULE(_C, module) {
   module.def("saving_workspace_bytes", saving_workspace_bytes);
   module.def("backward_workspace_bytes", backward_workspace_bytes);
 
+  py::class_<Kernel>(module, "Kernel")
+      .def_readonly("name", &Kernel::name)
+      .def_readonly("tokens", &Kernel::tokens)
+      .def_readonly("weight_rows", &Kernel::weight_rows)
+      .def_property_readonly("needs_hopper", [](const Kernel& k) { return k.arch == Arch::kSm90; });
   define_family<TileKernel>(module, "TileKernel", "tile_kernels")
-      .def_readonly("tokens", &TileKernel::tokens)
-      .def_readonly("weight_rows", &TileKernel::weight_rows)
       .def_readonly("splits", &TileKernel::splits);
-  define_family<SkinnyKernel>(module, "ExpertKernel", "expert_kernels")
-      .def_readonly("tokens", &SkinnyKernel::tokens)
-      .def_readonly("weight_rows", &SkinnyKernel::weight_rows)
-      .def_property_readonly("persistent", &SkinnyKernel::persistent);
+  define_family<SkinnyKernel>(module, "SkinnyKernel", "skinny_kernels");
   define_family<RouterKernel>(module, "RouterKernel", "router_kernels");
-  define_family<SingleKernel>(module, "TokenKernel", "token_kernels");
-  define_family<FusedKernel>(module, "FusedKernel", "fused_kernels");
+  define_family<SingleKernel>(module, "SingleKernel", "single_kernels");
   define_family<GemmKernel>(module, "GemmKernel", "gemm_kernels")
-      .def_readonly("tokens", &GemmKernel::tokens)
-      .def_readonly("weight_rows", &GemmKernel::weight_rows)
       .def_readonly("promotes", &GemmKernel::promotes)
+      .def_property_readonly("fuses", &GemmKernel::fuses)
+      .def_property_readonly("dequantizes", &GemmKernel::dequantizes)
       .def_property_readonly(
-          "rows_first",
-          [](const GemmKernel& kernel) { return kernel.consumers == Consumers::kUnswapped; })
-      .def_property_readonly("dtype", [](const GemmKernel& kernel) { return concat(kernel.dtype); })
-      .def_property_readonly("source", [](const GemmKernel& kernel) {
-        return source_name(kernel.source, kernel.format);
-      });
-  py::class_<Candidate>(module, "Candidate")
-      .def_readonly("kernel", &Candidate::kernel)
-      .def_readonly("microseconds", &Candidate::microseconds)
-      .def_readonly("detail", &Candidate::detail);
-  py::class_<Plan>(module, "Plan")
-      .def_readonly("problem", &Plan::problem)
-      .def_readonly("gpu", &Plan::gpu)
-      .def_readonly("candidates", &Plan::candidates);
-  module.def("last_plan", [] { return last_plan; });
-  module.def(
-      "select_tile_kernel",
-      [](int tiles, int tile_rows, int n, int k, int experts, int sms) {
-        TileProblem problem{};
-        problem.tiles = tiles, problem.tile_rows = tile_rows;
-        problem.n = n, problem.k = k, problem.experts = experts;
-        GpuSpec gpu = imagined_gpu();
-        gpu.sms = sms;
-        return select_tile_kernel(problem, gpu);
-      },
-      "tiles"_a, "tile_rows"_a, "n"_a, "k"_a, "experts"_a, "sms"_a = 132);
+          "unswapped", [](const GemmKernel& k) { return k.consumers == Consumers::kUnswapped; })
+      .def_property_readonly("dtype", [](const GemmKernel& k) { return concat(k.dtype); })
+      .def_property_readonly("format",
+                             [](const GemmKernel& k) { return kernel_name(k.spec.name); });
 }

@@ -1,99 +1,86 @@
 #include "bindings/op.h"
 
-#include <algorithm>
-#include <bit>
-
-#include "common/check.h"
-#include "kernels/shared/device/runtime.h"
+#include <memory>
 
 namespace gmg {
 namespace {
 
 constexpr const char* kNamespace = "grouped_moe_gemm";
 
-void check_torch(int32_t status, const char* action) {
-  if (status != 0) throw std::runtime_error(concat("grouped_moe_gemm could not ", action));
+struct Release {
+  void operator()(AtenTensorOpaque* handle) const { aoti_torch_delete_tensor_object(handle); }
+};
+
+// Returns whether the handle has a tensor, and is not None.
+bool read(AtenTensorOpaque* handle, Tensor& tensor) {
+  bool defined = false;
+  aoti_torch_is_defined(handle, &defined);
+  if (!defined) return false;
+  int64_t dim = 0, *sizes = nullptr, *strides = nullptr;
+  int32_t dtype = 0;
+  check_torch(aoti_torch_get_data_ptr(handle, &tensor.data) | aoti_torch_get_dim(handle, &dim) |
+                  aoti_torch_get_sizes(handle, &sizes) | aoti_torch_get_strides(handle, &strides) |
+                  aoti_torch_get_dtype(handle, &dtype) |
+                  aoti_torch_get_device_type(handle, &tensor.device.type) |
+                  aoti_torch_get_device_index(handle, &tensor.device.index),
+              "read a tensor argument");
+  tensor.dtype = static_cast<DType>(dtype), tensor.sizes = Shape(sizes, dim),
+  tensor.strides = Shape(strides, dim);
+  return true;
 }
 
 }  // namespace
 
-Call::~Call() {
-  for (int i = 0; i < tensors_; ++i) aoti_torch_delete_tensor_object(held_[i].handle);
-}
-
-void Call::read(uint64_t boxed, Tensor& value) {
-  auto* handle = reinterpret_cast<AtenTensorOpaque*>(boxed);
-  value.name = names_[position_].c_str();
-  Held& held = held_[tensors_++] = {handle, value.name, std::nullopt};
-  bool defined = false;
-  aoti_torch_is_defined(handle, &defined);
-  if (!defined) return;
-  int64_t dim = 0, *sizes = nullptr, *strides = nullptr;
-  int32_t dtype = 0;
-  check_torch(aoti_torch_get_data_ptr(handle, &value.data) | aoti_torch_get_dim(handle, &dim) |
-                  aoti_torch_get_sizes(handle, &sizes) | aoti_torch_get_strides(handle, &strides) |
-                  aoti_torch_get_dtype(handle, &dtype) |
-                  aoti_torch_get_device_type(handle, &value.device.type) |
-                  aoti_torch_get_device_index(handle, &value.device.index),
-              "read a tensor argument");
-  value.dtype = static_cast<DType>(dtype);
-  value.sizes = Shape(sizes, dim);
-  value.strides = Shape(strides, dim);
-  held.device = value.device;
-}
-
-void Call::read(uint64_t boxed, int64_t& value) { value = static_cast<int64_t>(boxed); }
-void Call::read(uint64_t boxed, double& value) { value = std::bit_cast<double>(boxed); }
-void Call::read(uint64_t boxed, bool& value) { value = (boxed & 0xFF) != 0; }
-
-Device Call::device() const {
-  const Held& first = held_[0];
-  for (const Held& held : std::span(held_, tensors_)) {
-    require(held.device.has_value(), held.name, "must be a tensor; got None");
-    require(held.device == first.device, held.name, "must be on the device of ", first.name, ", ",
-            *first.device, "; got ", *held.device);
+// A boxed function owns what is on its stack, so this takes all of that before anything can throw.
+void call_boxed(const Operator& op, uint64_t* stack, Mode mode) {
+  const size_t count = op.parameters.size();
+  Argument arguments[Call::kMaxArguments];
+  std::unique_ptr<AtenTensorOpaque, Release> handles[Call::kMaxArguments];
+  for (size_t i = 0; i < count; ++i) {
+    const Parameter& parameter = op.parameters[i];
+    const std::unique_ptr<uint64_t> inner(parameter.optional ? reinterpret_cast<uint64_t*>(stack[i])
+                                                             : nullptr);
+    const uint64_t bits = inner ? *inner : stack[i];
+    if (parameter.kind == Parameter::kTensor) {
+      handles[i].reset(reinterpret_cast<AtenTensorOpaque*>(bits));
+    } else {
+      arguments[i].present = inner || !parameter.optional;
+      arguments[i].bits = parameter.kind == Parameter::kBool ? bits & 0xFF : bits;
+    }
   }
-  return *first.device;
-}
-
-OnDevice::OnDevice(int device) : device_(device), guard_(nullptr, aoti_torch_delete_device_guard) {
-  DeviceGuardOpaque* guard = nullptr;
-  check_torch(aoti_torch_create_device_guard(device, &guard), "select the GPU");
-  guard_.reset(guard);
-}
-
-Stream OnDevice::stream() const {
-  void* handle = nullptr;
-  check_torch(
-      !aoti_torch_get_current_cuda_stream || aoti_torch_get_current_cuda_stream(device_, &handle),
-      "find PyTorch's current CUDA stream");
-  return {gpu_of({Device::kCuda, device_}), device_, current_context(device_),
-          static_cast<CUstream_st*>(handle)};
-}
-
-namespace detail {
-
-// In "Type name=default, ..." each name is the last word before any default.
-std::vector<std::string> argument_names(const std::string& arguments) {
-  std::vector<std::string> names;
-  std::istringstream list(arguments);
-  for (std::string argument; std::getline(list, argument, ',');) {
-    argument = argument.substr(0, argument.find('='));
-    names.push_back(argument.substr(argument.rfind(' ') + 1));
+  for (size_t i = 0; i < count; ++i) {
+    if (handles[i]) arguments[i].present = read(handles[i].get(), arguments[i].tensor);
   }
-  return names;
+  Call call(op, {arguments, count}, mode != Mode::kPlan);
+  mode == Mode::kRun ? call.run() : call.plan_only(mode == Mode::kPlan);
 }
 
 // The library handles are never deleted: that would remove the operators again.
-void define(const std::string& name, const std::string& arguments, const char* key, Boxed kernel) {
-  TorchLibraryOpaque *definitions = nullptr, *kernels = nullptr;
-  const std::string schema = concat(name, "(", arguments, ") -> ()");
-  check_torch(aoti_torch_library_init_fragment(kNamespace, __FILE__, __LINE__, &definitions) ||
-                  aoti_torch_library_def(definitions, schema.c_str()) ||
-                  aoti_torch_library_init_impl(kNamespace, key, __FILE__, __LINE__, &kernels) ||
-                  torch_library_impl(kernels, name.c_str(), kernel, kTorchAbiVersion),
-              "register its operators; is another copy of the package already imported?");
+void define(const std::string& name, const std::string& arguments,
+            const std::array<Boxed, 3>& kernels) {
+  std::istringstream list(arguments);
+  for (std::string type, rest; list >> type >> rest;) {  // such as "Tensor(a!)?" and "out=None,"
+    const auto kind = type[0] == 'T'   ? Parameter::kTensor
+                      : type[0] == 'i' ? Parameter::kInt
+                      : type[0] == 'f' ? Parameter::kFloat
+                                       : Parameter::kBool;
+    operators[name].parameters.push_back({rest.substr(0, rest.find_first_of("=,")), kind,
+                                          type.ends_with('?'), type.find('!') != type.npos});
+  }
+  if (operators[name].parameters.size() > Call::kMaxArguments)
+    throw std::logic_error(name + " has too many arguments");
+  const char *prefixes[] = {"", "_check_", "_plan_"},
+             *keys[] = {"CUDA", "CPU", "CompositeExplicitAutograd"};
+  for (int i = 0; i < 3; ++i) {
+    TorchLibraryOpaque *definitions = nullptr, *library = nullptr;
+    const std::string own = prefixes[i] + name, schema = concat(own, "(", arguments, ") -> ()");
+    check_torch(
+        aoti_torch_library_init_fragment(kNamespace, __FILE__, __LINE__, &definitions) ||
+            aoti_torch_library_def(definitions, schema.c_str()) ||
+            aoti_torch_library_init_impl(kNamespace, keys[i], __FILE__, __LINE__, &library) ||
+            torch_library_impl(library, own.c_str(), kernels[i], kTorchAbiVersion),
+        "register its operators; is another copy of the package already imported?");
+  }
 }
 
-}  // namespace detail
 }  // namespace gmg

@@ -1,15 +1,9 @@
 // The raw operators. A schema lists the arguments of its validator, in order.
 
 #include "bindings/op.h"
-#include "common/check.h"
-#include "ops/gemm/group_gemm.h"
-#include "ops/gemm/planner.h"
-#include "ops/gemm/validate.h"
-#include "ops/moe/training.h"
-#include "ops/moe/validate.h"
-#include "ops/nvfp4_tiles/validate.h"
-#include "ops/quantize/validate.h"
-#include "ops/routing/validate.h"
+#include "ops/moe/moe.h"
+#include "ops/nvfp4_tiles/tiles.h"
+#include "ops/quantize/quantize.h"
 
 namespace gmg {
 
@@ -30,56 +24,55 @@ constexpr const char* kLayer =
 }  // namespace
 
 void define_ops() {
-  define_op<validate_tiles, run_tiles>(
+  define_op<validate_tiles, plan_tiles>(
       "grouped_nvfp4_gemm_bf16_out",
       "Tensor input, Tensor weight, Tensor input_scale, Tensor weight_scale, Tensor alpha, "
       "Tensor tile_expert, int tile_rows, int input_scale_stride, int? weight_stride, "
       "int? weight_scale_stride, Tensor(a!) out, bool zero_skipped=False");
-  define_op<validate_quantize_nvfp4, quantize_nvfp4>(
+  define_op<validate_quantize_nvfp4, add_quantize_nvfp4>(
       "quantize_nvfp4_out",
       "Tensor x, Tensor(a!) packed, Tensor(b!) scales, Tensor(c!) global_scale, "
       "bool find_global_scale");
-  define_op<validate_quantize_fp8, quantize_fp8>(
+  define_op<validate_quantize_fp8, add_quantize_fp8>(
       "quantize_fp8_out",
       "Tensor x, int? block, Tensor(a!) data, Tensor(b!) scales, bool saturate=True");
-  define_op<validate_round_through_fp8, round_through_fp8>(
+  define_op<validate_round_through_fp8, add_quantize_fp8>(
       "_round_through_fp8_out", "Tensor input, int block, Tensor(a!) out");
-  define_op<validate_router, run_router>(
+  define_op<validate_router, plan_router>(
       "dsv3_router_gemm_out", "Tensor hidden_states, Tensor router_weights, Tensor(a!) out");
-  define_op<validate_select, run_select>(
+  define_op<validate_select, plan_select>(
       "select_experts_out",
       concat("Tensor logits, ", kRouting, "Tensor(a!) topk_weights, Tensor(b!) topk_ids"));
-  define_op<validate_route, run_route>(
+  define_op<validate_route, plan_route>(
       "route_out", concat("Tensor hidden, Tensor router_weight, ", kRouting,
                           "Tensor(a!) logits, Tensor(b!) topk_weights, Tensor(c!) topk_ids"));
-  define_explained_op<validate_grouped_mm, run_grouped_gemm, explain_grouped_gemm>(
+  define_op<validate_grouped_mm, plan_gemm>(
       "grouped_mm_out", "Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor(a!) out");
-  define_explained_op<validate_scaled_grouped_mm, run_grouped_gemm, explain_grouped_gemm>(
+  define_op<validate_scaled_grouped_mm, plan_gemm>(
       "scaled_grouped_mm_out",
       "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? offs, Tensor? bias, "
       "bool use_fast_accum, Tensor(a!) out");
-  define_explained_op<validate_fp8_group_gemm, run_grouped_gemm, explain_grouped_gemm>(
+  define_op<validate_fp8_group_gemm, plan_gemm>(
       "_moe_group_gemm_fp8_out", concat("Tensor input, Tensor input_scale, ", weight("weight"),
                                         "Tensor? expert_counts, Tensor(a!) out"));
-  define_explained_op<validate_group_gemm, run_group_gemm, explain_group_gemm>(
+  define_op<validate_group_gemm, plan_group_gemm>(
       "moe_group_gemm_out",
       concat("Tensor input, ", weight("weight"), "Tensor? expert_counts, Tensor(a!) out"));
-  define_op<validate_selection_gradient, run_selection_gradient>(
+  define_op<validate_selection_gradient, plan_selection_gradient>(
       "_select_experts_backward_out",
       concat("Tensor gradient, Tensor logits, ", kRouting,
              "Tensor topk_ids, Tensor(a!)? workspace, Tensor(b!)? logits_gradient, "
              "Tensor(c!)? expert_scale_gradient, Tensor(d!)? logit_bias_gradient"));
 
-  const std::string moe = concat("Tensor hidden, Tensor router_weight, ", weight("w13"),
-                                 weight("w2"), kRouting, kLayer, "Tensor(b!) out");
-  define_op<validate_fused_moe<true>, run_layer>("fused_moe_out", moe);
-  define_check<validate_fused_moe<false>>("_plan_fused_moe_out", moe);
+  define_op<validate_fused_moe, plan_layer>(
+      "fused_moe_out", concat("Tensor hidden, Tensor router_weight, ", weight("w13"), weight("w2"),
+                              kRouting, kLayer, "Tensor(b!) out"));
   const std::string experts = concat("Tensor hidden, ", weight("w13"), weight("w2"),
                                      "Tensor topk_weights, Tensor topk_ids, ", kLayer);
-  define_op<validate_fused_experts, run_layer>("fused_experts_out", experts + "Tensor(b!) out");
-  define_op<validate_saving_layer, run_saving_layer>(
+  define_op<validate_fused_experts, plan_layer>("fused_experts_out", experts + "Tensor(b!) out");
+  define_op<validate_saving_layer, plan_layer>(
       "_fused_experts_saving_out", experts + "Tensor(b!) out, Tensor(c!) preactivation");
-  define_op<validate_backward, run_backward>(
+  define_op<validate_backward, plan_backward>(
       "_fused_experts_backward_out",
       concat("Tensor gradient, Tensor preactivation, ", experts,
              "Tensor(b!)? hidden_gradient, Tensor(c!)? w13_gradient, Tensor(d!)? w2_gradient, "

@@ -38,7 +38,10 @@ int32_t aoti_torch_is_defined(AtenTensorOpaque* tensor, bool* defined);
 
 int32_t aoti_torch_create_device_guard(int32_t device, DeviceGuardOpaque** guard);
 int32_t aoti_torch_delete_device_guard(DeviceGuardOpaque* guard);
-// Null beside a CPU-only torch.
+// These are null beside a CPU-only torch.
 __attribute__((weak)) int32_t aoti_torch_get_current_cuda_stream(int32_t device, void** stream);
+__attribute__((weak)) int32_t aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes,
+                                                                          void** data);
+__attribute__((weak)) int32_t aoti_torch_cuda_caching_allocator_raw_delete(void* data);
 }
 #pragma GCC visibility pop

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/routing.h"
-
 namespace gmg {
 
 void require_dtype(const Tensor& tensor, std::initializer_list<DType> allowed) {

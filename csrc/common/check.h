@@ -1,7 +1,7 @@
 // Argument checks. Each error names the argument, what is needed and what came.
 //
-// Validators check layouts last. A layout error therefore means that the call is otherwise right,
-// and the Python wrappers answer it by copying and calling again.
+// A layout error waits until all other checks have passed. It therefore means that the call is
+// otherwise right, and the Python wrappers answer it by copying and calling again.
 #pragma once
 
 #include <initializer_list>
@@ -15,6 +15,8 @@ namespace gmg {
 
 // The wrappers recognise a layout error by these words.
 inline constexpr const char* kLayoutRefusal = "unsupported layout";
+
+inline constexpr int kMaxExperts = 4096, kMaxTopK = 32;
 
 // What vector loads and TMA need of an address.
 inline constexpr int64_t kAlignment = 16;
@@ -40,8 +42,10 @@ void require(bool holds, const char* argument, const Parts&... parts) {
 
 template <class... Parts>
 void require_layout(bool holds, const Tensor& tensor, const Parts&... parts) {
-  require(holds, tensor.name, kLayoutRefusal, ": ", parts..., "; got shape ", tensor.sizes,
-          " with strides ", tensor.strides, " at address ", tensor.data);
+  if (holds || !tensor.layout_refusal->empty()) return;
+  *tensor.layout_refusal =
+      concat(tensor.name, ": ", kLayoutRefusal, ": ", parts..., "; got shape ", tensor.sizes,
+             " with strides ", tensor.strides, " at address ", tensor.data);
 }
 
 void require_dtype(const Tensor& tensor, std::initializer_list<DType> allowed);
@@ -60,23 +64,13 @@ void require_shape_like(const Tensor& tensor, const Tensor& like, int64_t column
 void require_float(const Tensor& tensor);  // BF16, FP16 or FP32
 void require_aligned(const Tensor& tensor, int64_t bytes = kAlignment);
 void require_contiguous(const Tensor& tensor, int64_t alignment = kAlignment);
-void require_apart(const Tensor& written, const Tensor& other);
-// Each axis must step past all that the axes of smaller strides span, as in any warp tile of a
-// tensor.
-void require_distinct_elements(const Tensor& written);
-
-// An absent optional argument passes these two.
 inline void require_contiguous(const std::optional<Tensor>& tensor, int64_t alignment) {
   if (tensor) require_contiguous(*tensor, alignment);
 }
-inline void require_apart(const Tensor& written, const std::optional<Tensor>& other) {
-  if (other) require_apart(written, *other);
-}
 
-template <class... Others>
-void require_no_overlap(const Tensor& written, const Others&... others) {
-  require_distinct_elements(written);
-  (require_apart(written, others), ...);
-}
+// The bindings apply these two to every argument that a schema marks as written.
+void require_apart(const Tensor& written, const Tensor& other);
+// Each axis must step past all that the axes of smaller strides span, as in any slice of a tensor.
+void require_distinct_elements(const Tensor& written);
 
 }  // namespace gmg

@@ -2,63 +2,81 @@
 #pragma once
 
 #include <algorithm>
+#include <cctype>
 #include <limits>
-#include <string>
-#include <vector>
 
 #include "common/check.h"
-#include "common/gpu_spec.h"
+#include "common/plan.h"
+#include "common/quant_spec.h"
 
 namespace gmg {
 
-template <class Kernel>
-std::vector<Kernel>& kernels() {
-  static std::vector<Kernel> registered;
+// The GPUs on which the planner picks a kernel. A portable one can also be forced on Hopper.
+enum class Arch : int { kAny, kSm90, kPortable };
+
+// What the kernels of all families have.
+struct Kernel {
+  std::string name;
+  Arch arch;
+  int tokens, weight_rows;  // the most that a block takes at a time
+};
+
+template <class Family>
+std::vector<Family>& kernels() {
+  static std::vector<Family> registered;
   return registered;
 }
 
 // Keeps a family in order of name, so that no choice depends on the order of linking.
-template <class Kernel>
+template <class Family>
 struct Register {
-  Register(std::initializer_list<Kernel> instances) {
-    auto& family = kernels<Kernel>();
+  Register(std::initializer_list<Family> instances) {
+    auto& family = kernels<Family>();
     family.insert(family.end(), instances);
     std::ranges::sort(family, {}, &Kernel::name);
   }
 };
 
-// For tests and benchmarks: where a family has a kernel of this name, this thread runs it.
-inline thread_local std::string forced_kernel;
-
-template <class Kernel>
-bool is_forced() {
-  return !forced_kernel.empty() &&
-         std::ranges::count(kernels<Kernel>(), forced_kernel, &Kernel::name) > 0;
+// Such as "single_nvfp4_bfloat16".
+template <class... Parts>
+std::string kernel_name(const Parts&... parts) {
+  std::string name = concat(concat("_", parts)...).substr(1);
+  for (char& letter : name) letter = std::tolower(letter);
+  return name;
 }
 
-// Portable kernels also run on Hopper, where they are forced.
-template <class Kernel>
-bool is_candidate(const Kernel& kernel, const GpuSpec& gpu) {
-  return is_for(kernel.arch, gpu) || (gpu.hopper && kernel.name == forced_kernel);
+template <class Family>
+bool is_forced(const Plan& plan) {
+  return !plan.policy.forced.empty() &&
+         std::ranges::count(kernels<Family>(), plan.policy.forced, &Kernel::name) > 0;
+}
+
+inline bool is_candidate(const Kernel& kernel, const Plan& plan) {
+  if (kernel.arch != Arch::kPortable) return kernel.arch == Arch::kAny || plan.gpu.hopper;
+  return !plan.gpu.hopper || plan.forces(kernel.name);
 }
 
 inline constexpr double kUnsupported = std::numeric_limits<double>::infinity();
 
-// The kernel with the least `cost(kernel)`, which is kUnsupported for one that cannot run.
-template <class Kernel, class Cost>
-const Kernel& cheapest(Cost cost) {
-  const Kernel* best = nullptr;
+// The forced kernel if it can run, else the one with the least `cost(kernel)`. That is kUnsupported
+// for a kernel that cannot run, and the result is null if none can.
+template <class Family, class Cost>
+const Family* cheapest(Plan& plan, Cost cost) {
+  const Family* best = nullptr;
   double least = kUnsupported;
-  for (const Kernel& kernel : kernels<Kernel>()) {
-    const double time = cost(kernel);
-    if (kernel.name == forced_kernel) {
-      require(time < kUnsupported, "forced kernel", kernel.name, " cannot run this problem");
-      return kernel;
-    }
-    if (time < least) best = &kernel, least = time;
+  for (const Family& kernel : kernels<Family>()) {
+    const double own = is_candidate(kernel, plan) ? cost(kernel) : kUnsupported;
+    if (own == kUnsupported) plan.note(kernel.name, false);
+    if (own < kUnsupported && plan.forces(kernel.name)) return &kernel;
+    if (own < least) best = &kernel, least = own;
   }
-  if (!best) throw std::logic_error("this build has no kernel for the problem");
-  return *best;
+  return best;
+}
+
+// For a problem that some kernel must serve.
+template <class Family>
+const Family& found(const Family* kernel) {
+  return kernel ? *kernel : throw std::logic_error("this build has no kernel for the problem");
 }
 
 }  // namespace gmg

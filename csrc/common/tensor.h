@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iosfwd>
 #include <span>
+#include <string>
 
 namespace gmg {
 
@@ -49,6 +50,7 @@ struct Tensor {
   DType dtype = DType::kUInt8;
   Device device;
   Shape sizes, strides;
+  std::string* layout_refusal = nullptr;  // the call's; see common/check.h
 
   int dim() const { return static_cast<int>(sizes.size()); }
   // A negative axis counts from the end.

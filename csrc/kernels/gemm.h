@@ -1,37 +1,18 @@
 // GEMM over groups of any size:
 //
-//   out[row, n] = x_scale[row] * w_scale[g, n] * sum over k of x[row, k] * w[g, n, k] + bias[g, n]
+//   z[row, n] = sum over k of x[row, k] * w[g, n, k], with both operands' scales
+//   out[row, :] = activation(row_weight[row] * z[row, :] + bias[g])
 //
-// All of grouped_mm's forms, and moe_group_gemm, are this with different strides.
+// All of grouped_mm's forms, moe_group_gemm and a layer's GEMMs for many tokens are this with
+// different strides. Where the groups split k, the result is a weight's gradient.
 #pragma once
 
-#include <algorithm>
-#include <string>
-
 #include "common/array.h"
-#include "common/gpu_spec.h"
-#include "common/weights.h"
+#include "common/operand.h"
+#include "common/registry.h"
+#include "kernels/activation.h"
 
 namespace gmg {
-
-// Matrices [rows, k], or one that all groups share. Strides are in bytes, and an axis of one
-// element has the stride 0.
-struct Operand {
-  const uint8_t* data;
-  int64_t group_stride, row_stride, k_stride;
-  bool k_major;  // k is the contiguous axis, and not the rows
-
-  GMG_HOST_DEVICE int64_t line_stride() const { return k_major ? row_stride : k_stride; }
-  bool has_aligned_lines() const {
-    return (reinterpret_cast<uintptr_t>(data) | group_stride | line_stride()) % 16 == 0;
-  }
-};
-
-// FP32 scales, absent where `data` is null. Strides are in elements.
-struct Scales {
-  const float* data;
-  int64_t group_stride, row_stride, k_stride;
-};
 
 // What the groups divide among them.
 enum class Split : int {
@@ -39,6 +20,35 @@ enum class Split : int {
   kPadded,  // likewise, but only its first rows count, and the others give zeros
   kRows,    // the rows of x; those past the last group give zeros
   kK,       // k; each has a result of its own
+};
+
+// Lets a GEMM start on each group as soon as the previous one has stored that group.
+struct Dependency {
+  // They start at zero: the second GEMM's tile counter, and each group's stored rows, summed over
+  // n.
+  int* counters = nullptr;
+  int awaited_tiles = 0;  // for the second GEMM: how many the first has along n
+};
+
+// The product is dh, the gradient of h = silu(gate) * up without the routing weight. `out`, with
+// packed rows, then receives weight * h.
+struct SiluGradient {
+  const void* z;  // [rows, 2n]: gates and then ups
+  const float* weight;
+  void* dz;     // like z, or null for a plain product
+  float* dots;  // [rows, ceil(n / 64)]: parts of the dot product of dh and h
+};
+
+// All but the bias need a fused problem.
+struct EpilogueArgs {
+  Array bias;
+  const float* row_weight;  // null for ones
+  Activation activation;
+  void* preactivation;  // receives z as [rows, n], unless it is null
+  DType dtype;          // of that, and of a result of 16 bits
+  bool permutes_out;    // the result is K-permuted; see formats/fragment.cuh
+  float* out_scales;    // for a result in E4M3: one for each 128 values of a row
+  SiluGradient silu_gradient;
 };
 
 struct GemmProblem {
@@ -49,22 +59,21 @@ struct GemmProblem {
   // For a layer's sorted rows.
   const int* first_row;  // where the first group starts, or null for 0
   bool leaves_rest;      // rows outside the groups stay as they are
-  bool pdl;              // see kernels/shared/device/launch.cuh
+  bool pdl;
+  bool fused;  // it takes a kernel that can gather, and has the whole epilogue
 
-  DType dtype;  // of x, and of w unless `packed` has it
-  Operand x, w;
-  Weights packed;  // moe_group_gemm's quantised weights under 16-bit x; else its format is kDense
-
-  // x's scales, and the result, have a row for each row of each group in turn.
-  Scales x_scale, w_scale;
-  Divisor rows_per_scale;     // the rows of w that share one
-  Scales x_blocks, w_blocks;  // for each 128 of k; in w, for 128 rows
-  bool promotes;              // sums move to FP32 after each stage
-  Array bias;
-
+  DType dtype;    // of x
+  bool promotes;  // sums move to FP32 after each stage
   Array out;
   int64_t out_row_stride, out_n_stride;  // elements
+  // x's scales, and the result, have a row for each row of each group in turn. x's block scales
+  // serve one row each.
+  Operand x, w;
+  EpilogueArgs epilogue;
+  Dependency dependency;
+  Prefetch next;  // by each block that has loaded its last tile
 
+  bool dequantizes() const { return w.spec.bits < x.spec.bits; }
   GMG_HOST_DEVICE int64_t out_rows() const {
     return int64_t{rows} * (split == Split::kRows ? 1 : groups);
   }
@@ -76,37 +85,20 @@ struct GemmProblem {
 };
 
 // How a stage gets its operands.
-enum class GemmSource : int {
+enum class Producer : int {
   kTma,
   kElements,     // one by one, for any alignment
-  kDequantized,  // x by TMA; w from `packed`, in registers
+  kDequantized,  // x by TMA; w through registers
+  kCopies,       // by cp.async; this and the next two serve fused problems
+  kGather,       // w by TMA, and x's rows by cp.async
+  kGatherK,      // where the groups split k: one operand by TMA, and the other's lines by cp.async
 };
-
-constexpr const char* source_name(GemmSource source, WeightFormat format) {
-  if (source != GemmSource::kDequantized) return source == GemmSource::kTma ? "tma" : "elements";
-  return format == WeightFormat::kFp8 ? "fp8" : format == WeightFormat::kNvfp4 ? "nvfp4" : "mxfp4";
-}
 
 // How the consumer warpgroups divide the work.
 enum class Consumers : int {
   kCooperative,  // each takes half of a tile's columns
   kPingPong,     // they take whole tiles in turn
-  kUnswapped,    // each takes 64 rows as wgmma's A; only for block scales and a plain 16-bit result
-};
-
-struct GemmSchedule;
-
-struct GemmKernel {
-  std::string name;
-  DType dtype;
-  GemmSource source;
-  WeightFormat format;  // of `packed`
-  bool promotes;
-  Consumers consumers;
-  int weight_rows, tokens, step;  // a tile has up to `tokens` rows of x, in multiples of `step`
-  int fixed_bytes;                // of shared memory, beside the pipeline
-  void (*launch)(const GemmProblem&, const GemmSchedule&, const Stream&);
-  Arch arch = Arch::kSm90;
+  kUnswapped,    // each takes 64 rows of x as wgmma's A, which elsewhere is w
 };
 
 inline constexpr int kGemmStageK = 128;  // bytes
@@ -118,12 +110,43 @@ struct GemmSchedule {
   int cluster;             // blocks that share a tile of x, and take adjacent tiles of w
   bool shares_w;           // or they share a tile of w, and split the rows
   int clusters, n_blocks;  // in the grid; along n
-  // Where tiles are dealt by their cost, the clusters that take adjacent ones together; else 0.
-  int cluster_group;
+  int cluster_group;       // for the greedy scheduler: clusters that take adjacent tiles; else 0
   int stages, stage_bytes;
   bool streams_w;     // L2 should give it up first
-  bool loads_scales;  // FP4's suit TMA
+  bool loads_scales;  // w's scale bytes suit TMA
   bool stores_boxes;  // the result suits TMA
 };
+
+struct GemmEstimate {
+  double cost = kUnsupported;  // microseconds, unless the problem is fused
+  GemmSchedule schedule{};
+  double width = 0, waves = 0;  // a tile's mean tokens; tiles for each SM
+  const char* bound = "";
+  bool gains_by_overlap = false;  // as the second GEMM of a `Dependency`
+};
+
+struct GemmKernel : Kernel {
+  DType dtype;     // of x
+  QuantSpec spec;  // of w
+  Producer producer;
+  Consumers consumers;
+  bool promotes, needs_aligned_scales;
+  int step;  // of a tile's tokens
+  // Of shared memory: beside the pipeline, and in a stage for w and for each token.
+  int fixed_bytes, w_bytes, token_bytes;
+  GemmEstimate (*estimate)(const GemmKernel&, const GemmProblem&, const GpuSpec&);
+  void (*add)(const GemmKernel&, const GemmProblem&, const GemmSchedule&, Plan&);
+
+  bool fuses() const { return producer >= Producer::kCopies; }
+  bool dequantizes() const { return spec.bits < 8 * size_of(dtype); }
+  bool needs_permuted_x() const { return producer == Producer::kGather && dequantizes(); }
+  bool takes_silu_gradient(const Operand& w) const {
+    return producer == Producer::kGather && !w.k_major;
+  }
+};
+
+// The cost models, which lie beside the kernels.
+GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
+GemmEstimate estimate_portable(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
 
 }  // namespace gmg

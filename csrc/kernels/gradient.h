@@ -31,7 +31,7 @@ struct ActivationGradient {
   Array down_bias;
   int hidden;
 };
-void launch_activation_gradient(const ActivationGradient& problem, const Stream& stream);
+void add_activation_gradient(const ActivationGradient& problem, Plan& plan);
 
 // out[slot] = the sum of its row of `parts`, or 0 for an empty slot.
 struct SlotTotals {
@@ -40,7 +40,7 @@ struct SlotTotals {
   int slots, count;  // a row has `count` parts
   Array out;
 };
-void launch_slot_totals(const SlotTotals& problem, const Stream& stream);
+void add_slot_totals(const SlotTotals& problem, Plan& plan);
 
 // Writes the gradient of each token's logits or, if `for_scale`, its share of expert_scale's.
 struct SelectionGradient {
@@ -53,16 +53,16 @@ struct SelectionGradient {
   Array out;
   int64_t out_stride;
 };
-void launch_selection_gradient(const SelectionGradient& problem, const Stream& stream);
+void add_selection_gradient(const SelectionGradient& problem, Plan& plan);
 
 // out [experts, n, out_stride] = the weights of the experts from `first` on, but for idle ones.
 struct Dequantize {
-  Weights weights;
+  Operand weights;
   int first, experts;
   const int* counts;
   Array out;
   int64_t out_stride;  // a multiple of 8
 };
-void launch_dequantize(const Dequantize& problem, const Stream& stream);
+void add_dequantize(const Dequantize& problem, Plan& plan);
 
 }  // namespace gmg

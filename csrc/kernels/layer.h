@@ -14,21 +14,40 @@ struct LayerProblem {
 
   // A batch runs in chunks, each a problem of its own. `batch` has the tokens of all.
   int batch, chunk;
-  bool prefill, in_fp8;  // the path, and whether that for many tokens multiplies in FP8
+  bool prefill, quantizes_x;  // the path, and whether prefill multiplies quantised activations
   void* workspace;
-  void* rounded_x;  // within that, for few tokens
+  int64_t workspace_bytes;  // negative where the plan is to get its own
 
-  // Whether a GEMM that does not multiply in FP8 must round its input through it.
-  bool rounds(const Weights& w) const {
-    return quantizes == true && w.format == WeightFormat::kFp8;
+  void* rounded_x;  // within that, for decode
+
+  // Whether a GEMM that multiplies 16-bit activations must round them through FP8.
+  bool rounds(const Operand& w) const { return quantizes == true && w.spec.takes_quantized_x(); }
+  int slots() const { return up.slots.tokens * up.slots.rule.top_k; }
+  // The batch's mean over all experts, on this GPU or not.
+  int64_t rows_of_expert() const {
+    return int64_t{batch} * up.slots.rule.top_k /
+           std::max({up.slots.map_size, up.slots.local_experts, 1});
   }
 };
 
+// The most tokens that each path takes at once. They bound the workspace.
+inline constexpr int kDecodeChunk = 1024, kPrefillChunk = 32768;
+
+// Measured: the skinny GEMMs are bound by mma.sync from about this many rows, and their sort and
+// their sums in FP32 grow dear with the slots. 4 bits gain sooner where TMA can load the scales.
+inline bool outgrows_skinny_gemms(const LayerProblem& p, const GpuSpec& gpu) {
+  const Operand& w = p.up.weights;
+  if (!gpu.hopper)
+    return p.rows_of_expert() >= (w.spec.bits == 4 ? 24 : 16) || p.batch > kDecodeChunk;
+  const bool boxes = w.has_aligned_scales();
+  return p.rows_of_expert() >= (boxes ? 12 : 17) || p.slots() >= (boxes ? 2048 : 2560);
+}
+
 // Fills `table`, with `groups` groups of at most `group_rows` rows.
-void launch_grouping(const SlotSource& slots, const SlotTable& table, int group_rows, int groups,
-                     bool pdl, const Stream& stream);
+void add_grouping(const SlotSource& slots, const SlotTable& table, int group_rows, int groups,
+                  bool pdl, Plan& plan);
 
 // out[token, :] = the weighted sum of the token's slots in `down`'s result, in their order.
-void launch_combine(const SkinnyGemm& down, Array out, const Stream& stream);
+void add_combine(const SkinnyGemm& down, Array out, Plan& plan);
 
 }  // namespace gmg

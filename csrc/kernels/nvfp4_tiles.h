@@ -3,10 +3,8 @@
 //   out[r, :] = bf16(alpha[e] * input[r, :] * weight[e]^T),   e = tile_expert[r / tile_rows]
 #pragma once
 
-#include <cstdint>
-#include <string>
-
-#include "common/gpu_spec.h"
+#include "common/math.h"
+#include "common/registry.h"
 
 namespace gmg {
 
@@ -20,12 +18,20 @@ struct TileProblem {
   bool zero_skipped;
 };
 
-struct TileKernel {
-  std::string name;
-  int tokens, weight_rows;  // what one block multiplies at a time
-  int splits;               // blocks, in a cluster, that share K
-  void (*launch)(const TileProblem&, const Stream&);
-  Arch arch = Arch::kSm90;
+struct TileKernel : Kernel {
+  int splits;  // blocks, in a cluster, that share K
+  void (*add)(const TileKernel&, const TileProblem&, Plan&);
+
+  // Microseconds, fitted to an H100, without what all kernels share: the launch and memory's time.
+  double cost(const TileProblem& p, const GpuSpec& gpu) const {
+    if (tokens != p.tile_rows) return kUnsupported;
+    const int consumers = weight_rows / 64, stages = ceil_div(ceil_div(p.k, 256), splits);
+    const double stage = tokens == 64 ? 0.42 + 0.31 * consumers : 0.22 + 0.215 * consumers;
+    const int64_t blocks = int64_t{p.tiles} * ceil_div(p.n, weight_rows) * splits;
+    // A cluster lies within one group of 16 or 18 SMs, so large clusters leave SMs unused.
+    const int usable_sms = splits > 2 ? ceil_div(3 * gpu.sms, 4) : gpu.sms;
+    return ceil_div(blocks, usable_sms) * (stages * stage + (splits > 1 ? 0.85 : 0.2 * consumers));
+  }
 };
 
 }  // namespace gmg

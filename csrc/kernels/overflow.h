@@ -10,8 +10,7 @@
 namespace gmg {
 
 // Mends `out`, the layer's result for the tokens of `up.slots`.
-void launch_overflow_repair(const SkinnyGemm& up, const SkinnyGemm& down, Array out,
-                            const Stream& stream);
+void add_overflow_repair(const SkinnyGemm& up, const SkinnyGemm& down, Array out, Plan& plan);
 
 // Mends a token's gradients, and its slots' rows of dz and h; see ops/moe/backward.cpp. It writes
 // those rows in BF16, and says for every row whether it did.
@@ -25,7 +24,7 @@ struct GradientRepair {
   Array for_hidden, for_weights;
   bool for_bias;  // as in ActivationGradient
 };
-void launch_gradient_repair(const GradientRepair& problem, const Stream& stream);
+void add_gradient_repair(const GradientRepair& problem, Plan& plan);
 
 // For each expert with such a row: out[expert, i, j] = the sum over its rows of
 // sorted[row, i] * tokens[token[row], j].
@@ -38,6 +37,6 @@ struct WeightGradientRepair {
   Array out;
   bool transposed;  // out is [expert, j, i]
 };
-void launch_weight_gradient_repair(const WeightGradientRepair& problem, const Stream& stream);
+void add_weight_gradient_repair(const WeightGradientRepair& problem, Plan& plan);
 
 }  // namespace gmg

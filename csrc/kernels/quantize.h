@@ -1,8 +1,8 @@
 // Quantisation of real values.
 #pragma once
 
-#include "common/gpu_spec.h"
-#include "common/tensor.h"
+#include "common/math.h"
+#include "common/plan.h"
 
 namespace gmg {
 
@@ -16,28 +16,21 @@ struct Nvfp4QuantizeProblem {
   bool find_global_scale;  // write it first, from the largest finite magnitude
 };
 
-// Rounds 16-bit rows to the nearest E4M3 value times a scale, amax / 448, that `block` values
-// share. `out` may be `x`.
-struct Fp8RoundProblem {
-  const void* x;
-  void* out;
-  DType dtype;
-  int rows, k, block;
-};
-
-// Quantises rows to E4M3, with a scale for each run of `block` values. There are `blocks` in a row.
+// Quantises rows to E4M3, with a scale for each `block` values. There are `blocks` in a row.
+//
+// Without `scales` it rounds through FP8 instead: `out`, which may be `x`, gets each code times its
+// scale, in x's type.
 struct Fp8QuantizeProblem {
   const void* x;
   DType dtype;
-  uint8_t* data;
+  void* out;
   float* scales;
-  int rows, k, block, blocks;
-  bool saturates = false;  // an infinity becomes 448; otherwise it spoils its run
+  int rows, k, block, blocks = ceil_div(k, std::max(block, 1));
+  bool saturates = false;  // an infinity becomes 448; otherwise it spoils its scale group
   bool beside = false;     // it runs beside the previous kernel, on which it must not depend
 };
 
-void quantize_fp8(const Fp8QuantizeProblem& problem, const Stream& stream);
-void round_through_fp8(const Fp8RoundProblem& problem, const Stream& stream);
-void quantize_nvfp4(const Nvfp4QuantizeProblem& problem, const Stream& stream);
+void add_quantize_fp8(const Fp8QuantizeProblem& problem, Plan& plan);
+void add_quantize_nvfp4(const Nvfp4QuantizeProblem& problem, Plan& plan);
 
 }  // namespace gmg

@@ -1,15 +1,12 @@
 // From hidden states to each token's experts: the router's GEMM, and selection.
 #pragma once
 
-#include <string>
+#include <cmath>
 
 #include "common/array.h"
-#include "common/gpu_spec.h"
-#include "common/math.h"
+#include "common/registry.h"
 
 namespace gmg {
-
-inline constexpr int kMaxExperts = 4096, kMaxTopK = 32;
 
 // Memory in which to set every bit, in chunks of 16 bytes; see kernels/shared/device/sentinel.cuh.
 struct Sentinel {
@@ -17,8 +14,8 @@ struct Sentinel {
   uint32_t chunks;
 };
 
-// Where no router kernel does it. The next kernel may start early.
-void launch_sentinel(const Sentinel& sentinel, const Stream& stream);
+// Where no router kernel does it. The next kernel may use PDL.
+void add_sentinel(const Sentinel& sentinel, Plan& plan);
 
 // out [tokens, experts] = x [tokens, k] * weight [experts, k]^T
 struct RouterProblem {
@@ -31,13 +28,22 @@ struct RouterProblem {
 };
 
 // These kernels need K to be a multiple of 8.
-struct RouterKernel {
-  std::string name;
-  int tokens, experts;  // what one block, or one cluster, computes
+struct RouterKernel : Kernel {
   int max_tokens;
   double extra_microseconds;  // beyond the time that its loads take
-  void (*launch)(const RouterProblem&, const Stream&);
-  Arch arch = Arch::kSm90;
+  void (*add)(const RouterKernel&, const RouterProblem&, Plan&);
+
+  // The bytes that pass through L2 are what differs between the kernels. Without clusters, a tile's
+  // all go to one SM.
+  double cost(const RouterProblem& p, const GpuSpec& gpu) const {
+    if (p.batch > int64_t{max_tokens} * std::max(128 / p.experts, 1)) return kUnsupported;
+    const double tiles = double(ceil_div(p.batch, tokens)) * ceil_div(p.experts, weight_rows);
+    const double bytes = 2. * (std::min(tokens, p.batch) + std::min(weight_rows, p.experts)) * p.k;
+    // Square tiles take an SM each.
+    const double waves = tokens >= 64 && tiles > gpu.sms ? 1.5 : 1;
+    return bytes * (gpu.hopper ? waves * tiles / 8e6 : std::ceil(tiles / gpu.sms) / 6e4) +
+           extra_microseconds;
+  }
 };
 
 enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus };
@@ -68,8 +74,6 @@ struct SelectProblem {
   Prefetch weights_to_come{};
 };
 
-// `early` lets the kernel start before the previous one has ended; see
-// kernels/shared/device/launch.cuh.
-void launch_select(const SelectProblem& problem, bool pdl, const Stream& stream);
+void add_select(const SelectProblem& problem, bool pdl, Plan& plan);
 
 }  // namespace gmg

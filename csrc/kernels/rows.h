@@ -1,6 +1,6 @@
 // A layer's slots as rows that are sorted by expert, and the kernels that work on whole rows.
 //
-// On Hopper all of these but the sort start early, so they must follow a kernel of ours.
+// On Hopper all of these but the sort use PDL, so they must follow a kernel of ours.
 #pragma once
 
 #include "kernels/skinny_gemm.h"
@@ -20,7 +20,7 @@ struct SortedRows {
 inline constexpr int kSortSection = 4096;
 
 // `slots` has ids and weights.
-void launch_sort(const SlotSource& slots, const SortedRows& rows, bool pdl, const Stream& stream);
+void add_sort(const SlotSource& slots, const SortedRows& rows, bool pdl, Plan& plan);
 
 // out[row, :] = x[token[row], :] for the rows below `*end`, in 16 bits. `rows` is the most.
 struct RowGather {
@@ -30,12 +30,12 @@ struct RowGather {
   int rows, k;
   int64_t out_stride;
 };
-void launch_gather(const RowGather& problem, const Stream& stream);
+void add_gather(const RowGather& problem, Plan& plan);
 
-// Puts each run of 32 values of 16 bits in the order that dequantised weights have; see
+// K-permutes `chunks` times 32 values of 16 bits; see
 // kernels/shared/formats/fragment.cuh. It runs beside the previous kernel, on which it must not
 // depend.
-void launch_k_permute(const void* x, void* out, int64_t runs, const Stream& stream);
+void add_k_permute(const void* x, void* out, int64_t chunks, Plan& plan);
 
 // out[token, :] = the sum of weight[row] * y[row, :] over the token's slots, in their order.
 struct RowCombine {
@@ -46,7 +46,7 @@ struct RowCombine {
   int tokens, top_k, n;
   Array out;
 };
-void launch_combine(const RowCombine& problem, const Stream& stream);
+void add_combine(const RowCombine& problem, Plan& plan);
 
 // out[group, :] = the sum of weight[row] * x[token[row], :] over the group's rows.
 struct RowSums {
@@ -58,6 +58,6 @@ struct RowSums {
   int groups, rows, n;
   Array out;
 };
-void launch_sums(const RowSums& problem, const Stream& stream);
+void add_sums(const RowSums& problem, Plan& plan);
 
 }  // namespace gmg

@@ -5,8 +5,6 @@
 // gate are gate's and up's. A register tile is 128 bytes of each of those rows.
 #pragma once
 
-#include <string>
-
 #include "kernels/layer.h"
 
 namespace gmg {
@@ -20,9 +18,7 @@ inline constexpr int kZeros = 512, kAffine = 1024;
 inline constexpr int kEntryBytes = 16, kSumsPitch = 4 * kRegisterRows + 16;
 
 // A register tile's share of x, and for FP4 the factor on its products.
-constexpr int x_pitch(WeightFormat format) {
-  return kRegisterBytes * 16 / bits_of(format) + (bits_of(format) == 4 ? 16 : 0);
-}
+constexpr int x_pitch(int bits) { return kRegisterBytes * 16 / bits + (bits == 4 ? 16 : 0); }
 
 }  // namespace single_memory
 
@@ -48,11 +44,14 @@ struct SingleLayer {
   SkinnyGemm up, down;
 };
 
-struct SingleKernel {
-  std::string name;
-  WeightFormat format;
+struct SingleKernel : Kernel {
   DType dtype;
-  void (*launch)(const SingleLayer&, const Stream&);
+  QuantSpec spec;
+  void (*add)(const SingleKernel&, const SingleLayer&, Plan&);
 };
+
+// Fills in `layer`. Returns null where the problem needs, or is faster with, a kernel for each
+// GEMM.
+const SingleKernel* select_single_kernel(const LayerProblem& p, SingleLayer& layer, Plan& plan);
 
 }  // namespace gmg

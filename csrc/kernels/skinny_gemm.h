@@ -5,30 +5,12 @@
 // An expert's rows are cut into groups, and a block takes one group and a range of weight rows.
 #pragma once
 
-#include <cmath>
-#include <string>
-
-#include "common/array.h"
-#include "common/gpu_spec.h"
-#include "common/weights.h"
+#include "common/operand.h"
+#include "common/row_load.h"
+#include "kernels/activation.h"
 #include "kernels/routing.h"
 
 namespace gmg {
-
-struct Activation {
-  // The numbers after kNone are those of the raw ops' `activation`.
-  enum class Kind : int { kNone = -1, kSwiGlu, kGeluTanh, kRelu2 };
-  Kind kind = Kind::kNone;
-  bool interleaved = false;  // gate's rows are the even ones, not the first half
-  float limit = 0.f, alpha = 0.f, up_offset = 0.f;
-
-  GMG_HOST_DEVICE bool gated() const { return kind == Kind::kSwiGlu || kind == Kind::kGeluTanh; }
-  GMG_HOST_DEVICE bool is_silu() const {
-    return kind == Kind::kSwiGlu && limit == INFINITY && alpha == 1.f && up_offset == 0.f;
-  }
-  // Whether gate and up lie in two halves, from each of which a tile takes half of its rows.
-  GMG_HOST_DEVICE bool halves() const { return gated() && !interleaved; }
-};
 
 // A layer's routing as it arrives: logits to select from, or ids and weights. A slot is one of a
 // token's top_k places, and has the number token * top_k + place.
@@ -75,7 +57,6 @@ enum class RowSource : int {
 };
 
 struct SkinnyGemm {
-  Weights weights;
   Activation activation;
   Array bias;
   DType dtype;  // of x
@@ -94,21 +75,26 @@ struct SkinnyGemm {
 
   // Whether the kernel may start before the previous one ends, and what it may read by then.
   enum class Start : int { kInOrder, kPdl, kPdlKnowingRows } start = Start::kInOrder;
+  Operand weights;
+
+  RowLoad load() const {
+    return {int64_t{rows} * (source == RowSource::kPaddedCounts ? weights.groups : 1),
+            weights.groups, rows};
+  }
 };
 
 struct SkinnySchedule;
 struct SkinnyPair;
 
-struct SkinnyKernel {
-  std::string name;
-  WeightFormat format;
+struct SkinnyKernel : Kernel {
   DType dtype;
-  int tokens, weight_rows;  // the most rows of a group; a tile's weight rows
-  void (*launch)(const SkinnyGemm&, const SkinnySchedule&, const Stream&);
+  QuantSpec spec;
+  bool k_major;
+  void (*add)(const SkinnyKernel&, const SkinnyGemm&, const SkinnySchedule&, Plan&);
   // Only Hopper's persistent kernel, which serves layers with aligned weights, can run both GEMMs.
-  void (*launch_pair)(const SkinnyPair&, const Stream&) = nullptr;
+  void (*add_pair)(const SkinnyPair&, Plan&) = nullptr;
 
-  bool persistent() const { return launch_pair; }
+  bool persistent() const { return add_pair; }
   // Only the portable kernels for the fewest rows carry the code of kRouteToken and kSumToken.
   bool takes_one_token() const { return !persistent() && tokens == 8; }
 };

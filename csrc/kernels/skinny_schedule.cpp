@@ -9,9 +9,9 @@ namespace {
 
 void lay_out_stage(SkinnySchedule& s, const SkinnyGemm& gemm) {
   using namespace skinny_stage;
-  const Weights& w = gemm.weights;
-  int scale_bytes = w.format == WeightFormat::kFp8 ? 128 : 0;
-  if (const int values = values_per_scale(w.format)) {
+  const Operand& w = gemm.weights;
+  int scale_bytes = w.spec.has_block_scales() ? 128 : 0;
+  if (const int values = w.spec.group_k()) {
     const auto aligned = [&](int64_t bytes) {
       return (bytes | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0;
     };
@@ -35,7 +35,7 @@ void lay_out_stage(SkinnySchedule& s, const SkinnyGemm& gemm) {
                                                          : s.scale_loads == ScaleLoads::kBoxes ? 15
                                                                                                : 0;
   s.x_start = persistent::kWeightBytes + scale_bytes;
-  s.stage_bytes = round_up(s.x_start + x_bytes(w.format, s.tile.across, s.group_rows), 1024);
+  s.stage_bytes = round_up(s.x_start + x_bytes(w.spec, s.tile.across, s.group_rows), 1024);
   s.sums_bytes = sums_bytes(s.tile.rows, s.tile.across, s.group_rows);
 }
 
@@ -68,26 +68,24 @@ void lay_out_pipeline(std::initializer_list<SkinnySchedule*> gemms) {
 SkinnySchedule tile_geometry(const SkinnyGemm& gemm, const SkinnyKernel& kernel, int group_rows,
                              const GpuSpec& gpu) {
   using namespace skinny_stage;
-  const Weights& w = gemm.weights;
+  const Operand& w = gemm.weights;
   const int tile_rows = kernel.weight_rows;
-  const bool transposed = w.format == WeightFormat::kTransposed;
+  const bool transposed = !w.k_major;
   const int parts = gemm.activation.halves() ? 2 : 1, across = warps_across(tile_rows);
   const auto log2 = [](int value) { return std::countr_zero(static_cast<unsigned>(value)); };
 
   SkinnySchedule s{};
-  const SkinnyTile& tile =
-      s.tile = {tile_rows, log2(tile_rows), across, log2(across), tile_rows / parts, w.n / parts};
-  s.stage_k = across * warp_tile_k(w.format);
-  s.x_start = kWeightBytes + scale_bytes(w.format, tile_rows);
+  const SkinnyTile& tile = s.tile = {tile_rows,    log2(tile_rows),   across,
+                                     log2(across), tile_rows / parts, w.rows / parts};
+  s.stage_k = across * warp_tile_k(w.spec.bits);
+  s.x_start = kWeightBytes + scale_bytes(w.spec, tile_rows);
   const int later_stages = std::max(ceil_div(w.k, s.stage_k) - 1, 0);
   const auto steps = [&](int64_t stage, int64_t row) {
     return Steps{stage, tile.span * row - later_stages * stage};
   };
 
-  const int64_t line_bytes = transposed ? 2 * tile.part_rows : int64_t{w.k} * bits_of(w.format) / 8;
-  s.aligned =
-      (reinterpret_cast<uintptr_t>(w.data) | w.expert_stride | w.line_stride | line_bytes) % 16 ==
-      0;
+  const int64_t line_bytes = transposed ? 2 * tile.part_rows : w.row_bytes();
+  s.aligned = w.has_aligned_lines() && line_bytes % 16 == 0;
   const int columns = transposed ? tile_rows / kWarpTileRows : across, lines = kThreads / columns;
   s.log_columns = log2(columns);
   s.column_bytes = lines * kWarpTileBytes + 64;
@@ -95,21 +93,21 @@ SkinnySchedule tile_geometry(const SkinnyGemm& gemm, const SkinnyKernel& kernel,
   for (int i = 0; i < 4; ++i) {
     const int line = i * lines / 4;
     s.quarter_line[i] = transposed ? line : line % tile.span;
-    s.quarter_offset[i] = (transposed ? line : tile.weight_row(0, line)) * w.line_stride;
+    s.quarter_offset[i] = (transposed ? line : tile.weight_row(0, line)) * w.line_stride();
   }
-  s.weight_steps = transposed ? steps(s.stage_k * w.line_stride, 2)
-                              : steps(across * kWarpTileBytes, w.line_stride);
+  s.weight_steps = transposed ? steps(s.stage_k * w.line_stride(), 2)
+                              : steps(across * kWarpTileBytes, w.line_stride());
 
-  if (const int values = values_per_scale(w.format)) {
+  if (const int values = w.spec.group_k()) {
     s.scales_of_row = w.k / values;
     s.scale_pitch = s.stage_k / values + 4;
     s.half_scale_offset = int64_t{tile.weight_row(0, tile_rows / 2)} * s.scales_of_row;
     s.scale_steps = steps(s.stage_k / values, s.scales_of_row);
   }
   s.group_rows = group_rows;
-  s.shared_bytes = blocks_on_sm(w.format, kernel.tokens) > 2 ? kSmallBudget
-                   : gpu.hopper                              ? kHopperBudget
-                                                             : kBudget;
+  s.shared_bytes = blocks_on_sm(w.spec, kernel.tokens) > 2 ? kSmallBudget
+                   : gpu.hopper                            ? kHopperBudget
+                                                           : kBudget;
   if (kernel.persistent()) lay_out_stage(s, gemm), lay_out_pipeline({&s});
   return s;
 }

@@ -75,11 +75,21 @@ struct SkinnySchedule {
 // A layer's two GEMMs, for the persistent kernel.
 struct SkinnyPair {
   const SkinnyGemm &up, &down;
+  const SkinnyKernel &up_kernel, &down_kernel;
   SkinnySchedule up_schedule, down_schedule;
 
   // Lays out one pipeline for both. Returns whether that has enough stages.
   bool share_pipeline();
 };
+
+// The cost model.
+const SkinnyKernel& select_skinny_kernel(const SkinnyGemm& gemm, const RowLoad& load, Plan& plan);
+// For a GEMM on its own, with at least one row and one column.
+double skinny_microseconds(const SkinnyKernel& kernel, const SkinnyGemm& gemm, const GpuSpec& gpu);
+// `groups` is the most that there can be, each of up to `group_rows` rows.
+SkinnySchedule schedule_skinny_gemm(const SkinnyKernel& kernel, const SkinnyGemm& gemm,
+                                    const RowLoad& load, int group_rows, int groups,
+                                    const GpuSpec& gpu);
 
 // Fills in what follows from the kernel's tile, for groups of up to `group_rows` rows.
 SkinnySchedule tile_geometry(const SkinnyGemm& gemm, const SkinnyKernel& kernel, int group_rows,

@@ -8,7 +8,7 @@
 
 #include "common/gpu_spec.h"
 #include "common/math.h"
-#include "common/weights.h"
+#include "common/quant_spec.h"
 
 namespace gmg::skinny_stage {
 
@@ -21,23 +21,23 @@ inline constexpr int kWeightBytes = kWarps * (kWarpTileRows * kWarpTileBytes + 6
 // The kernel's static shared memory, and what the system takes for each block.
 inline constexpr int kOverheadBytes = 2048;
 
-constexpr int warp_tile_k(WeightFormat format) { return kWarpTileBytes * 8 / bits_of(format); }
+constexpr int warp_tile_k(int bits) { return kWarpTileBytes * 8 / bits; }
 
 GMG_HOST_DEVICE constexpr int warps_across(int tile_rows) {
   return kWarps * kWarpTileRows / tile_rows;
 }
 
 // Scale bytes come in aligned words, with one to spare in each row for rows that start unaligned.
-GMG_HOST_DEVICE constexpr int scale_bytes(WeightFormat format, int tile_rows) {
-  if (format == WeightFormat::kFp8) return 4 * kThreads;
-  if (values_per_scale(format) == 0) return 0;
-  return kThreads * (warp_tile_k(format) / values_per_scale(format)) + 4 * tile_rows;
+GMG_HOST_DEVICE constexpr int scale_bytes(const QuantSpec& spec, int tile_rows) {
+  if (spec.has_block_scales()) return 4 * kThreads;
+  if (spec.group_k() == 0) return 0;
+  return kThreads * (warp_tile_k(spec.bits) / spec.group_k()) + 4 * tile_rows;
 }
 
 // x lies as [warp tile across][token]. Loads cover multiples of 8 tokens, so the last warp tile is
 // padded: what follows it may be in the middle of a refill.
-GMG_HOST_DEVICE constexpr int x_bytes(WeightFormat format, int across, int tokens) {
-  return (across * tokens + (-tokens & 7)) * warp_tile_k(format) * 2;
+GMG_HOST_DEVICE constexpr int x_bytes(const QuantSpec& spec, int across, int tokens) {
+  return (across * tokens + (-tokens & 7)) * warp_tile_k(spec.bits) * 2;
 }
 
 // The warps' sums meet as [warp tile across][token][row]. The padding avoids bank conflicts.
@@ -47,9 +47,8 @@ GMG_HOST_DEVICE constexpr int sums_bytes(int tile_rows, int across, int tokens) 
 }
 
 // A stage holds weights, scales and x, and at the end of a tile the warps' sums.
-GMG_HOST_DEVICE constexpr int bytes(WeightFormat format, int tile_rows, int across, int tokens) {
-  const int operands =
-      kWeightBytes + scale_bytes(format, tile_rows) + x_bytes(format, across, tokens);
+GMG_HOST_DEVICE constexpr int bytes(const QuantSpec& spec, int tile_rows, int across, int tokens) {
+  const int operands = kWeightBytes + scale_bytes(spec, tile_rows) + x_bytes(spec, across, tokens);
   const int sums = sums_bytes(tile_rows, across, tokens);
   return round_up(operands > sums ? operands : sums, 128);
 }
@@ -60,15 +59,15 @@ inline constexpr int kHopperBudget = (228 << 10) / 2 - kOverheadBytes,
 
 // Dequantising is bound by latency, so its kernels for the fewest rows are made small enough for
 // three blocks. Their fullest groups may then get only two stages.
-constexpr int blocks_on_sm(WeightFormat format, int tokens) {
-  return bits_of(format) < 16 && tokens <= 8 ? 3 : 2;
+constexpr int blocks_on_sm(const QuantSpec& spec, int tokens) {
+  return spec.bits < 16 && tokens <= 8 ? 3 : 2;
 }
 inline constexpr int kSmallBudget = (228 << 10) / 3 - kOverheadBytes;
 
 // So may FP4's others, since cutting a group in two means dequantising its weights twice.
-constexpr bool fits(WeightFormat format, int tile_rows, int tokens) {
-  const int stages = bits_of(format) == 4 ? 2 : kMinStages;
-  return stages * bytes(format, tile_rows, warps_across(tile_rows), tokens) <= kBudget;
+constexpr bool fits(const QuantSpec& spec, int tile_rows, int tokens) {
+  const int stages = spec.bits == 4 ? 2 : kMinStages;
+  return stages * bytes(spec, tile_rows, warps_across(tile_rows), tokens) <= kBudget;
 }
 
 // The persistent kernel's memory is a header, the pipeline, and a place of their own for the sums.
@@ -80,8 +79,8 @@ inline constexpr int kMaxXBytes = 16 << 10;
 // What a block can route for itself.
 inline constexpr int kMaxRoutedTokens = kWarps, kMaxRoutedSlots = 64;
 
-constexpr int max_tokens(WeightFormat format, int tile_rows) {
-  return std::min(32, kMaxXBytes / (warps_across(tile_rows) * warp_tile_k(format) * 2));
+constexpr int max_tokens(const QuantSpec& spec, int tile_rows) {
+  return std::min(32, kMaxXBytes / (warps_across(tile_rows) * warp_tile_k(spec.bits) * 2));
 }
 
 }  // namespace persistent

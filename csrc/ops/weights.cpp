@@ -1,86 +1,79 @@
 #include "ops/weights.h"
 
-#include "common/check.h"
-#include "common/math.h"
-
 namespace gmg {
 namespace {
 
-WeightFormat format_of(const WeightArguments& w) {
-  if (w.data.dtype == DType::kE4M3) return WeightFormat::kFp8;
-  if (size_of(w.data.dtype) == 2) {
-    return w.data.is_contiguous_along(2) ? WeightFormat::kDense : WeightFormat::kTransposed;
-  }
-  require_dtype(*w.scale, {DType::kE4M3, DType::kUInt8, DType::kE8M0});
-  return w.scale->dtype == DType::kE4M3 ? WeightFormat::kNvfp4 : WeightFormat::kMxfp4;
+bool holds(const Tensor& tensor, DType dtype) {
+  return tensor.dtype == dtype ||
+         (tensor.dtype == DType::kUInt8 && (dtype == DType::kE2M1x2 || dtype == DType::kE8M0));
 }
 
-// Returns the number of rows after which FP8's blocks start afresh.
-int check_scale(const Tensor& scale, const Tensor& data, const Weights& w) {
-  if (const int values = values_per_scale(w.format)) {
-    require(w.k % values == 0, data.name, values == 16 ? "NVFP4" : "MXFP4",
-            " stores a scale for each ", values, " values, so K must be a multiple of ", values,
-            "; got K = ", w.k);
-    require_shape(scale, {w.experts, w.n, w.k / values},
-                  values == 16 ? "[E, N, K/16]" : "[E, N, K/32]");
-    return w.n;
+const QuantSpec& quantized_spec(const Tensor& data, const OptionalTensor& scale) {
+  for (const QuantSpec& spec : kQuantSpecs) {
+    if (spec.is_quantized() && holds(data, spec.element) &&
+        (scale ? holds(*scale, spec.scale) : spec.has_block_scales()))
+      return spec;
+  }
+  std::string formats;
+  bool known = false;
+  for (const QuantSpec& spec : kQuantSpecs) {
+    if (!spec.is_quantized()) continue;
+    formats += concat(formats.empty() ? "" : ", or ", spec.element, " with scales in ", spec.scale);
+    known |= scale && holds(data, spec.element);
+  }
+  const Tensor& wrong = known ? *scale : data;
+  throw BadArgument(concat(wrong.name, ": dtype must be that of a quantised weight: ", formats,
+                           "; got ", wrong.dtype));
+}
+
+void check_scale(const Tensor& scale, const Tensor& data, Operand& w) {
+  w.scale = scale.as<uint8_t>();
+  if (const int group = w.spec.group_k()) {
+    require(w.k % group == 0, data.name, w.spec.name, " stores a scale for each ", group,
+            " values, so K must be a multiple of ", group, "; got K = ", w.k);
+    return require_shape(scale, {w.groups, w.rows, w.k / group},
+                         "[E, N, K / values for each scale]");
   }
   constexpr const char* kForm =
       "[E, parts, ceil(N / parts / 128), ceil(K / 128)], with 1 or 2 parts";
-  require_dtype(scale, {DType::kFloat32});
   require_dim(scale, 4, kForm);
-  const int parts = scale.size(1) == 2 && w.n % 2 == 0 ? 2 : 1;
-  require_shape(
-      scale, {w.experts, parts, ceil_div(w.n / parts, kFp8Block), ceil_div(w.k, kFp8Block)}, kForm);
-  return w.n / parts;
+  const int parts = scale.size(1) == 2 && w.rows % 2 == 0 ? 2 : 1;
+  w.scale_rows = w.rows / parts;
+  const int64_t down = ceil_div(w.scale_rows, w.spec.block_rows),
+                across = ceil_div(w.k, w.spec.block_k);
+  require_shape(scale, {w.groups, parts, down, across}, kForm);
+  w.set_block_scales(scale.data, parts * down * across, across, 1);
 }
 
 }  // namespace
 
-Weights WeightArguments::check(DType x_dtype) const {
-  if (!scale && !row_scale) {
-    require(data.dtype == x_dtype, data.name, "dtype must be that of the activations, ", x_dtype,
-            ", unless it is a quantised weight with its scales; got ", data.dtype);
-  } else if (scale) {
-    require_dtype(data, {DType::kE4M3, DType::kUInt8, DType::kE2M1x2});
-  } else {
-    require_dtype(data, {DType::kE4M3});
-  }
+Operand WeightArguments::check(DType x_dtype) const {
+  require(scale || row_scale || data.dtype == x_dtype, data.name,
+          "dtype must be that of the activations, ", x_dtype,
+          ", unless it is a quantised weight with its scales; got ", data.dtype);
+  const QuantSpec& spec = scale || row_scale ? quantized_spec(data, scale) : spec_of(x_dtype);
   require_dim(data, 3, "[E, N, K]");
-
-  Weights w{};
-  w.format = format_of(*this);
-  w.experts = require_experts(data.size(0), data.name);
-  w.n = w.scale_rows = require_int(data.size(1), data.name, "N");
-  w.k = require_int(data.size(2) * (bits_of(w.format) == 4 ? 2 : 1), data.name, "K");
-  const int line_axis = w.format == WeightFormat::kTransposed ? 2 : 1;
-  const auto stride = [&](int axis) {
-    return data.size(axis) > 1 ? data.stride(axis) * size_of(data.dtype) : 0;
-  };
-  w.data = data.as<uint8_t>(), w.expert_stride = stride(0), w.line_stride = stride(line_axis);
-  if (scale) w.scale = scale->as<uint8_t>(), w.scale_rows = check_scale(*scale, data, w);
+  require_experts(data.size(0), data.name);
+  require_int(data.size(1), data.name, "N");
+  Operand w = Operand::of(data, 1, 2);
+  w.spec = spec,
+  w.k = require_int(data.size(2) * (8 * size_of(data.dtype) / spec.bits), data.name, "K");
+  if (scale) check_scale(*scale, data, w);
   if (row_scale) {
     require_dtype(*row_scale, {DType::kFloat32});
     constexpr const char* kForm = "[E, 1], [E, 2] or [E, N]";
     require_dim(*row_scale, 2, kForm);
     const int64_t count = row_scale->size(1);
-    w.row_scales = count == 1 || (count == 2 && w.n % 2 == 0) ? count : w.n;
-    require_shape(*row_scale, {w.experts, w.row_scales}, kForm);
+    w.row_scales = count == 1 || (count == 2 && w.rows % 2 == 0) ? count : w.rows;
+    require_shape(*row_scale, {w.groups, w.row_scales}, kForm);
     w.row_scale = row_scale->as<float>();
+    if (w.rows > 0) w.rows_per_scale = Divisor(w.rows / w.row_scales);
   }
-  return w;
-}
-
-void WeightArguments::check_layout() const {
-  require_layout(
-      data.is_contiguous_along(2) || (size_of(data.dtype) == 2 && data.is_contiguous_along(1)),
-      data, "K must be contiguous, or for 16-bit weights N");
+  require_layout(w.k_major || (!spec.is_quantized() && data.is_contiguous_along(1)), data,
+                 "K must be contiguous, or for 16-bit weights N");
   require_contiguous(scale, 4);
   require_contiguous(row_scale, 4);
-}
-
-void WeightArguments::check_no_overlap(const Tensor& written) const {
-  require_no_overlap(written, data, scale, row_scale);
+  return w;
 }
 
 }  // namespace gmg

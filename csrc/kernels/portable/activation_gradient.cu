@@ -4,7 +4,7 @@
 
 #include "kernels/gradient.h"
 #include "kernels/shared/device/array.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/vector.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
 
@@ -170,20 +170,20 @@ __global__ void __launch_bounds__(32 * kWarps) slot_totals(const SlotTotals p) {
 
 }  // namespace
 
-void launch_slot_totals(const SlotTotals& p, const Stream& stream) {
-  launch<slot_totals>(
-      stream,
-      {.blocks = ceil_div(unsigned(p.slots), 4 * kWarps), .threads = 32 * kWarps, .pdl = true}, p);
+void add_slot_totals(const SlotTotals& p, Plan& plan) {
+  plan.add("slot_totals", slot_totals,
+           {.blocks = ceil_div(unsigned(p.slots), 4 * kWarps), .threads = 32 * kWarps, .pdl = true},
+           p);
 }
 
-void launch_activation_gradient(const ActivationGradient& p, const Stream& stream) {
+void add_activation_gradient(const ActivationGradient& p, Plan& plan) {
   if (p.slots == 0) return;
   const bool plain = p.width % kVector == 0 && !p.activation.interleaved && !p.bias.data;
   const Grid grid{
       .blocks = ceil_div(unsigned(p.slots), kWarps), .threads = 32 * kWarps, .pdl = true};
   with_16_bit_type(p.dtype, [&]<class T>() {
-    plain ? launch<activation_gradient<T, true>>(stream, grid, p)
-          : launch<activation_gradient<T, false>>(stream, grid, p);
+    plain ? plan.add("activation_gradient", activation_gradient<T, true>, grid, p)
+          : plan.add("activation_gradient", activation_gradient<T, false>, grid, p);
   });
 }
 

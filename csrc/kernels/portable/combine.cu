@@ -1,7 +1,7 @@
 // Sums the slots of many tokens, a block for each 512 columns of a token.
 
 #include "kernels/layer.h"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/epilogue/combine.cuh"
 
 namespace gmg {
@@ -17,20 +17,20 @@ __global__ void __launch_bounds__(kThreads)
   launch_dependents();
   grid_dependency_wait();
   sum.write(out, (blockIdx.x - token * column_blocks.value) * kColumns + 4 * threadIdx.x,
-            down.weights.n);
+            down.weights.rows);
 }
 
 }  // namespace
 
-void launch_combine(const SkinnyGemm& down, Array out, const Stream& stream) {
-  const Divisor column_blocks(ceil_div(down.weights.n, kColumns));
+void add_combine(const SkinnyGemm& down, Array out, Plan& plan) {
+  const Divisor column_blocks(ceil_div(down.weights.rows, kColumns));
   const int blocks = down.slots.tokens * column_blocks.value;
-  launch<combine_slots>(stream,
-                        {.blocks = blocks,
-                         .threads = kThreads,
-                         .shared_bytes = spreading_bytes(blocks, stream.gpu),
-                         .pdl = true},
-                        down, out, column_blocks);
+  plan.add("combine_slots", combine_slots,
+           {.blocks = blocks,
+            .threads = kThreads,
+            .shared_bytes = spreading_bytes(blocks, plan.gpu),
+            .pdl = true},
+           down, out, column_blocks);
 }
 
 }  // namespace gmg

@@ -6,12 +6,11 @@
 // fragments. Each dequantises its own weights in registers. A step's codes are fetched during the
 // step before.
 
-#include "common/registry.h"
 #include "kernels/nvfp4_layout.h"
 #include "kernels/nvfp4_tiles.h"
 #include "kernels/shared/device/global_load.cuh"
-#include "kernels/shared/device/launch.cuh"
 #include "kernels/shared/device/mma.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/formats/e2m1.cuh"
 
 namespace gmg {
@@ -113,15 +112,14 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 
 template <int Tokens>
 TileKernel kernel_of() {
-  const auto launcher = [](const TileProblem& p, const Stream& stream) {
-    launch<nvfp4_tiles<Tokens>>(stream, {p.tiles * ceil_div(p.n, kWeightRows), 32 * kWarps}, p);
+  const auto launcher = [](const TileKernel& kernel, const TileProblem& p, Plan& plan) {
+    plan.add(kernel.name.c_str(), nvfp4_tiles<Tokens>,
+             {p.tiles * ceil_div(p.n, kWeightRows), 32 * kWarps}, p);
   };
-  return {concat("tiles_portable_", Tokens, "x", kWeightRows),
-          Tokens,
-          kWeightRows,
-          1,
-          launcher,
-          Arch::kPortable};
+  return {
+      {concat("tiles_portable_", Tokens, "x", kWeightRows), Arch::kPortable, Tokens, kWeightRows},
+      1,
+      launcher};
 }
 
 const Register<TileKernel> registered{kernel_of<16>(), kernel_of<64>()};

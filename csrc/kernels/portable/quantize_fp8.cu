@@ -3,14 +3,11 @@
 
 #include <cuda_fp8.h>
 
-#include <algorithm>
 #include <bit>
-#include <cfloat>
 
-#include "common/math.h"
 #include "kernels/quantize.h"
-#include "kernels/shared/device/elements.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
+#include "kernels/shared/epilogue/arithmetic.cuh"
 
 namespace gmg {
 namespace {
@@ -32,7 +29,15 @@ struct Values {
     return so_far;
   }
 
-  __device__ __forceinline__ void write(uint8_t* to, float scale) const {
+  __device__ __forceinline__ void write_rounded(T* to, float scale) const {
+    Packed result;
+#pragma unroll
+    for (int i = 0; i < Width; ++i)
+      result.value[i] = float(__nv_fp8_e4m3(__fdiv_rn(packed.value[i], scale))) * scale;
+    store(to, result);
+  }
+
+  __device__ __forceinline__ void write_codes(uint8_t* to, float scale) const {
     const auto& value = packed.value;
     if constexpr (Width == 1) {
       *to = __nv_cvt_float_to_fp8(__fdiv_rn(value[0], scale), __NV_SATFINITE, __NV_E4M3);
@@ -53,7 +58,8 @@ template <class T, int Width>
 __global__ void __launch_bounds__(kThreads)
     quantize_groups(const Fp8QuantizeProblem p, int log_threads) {
   __shared__ float of_warp[kThreads / 32];
-  launch_dependents();
+  if (p.scales)
+    launch_dependents();  // the kernel after a rounding may read its result before it waits
   const int threads = 1 << log_threads, first = (threadIdx.x & (threads - 1)) * Width,
             step = threads * Width;
   const int64_t group =
@@ -62,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
   const int begin = (group - row * p.blocks) * p.block,
             size = row < p.rows ? min(p.block, p.k - begin) : 0;
   const T* x = static_cast<const T*>(p.x) + row * p.k + begin;
-  uint8_t* data = p.data + row * p.k + begin;
+
   const auto for_the_rest = [&](auto visit) {
 #pragma unroll 2
     for (int at = first + kKept * step; at < size; at += step) {
@@ -90,33 +96,38 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 1; i < threads / 32; ++i) largest = fmaxf(largest, of_warp[threadIdx.x / 32 ^ i]);
   }
 
-  const float scale = fmaxf(__fdiv_rn(largest, 448.f), FLT_MIN);
-  if (first == 0 && row < p.rows) p.scales[group] = scale;
+  const float scale = fp8_scale<true>(largest);
+  if (p.scales && first == 0 && row < p.rows) p.scales[group] = scale;
+  const auto write = [&](const Values<T, Width>& values, int64_t at) {
+    at += row * p.k + begin;
+    p.scales ? values.write_codes(static_cast<uint8_t*>(p.out) + at, scale)
+             : values.write_rounded(static_cast<T*>(p.out) + at, scale);
+  };
 #pragma unroll
   for (int i = 0; i < kKept; ++i) {
-    if (first + i * step < size) kept[i].write(data + first + i * step, scale);
+    if (first + i * step < size) write(kept[i], first + i * step);
   }
-  for_the_rest([&](const auto& values, int at) { values.write(data + at, scale); });
+  for_the_rest(write);
   if (blockIdx.x == 0) grid_dependency_wait();
 }
 
 template <class T, int Width>
-void launch_quantize(const Fp8QuantizeProblem& p, const Stream& stream) {
+void add_quantize(const Fp8QuantizeProblem& p, Plan& plan) {
   const unsigned threads = std::clamp(ceil_div(p.block, kKept * Width), 1, kThreads);
   const int log_threads = std::bit_width(threads - 1);
   const unsigned blocks = ceil_div(int64_t{p.rows} * p.blocks, kThreads >> log_threads);
-  launch<quantize_groups<T, Width>>(
-      stream, {.blocks = blocks, .threads = kThreads, .pdl = p.beside}, p, log_threads);
+  plan.add(p.scales ? "quantize_fp8" : "round_through_fp8", quantize_groups<T, Width>,
+           {.blocks = blocks, .threads = kThreads, .pdl = p.beside}, p, log_threads);
 }
 
 }  // namespace
 
-void quantize_fp8(const Fp8QuantizeProblem& p, const Stream& stream) {
+void add_quantize_fp8(const Fp8QuantizeProblem& p, Plan& plan) {
   if (p.rows == 0 || p.blocks == 0) return;
-  const bool aligned = (p.k | p.block | reinterpret_cast<uintptr_t>(p.data)) % 8 == 0 &&
-                       reinterpret_cast<uintptr_t>(p.x) % 16 == 0;
+  const bool aligned = (p.k | p.block) % 8 == 0 && reinterpret_cast<uintptr_t>(p.x) % 16 == 0 &&
+                       reinterpret_cast<uintptr_t>(p.out) % (p.scales ? 8 : 16) == 0;
   with_float_type(p.dtype, [&]<class T>() {
-    aligned ? launch_quantize<T, 8>(p, stream) : launch_quantize<T, 1>(p, stream);
+    aligned ? add_quantize<T, 8>(p, stream) : add_quantize<T, 1>(p, plan);
   });
 }
 

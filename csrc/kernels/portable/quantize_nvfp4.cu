@@ -9,7 +9,7 @@
 #include "kernels/nvfp4_layout.h"
 #include "kernels/quantize.h"
 #include "kernels/shared/device/elements.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/formats/e2m1.cuh"
 
 namespace gmg {
@@ -18,6 +18,10 @@ namespace {
 constexpr int kThreads = 256;
 constexpr float kLargestCode = 6.f, kLargestScale = 448.f;
 constexpr uint8_t kNanScale = 0x7F;
+
+__global__ void clear_global_scales(const Nvfp4QuantizeProblem p) {
+  if (const int i = blockIdx.x * kThreads + threadIdx.x; i < p.matrices) p.global_scale[i] = 0.f;
+}
 
 // Non-negative floats order as their bits do, so an integer maximum finds the same scale in any
 // order. The scale is never zero, which callers could not invert.
@@ -80,18 +84,19 @@ __global__ void __launch_bounds__(kThreads) quantize_blocks(const Nvfp4QuantizeP
 
 }  // namespace
 
-void quantize_nvfp4(const Nvfp4QuantizeProblem& p, const Stream& stream) {
+void add_quantize_nvfp4(const Nvfp4QuantizeProblem& p, Plan& plan) {
   if (p.matrices == 0) return;
   with_float_type(p.dtype, [&]<class T>() {
     if (p.find_global_scale) {
-      check_cuda(cudaMemsetAsync(p.global_scale, 0, p.matrices * sizeof(float), stream.handle),
-                 "clear the global scale");
+      plan.add("clear_global_scales", clear_global_scales,
+               {ceil_div(p.matrices, kThreads), kThreads}, p);
       const int64_t shares = std::clamp<int64_t>(ceil_div(int64_t{p.rows} * p.k, kThreads * 16), 1,
-                                                 ceil_div(8 * stream.gpu.sms, p.matrices));
-      launch<find_global_scale<T>>(stream, {dim3(p.matrices, shares), kThreads}, p);
+                                                 ceil_div(8 * plan.gpu.sms, p.matrices));
+      plan.add("find_global_scale", find_global_scale<T>, {Blocks(p.matrices, shares), kThreads},
+               p);
     }
     const unsigned blocks = p.matrices * nvfp4::swizzled_bytes(p.rows, p.k) / kThreads;
-    if (blocks > 0) launch<quantize_blocks<T>>(stream, {blocks, kThreads}, p);
+    if (blocks > 0) plan.add("quantize_blocks", quantize_blocks<T>, {blocks, kThreads}, p);
   });
 }
 

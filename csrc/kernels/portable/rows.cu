@@ -2,7 +2,7 @@
 
 #include "kernels/rows.h"
 #include "kernels/shared/device/array.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/vector.cuh"
 #include "kernels/shared/formats/fragment.cuh"
 
@@ -36,16 +36,16 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const RowGather p) {
 
 // A thread for each 32 values.
 __global__ void __launch_bounds__(kThreads)
-    k_permute(const Words<4>* x, Words<4>* out, int64_t runs) {
-  const int64_t run = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+    k_permute(const Words<4>* x, Words<4>* out, int64_t count) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   launch_dependents();
-  if (run < runs) {
+  if (index < count) {
     Words<4> chunks[4];
 #pragma unroll
-    for (int c = 0; c < 4; ++c) chunks[c] = x[4 * run + c];
+    for (int c = 0; c < 4; ++c) chunks[c] = x[4 * index + c];
 #pragma unroll
     for (int j = 0; j < 4; ++j)
-      out[4 * run + j] = k_permuted_chunk(j, [&](int c, int word) { return chunks[c][word]; });
+      out[4 * index + j] = k_permuted_chunk(j, [&](int c, int word) { return chunks[c][word]; });
   }
   if (blockIdx.x == 0) grid_dependency_wait();
 }
@@ -113,33 +113,34 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows(const RowSums p) {
 
 }  // namespace
 
-void launch_gather(const RowGather& p, const Stream& stream) {
+void add_gather(const RowGather& p, Plan& plan) {
   if (p.rows == 0 || p.k == 0) return;
-  launch<gather_rows>(
-      stream, {.blocks = ceil_div(unsigned(p.rows), kWarps), .threads = kThreads, .pdl = true}, p);
+  plan.add("gather_rows", gather_rows,
+           {.blocks = ceil_div(unsigned(p.rows), kWarps), .threads = kThreads, .pdl = true}, p);
 }
 
-void launch_k_permute(const void* x, void* out, int64_t runs, const Stream& stream) {
-  launch<k_permute>(stream, {.blocks = ceil_div(runs, kThreads), .threads = kThreads, .pdl = true},
-                    static_cast<const Words<4>*>(x), static_cast<Words<4>*>(out), runs);
+void add_k_permute(const void* x, void* out, int64_t count, Plan& plan) {
+  plan.add("k_permute", k_permute,
+           {.blocks = ceil_div(count, kThreads), .threads = kThreads, .pdl = true},
+           static_cast<const Words<4>*>(x), static_cast<Words<4>*>(out), count);
 }
 
-void launch_combine(const RowCombine& p, const Stream& stream) {
+void add_combine(const RowCombine& p, Plan& plan) {
   if (p.tokens == 0 || p.n == 0) return;
   const int warps = ceil_div(p.n, 32 * kVector), parts = ceil_div(warps, kWarps);
   const Grid grid{.blocks = p.tokens * parts,
                   .threads = 32 * ceil_div(warps, parts),
-                  .shared_bytes = spreading_bytes(p.tokens * parts, stream.gpu),
+                  .shared_bytes = spreading_bytes(p.tokens * parts, plan.gpu),
                   .pdl = true};
   with_16_bit_type(p.out.dtype,
-                   [&]<class T>() { launch<combine_rows<T>>(stream, grid, p, parts); });
+                   [&]<class T>() { plan.add("combine_rows", combine_rows<T>, grid, p, parts); });
 }
 
-void launch_sums(const RowSums& p, const Stream& stream) {
+void add_sums(const RowSums& p, Plan& plan) {
   if (p.groups == 0 || p.n == 0) return;
   const Grid grid{
-      .blocks = dim3(ceil_div(p.n, kSumColumns), p.groups), .threads = kSumThreads, .pdl = true};
-  with_float_type(p.x.dtype, [&]<class T>() { launch<sum_rows<T>>(stream, grid, p); });
+      .blocks = Blocks(ceil_div(p.n, kSumColumns), p.groups), .threads = kSumThreads, .pdl = true};
+  with_float_type(p.x.dtype, [&]<class T>() { plan.add("sum_rows", sum_rows<T>, grid, p); });
 }
 
 }  // namespace gmg

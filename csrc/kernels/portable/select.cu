@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/layer.h"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/prefetch.cuh"
 #include "kernels/shared/select.cuh"
 
@@ -95,27 +95,26 @@ __global__ void __launch_bounds__(kMaxGroupThreads)
 
 }  // namespace
 
-void launch_select(const SelectProblem& p, bool pdl, const Stream& stream) {
+void add_select(const SelectProblem& p, bool pdl, Plan& plan) {
   if (p.tokens == 0) return;
   const int blocks = ceil_div(p.tokens, kSelectWarps);
-  const int spreading = pdl ? spreading_bytes(blocks, stream.gpu) : 0;
-  launch<select_tokens>(
-      stream,
-      {.blocks = blocks,
-       .threads = 32 * kSelectWarps,
-       .shared_bytes = std::max(kSelectWarps * p.rule.selection_bytes(), spreading),
-       .pdl = pdl},
-      p);
+  const int spreading = pdl ? spreading_bytes(blocks, plan.gpu) : 0;
+  plan.add("select_tokens", select_tokens,
+           {.blocks = blocks,
+            .threads = 32 * kSelectWarps,
+            .shared_bytes = std::max(kSelectWarps * p.rule.selection_bytes(), spreading),
+            .pdl = pdl},
+           p);
 }
 
-void launch_grouping(const SlotSource& given, const SlotTable& table, int group_rows, int groups,
-                     bool pdl, const Stream& stream) {
+void add_grouping(const SlotSource& given, const SlotTable& table, int group_rows, int groups,
+                  bool pdl, Plan& plan) {
   SlotSource slots = given;
   // Past 16 tokens, one SM takes longer over the selection than another kernel costs.
   if (slots.logits &&
       (slots.tokens > 16 || slots.tokens * slots.rule.selection_bytes() > kMaxSelectionBytes)) {
     const Array logits(const_cast<float*>(slots.logits), DType::kFloat32);
-    launch_select({slots.rule, logits, slots.tokens, table.weight, table.expert}, pdl, stream);
+    add_select({slots.rule, logits, slots.tokens, table.weight, table.expert}, pdl, plan);
     slots.logits = nullptr;
     slots.ids = {table.expert, DType::kInt32}, slots.weights = {table.weight, DType::kFloat32};
     pdl = true;
@@ -124,12 +123,12 @@ void launch_grouping(const SlotSource& given, const SlotTable& table, int group_
   const int wanted = slots.tokens * (slots.logits ? 32 : slots.rule.top_k);
   const int threads =
       std::min(round_up(std::max(wanted, slots.local_experts), 32), kMaxGroupThreads);
-  launch<group_slots>(stream,
-                      {.blocks = 1,
-                       .threads = threads,
-                       .shared_bytes = 4 * round_up(slots.local_experts, 4) + selection,
-                       .pdl = pdl},
-                      slots, table, Divisor(group_rows), groups);
+  plan.add("group_slots", group_slots,
+           {.blocks = 1,
+            .threads = threads,
+            .shared_bytes = 4 * round_up(slots.local_experts, 4) + selection,
+            .pdl = pdl},
+           slots, table, Divisor(group_rows), groups);
 }
 
 }  // namespace gmg

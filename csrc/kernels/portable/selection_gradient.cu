@@ -3,7 +3,7 @@
 #include "kernels/gradient.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/bits.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 
 namespace gmg {
 namespace {
@@ -58,9 +58,10 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 }  // namespace
 
-void launch_selection_gradient(const SelectionGradient& p, const Stream& stream) {
+void add_selection_gradient(const SelectionGradient& p, Plan& plan) {
   if (p.tokens == 0) return;
-  launch<selection_gradient>(stream, {ceil_div(unsigned(p.tokens), kWarps), 32 * kWarps}, p);
+  plan.add("selection_gradient", selection_gradient,
+           {ceil_div(unsigned(p.tokens), kWarps), 32 * kWarps}, p);
 }
 
 }  // namespace gmg

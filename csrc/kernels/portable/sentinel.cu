@@ -1,7 +1,7 @@
 // Fills memory with the sentinel where no router kernel comes first to do it.
 
 #include "kernels/routing.h"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sentinel.cuh"
 
 namespace gmg {
@@ -16,9 +16,9 @@ __global__ void fill_sentinels(const Sentinel sentinel) {
 
 }  // namespace
 
-void launch_sentinel(const Sentinel& sentinel, const Stream& stream) {
-  launch<fill_sentinels>(
-      stream, {.blocks = ceil_div(sentinel.chunks, kThreads), .threads = kThreads}, sentinel);
+void add_sentinel(const Sentinel& sentinel, Plan& plan) {
+  plan.add("fill_sentinels", fill_sentinels,
+           {.blocks = ceil_div(sentinel.chunks, kThreads), .threads = kThreads}, sentinel);
 }
 
 }  // namespace gmg

@@ -9,7 +9,7 @@
 
 #include "kernels/rows.h"
 #include "kernels/shared/device/bits.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/select.cuh"
 
 namespace gmg {
@@ -168,25 +168,25 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_sort(const SlotSource& source, const SortedRows& rows, bool pdl, const Stream& stream) {
+void add_sort(const SlotSource& source, const SortedRows& rows, bool pdl, Plan& plan) {
   const int experts = source.local_experts;
   const int64_t slots = std::max(source.tokens * source.rule.top_k, 1);
   const int sections = ceil_div(slots, kSortSection),
             parts = std::min<int64_t>(ceil_div(slots, 64 * kEach), kWarps / 2);
   if (sections > 1) {
-    launch<count_slots>(stream, {.blocks = sections, .threads = kThreads, .pdl = pdl}, source,
-                        rows.section_counts);
+    plan.add("count_slots", count_slots, {.blocks = sections, .threads = kThreads, .pdl = pdl},
+             source, rows.section_counts);
   }
   if (sections > kMaxSummed) {
-    launch<sum_sections>(stream, {.blocks = experts / 64 + 1, .threads = 64, .pdl = true}, rows,
-                         experts, sections);
+    plan.add("sum_sections", sum_sections, {.blocks = experts / 64 + 1, .threads = 64, .pdl = true},
+             rows, experts, sections);
   }
-  launch<place_slots>(stream,
-                      {.blocks = dim3(sections, parts),
-                       .threads = kThreads,
-                       .shared_bytes = 16 * experts,
-                       .pdl = pdl || sections > 1},
-                      source, rows, Divisor(source.rule.top_k));
+  plan.add("place_slots", place_slots,
+           {.blocks = Blocks(sections, parts),
+            .threads = kThreads,
+            .shared_bytes = 16 * experts,
+            .pdl = pdl || sections > 1},
+           source, rows, Divisor(source.rule.top_k));
 }
 
 }  // namespace gmg

@@ -1,4 +1,4 @@
-// One warp picks one token's experts. docs/routing.md states the rule.
+// One warp picks one token's experts. docs/reference/routing.md states the rule.
 #pragma once
 
 #include <cfloat>

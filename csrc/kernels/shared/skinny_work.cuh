@@ -3,7 +3,7 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/select.cuh"
 #include "kernels/skinny_gemm.h"
 #include "kernels/skinny_schedule.h"
@@ -25,7 +25,7 @@ struct GroupRows {
 
   __device__ __forceinline__ void set(int index, const SkinnyGemm& p, int slot, const Work& work) {
     x_row[index] = p.slots_per_x_row.divide(slot), out_row[index] = slot;
-    const bool weighted = p.weight_on_input && p.activation.kind != Activation::Kind::kNone;
+    const bool weighted = p.weight_on_input && !p.activation.is_none();
     factor[index] = !weighted                       ? 1.f
                     : p.source == RowSource::kTable ? __ldcg(p.table.weight + slot)
                                                     : work.weight;
@@ -128,7 +128,7 @@ class WorkFinder {
 
   // Each thread sums a range of counts. The rows past the last expert's count as one more expert's.
   __device__ __forceinline__ Work counted(Shared& shared) const {
-    const int experts = p.weights.experts, range = ceil_div(experts + 1, skinny_stage::kThreads);
+    const int experts = p.weights.groups, range = ceil_div(experts + 1, skinny_stage::kThreads);
     const int begin = threadIdx.x * range, end = min(begin + range, experts + 1);
     const auto asked = [&](int e) { return e < experts ? count_of(e) : p.rows; };
     if (threadIdx.x == 0) shared.group = {};

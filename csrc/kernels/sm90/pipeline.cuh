@@ -29,6 +29,15 @@ __device__ __forceinline__ void fence_proxy_async() {
 }
 
 // One role's position in a pipeline of stages.
+struct PipelineState {
+  uint32_t stage = 0, phase = 0;
+
+  __device__ __forceinline__ void advance(int stages) {
+    if (++stage == stages) stage = 0, phase ^= 1;
+  }
+};
+
+// The same where the number of stages is a constant.
 template <int Stages>
 struct FixedState {
   int stage = 0;

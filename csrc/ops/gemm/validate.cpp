@@ -1,30 +1,16 @@
-#include "ops/gemm/validate.h"
+// Validation of the grouped GEMMs, which become one kind of problem.
 
-#include <utility>
-
-#include "common/check.h"
+#include "ops/gemm/gemm.h"
 
 namespace gmg {
 namespace {
 
-// Only an axis of more than one element has a stride that matters.
-int64_t stride_of(const Tensor& tensor, int axis) {
-  return tensor.size(axis) > 1 ? tensor.stride(axis) : 0;
-}
-
-Operand operand_of(const Tensor& tensor, int row_axis, int k_axis) {
-  const int64_t size = size_of(tensor.dtype);
-  return {tensor.as<uint8_t>(), tensor.dim() == 3 ? size * stride_of(tensor, 0) : 0,
-          size * stride_of(tensor, row_axis), size * stride_of(tensor, k_axis),
-          tensor.is_contiguous_along(k_axis)};
-}
-
 // The rows of `a` are x and the columns of `b` are w, unless `offs` splits those columns.
 bool is_swapped(const Tensor& a, const Tensor& b) { return a.dim() == 3 && b.dim() == 2; }
 
-// Checks all but dtypes and layouts.
-GemmProblem check_shapes(const Tensor& a, const Tensor& b, const std::optional<Tensor>& offs,
-                         const std::optional<Tensor>& bias, const Tensor& out) {
+// Checks all but the dtypes, and the operands' layouts.
+GemmProblem check_shapes(const Tensor& a, const Tensor& b, const OptionalTensor& offs,
+                         const OptionalTensor& bias, const Tensor& out) {
   require(a.dim() == 2 || a.dim() == 3, a.name, "shape must be [M, K] or [G, M, K]; got ", a.sizes);
   require(b.dim() == 2 || b.dim() == 3, b.name, "shape must be [K, N] or [G, K, N]; got ", b.sizes);
   require(b.size(-2) == a.size(-1), b.name, "K must equal a's K = ", a.size(-1), "; got shape ",
@@ -57,13 +43,12 @@ GemmProblem check_shapes(const Tensor& a, const Tensor& b, const std::optional<T
     require(b.dim() == 3, bias->name, "needs b of shape [G, K, N]; got b of shape ", b.sizes);
     require_shape(*bias, {p.groups, n}, "[G, N]");
   }
-  require_no_overlap(out, a, b, offs, bias);
-
-  p.dtype = a.dtype, p.bias = Array(bias), p.out = Array(out);
-  p.x = operand_of(a, -2, -1), p.w = operand_of(b, -1, -2);
+  p.dtype = a.dtype, p.epilogue.bias = Array(bias), p.out = Array(out);
+  p.x = Operand::of(a, -2, -1), p.w = Operand::of(b, -1, -2);
   p.out_row_stride = n, p.out_n_stride = 1;
   if (is_swapped(a, b))
     std::swap(p.x, p.w), std::swap(p.rows, p.n), std::swap(p.out_row_stride, p.out_n_stride);
+  require_contiguous(offs, 1), require_contiguous(bias, 1), require_contiguous(out, 1);
   return p;
 }
 
@@ -78,8 +63,9 @@ void check_row_scales(GemmProblem& p, const Tensor& a, const Tensor& b, const Te
   };
   check(scale_a, a, a.size(-2), "M");
   check(scale_b, b, b.size(-1), "N");
-  p.x_scale.data = (is_swapped(a, b) ? scale_b : scale_a).as<float>();
-  p.w_scale = {(is_swapped(a, b) ? scale_a : scale_b).as<float>(), p.n, 1, 0};
+  p.x.row_scale = (is_swapped(a, b) ? scale_b : scale_a).as<float>();
+  p.w.row_scale = (is_swapped(a, b) ? scale_a : scale_b).as<float>(), p.w.row_scales = p.n;
+  require_contiguous(scale_a, 4), require_contiguous(scale_b, 4);
 }
 
 void check_block_scales(GemmProblem& p, const Tensor& scale_a, const Tensor& scale_b) {
@@ -87,21 +73,44 @@ void check_block_scales(GemmProblem& p, const Tensor& scale_a, const Tensor& sca
   require_shape(scale_a, {p.rows, across}, "[M, ceil(K / 128)]");
   require_shape(scale_b, {p.groups, across, ceil_div(p.n, kFp8Block)},
                 "[G, ceil(K / 128), ceil(N / 128)]");
-  p.x_blocks = {scale_a.as<float>(), 0, scale_a.stride(0), scale_a.stride(1)};
-  p.w_blocks = {scale_b.as<float>(), scale_b.stride(0), scale_b.stride(2), scale_b.stride(1)};
+  p.x.set_block_scales(scale_a.data, 0, scale_a.stride(0), scale_a.stride(1));
+  p.w.set_block_scales(scale_b.data, scale_b.stride(0), scale_b.stride(2), scale_b.stride(1));
 }
 
-void check_small_layouts(const std::optional<Tensor>& offs, const std::optional<Tensor>& bias,
-                         const Tensor& out) {
-  require_contiguous(offs, 1);
-  require_contiguous(bias, 1);
-  require_contiguous(out, 1);
+// Checks all but the dtypes of the input and the result.
+SkinnyGemm check_group_gemm(const Tensor& input, const WeightArguments& weight,
+                            const OptionalTensor& counts, const Tensor& out) {
+  require(input.dim() == 2 || input.dim() == 3, input.name,
+          "shape must be [M, K] or [E, rows, K]; got ", input.sizes);
+  require_rows(input, "[..., K]");
+  const Operand w = weight.check(input.dtype);
+  require(input.size(-1) == w.k, input.name, "K must equal the weight's K = ", w.k, "; got ",
+          input.size(-1));
+  const bool padded = input.dim() == 3;
+  require(!padded || input.size(0) == w.groups, input.name, "must have the weight's E = ", w.groups,
+          " experts; got shape ", input.sizes);
+  require(padded || counts, "expert_counts", "must be a tensor for input [M, K]; got None");
+  if (counts) {
+    require_dtype(*counts, {DType::kInt32, DType::kInt64, DType::kInt16, DType::kInt8,
+                            DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64});
+    require_shape(*counts, {w.groups}, "[E]");
+  }
+  require_shape_like(out, input, w.rows, "[..., N]");
+
+  SkinnyGemm gemm{};
+  gemm.weights = w;
+  gemm.dtype = input.dtype, gemm.x = input.as<uint8_t>();
+  gemm.out = Array(out), gemm.out_stride = w.rows;
+  gemm.source = padded ? RowSource::kPaddedCounts : RowSource::kCounts;
+  gemm.rows = input.size(-2), gemm.counts = Array(counts);
+  require_contiguous(input), require_contiguous(counts, 1), require_contiguous(out, 1);
+  return gemm;
 }
 
 }  // namespace
 
-GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const std::optional<Tensor>& offs,
-                                const std::optional<Tensor>& bias, const Tensor& out) {
+GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const OptionalTensor& offs,
+                                const OptionalTensor& bias, const Tensor& out) {
   require_dtype(a, {DType::kBFloat16, DType::kFloat16});
   require_dtype(b, {a.dtype});
   if (bias) require_dtype(*bias, {a.dtype, DType::kFloat32});
@@ -112,13 +121,13 @@ GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const std::opt
     require_layout(operand->is_contiguous_along(-1) || operand->is_contiguous_along(-2), *operand,
                    "one of the last two axes must be contiguous");
   }
-  check_small_layouts(offs, bias, out);
+
   return p;
 }
 
 GemmProblem validate_scaled_grouped_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a,
-                                       const Tensor& scale_b, const std::optional<Tensor>& offs,
-                                       const std::optional<Tensor>& bias, bool use_fast_accum,
+                                       const Tensor& scale_b, const OptionalTensor& offs,
+                                       const OptionalTensor& bias, bool use_fast_accum,
                                        const Tensor& out) {
   for (const Tensor* operand : {&a, &b}) require_dtype(*operand, {DType::kE4M3});
   for (const Tensor* scale : {&scale_a, &scale_b}) require_dtype(*scale, {DType::kFloat32});
@@ -128,12 +137,39 @@ GemmProblem validate_scaled_grouped_mm(const Tensor& a, const Tensor& b, const T
   const bool blocks = a.dim() == 2 && b.dim() == 3 && scale_a.dim() == 2;
   blocks ? check_block_scales(p, scale_a, scale_b) : check_row_scales(p, a, b, scale_a, scale_b);
   p.promotes = blocks || !use_fast_accum;
-  require_no_overlap(out, scale_a, scale_b);
 
   require_layout(a.is_contiguous_along(-1), a, "K must be contiguous");
   require_layout(b.is_contiguous_along(-2), b, "K must be contiguous");
-  if (!blocks) require_contiguous(scale_a, 4), require_contiguous(scale_b, 4);
-  check_small_layouts(offs, bias, out);
+
+  return p;
+}
+
+SkinnyGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,
+                               const OptionalTensor& counts, const Tensor& out) {
+  require_dtype(input, {DType::kBFloat16, DType::kFloat16});
+  require_dtype(out, {input.dtype});
+  return check_group_gemm(input, weight, counts, out);
+}
+
+GemmProblem validate_fp8_group_gemm(const Tensor& input, const Tensor& input_scale,
+                                    const WeightArguments& weight, const OptionalTensor& counts,
+                                    const Tensor& out) {
+  require_dtype(input, {DType::kE4M3});
+  require_dtype(input_scale, {DType::kFloat32});
+  require_dtype(weight.data, {DType::kE4M3});
+  require_dtype(out, {DType::kBFloat16, DType::kFloat16});
+  GemmProblem p = gemm_of(check_group_gemm(input, weight, counts, out));
+  if (p.w.scale) {
+    const int across = ceil_div(p.k, kFp8Block);
+    require(p.w.scale_rows == p.n || p.w.scale_rows % kFp8Block == 0, weight.scale->name,
+            "with two parts, half of N must be a multiple of 128; got N = ", p.n);
+    require_shape_like(input_scale, input, across, "[..., ceil(K / 128)]");
+    p.x.set_block_scales(input_scale.data, 0, across, 1);
+  } else {
+    require_shape(input_scale, Shape(input.sizes.data(), input.dim() - 1), "that of input, less K");
+    p.x.row_scale = input_scale.as<float>();
+  }
+  require_contiguous(input_scale, 4);
   return p;
 }
 

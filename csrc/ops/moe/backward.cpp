@@ -1,17 +1,14 @@
-// The backward pass's path of kernels. With z the preactivation and h the activation:
+// The backward pass's plan. With z the preactivation and h the activation:
 //
 //   dh = dy[token] * w2      dz, weight * h and the routing weights' gradient from dh and z
 //   dw2 = dy[token]^T * (weight * h)      dw13 = dz^T * x[token]      dx = sum of dz * w13
 //
-// For the common layer, Hopper does the first line in one kernel.
+// For the common layer, a fused GEMM may do all of the first line.
 
 #include "common/registry.h"
 #include "kernels/gradient.h"
 #include "kernels/overflow.h"
-#include "ops/gemm/fused.h"
-#include "ops/gemm/planner.h"
-#include "ops/moe/prefill.h"
-#include "ops/moe/training.h"
+#include "ops/moe/moe.h"
 
 namespace gmg {
 namespace {
@@ -28,9 +25,6 @@ int64_t padded(int64_t values) { return round_up(values, 8); }
 struct Matrix {
   uint8_t* data;
   int64_t stride;
-
-  Operand rows() const { return {data, 0, 2 * stride, 2, true}; }
-  Operand columns() const { return {data, 0, 2, 2 * stride, false}; }
 };
 
 struct Scratch {
@@ -48,7 +42,7 @@ struct Scratch {
     const auto matrix = [&](int64_t columns) {
       return Matrix{arena.take<uint8_t>(2 * slots * padded(columns)), padded(columns)};
     };
-    rows = take_sorted_rows(arena, slots, experts);
+    rows = arena.sorted_rows(slots, experts);
     wide = matrix(hidden), h = matrix(intermediate), dz = matrix(w13_rows);
     dots = arena.take<float>(slots * ceil_div(intermediate, 64));
     in_bf16 = arena.take<bool>(slots);
@@ -62,10 +56,10 @@ struct Scratch {
 
 class Backward {
  public:
-  Backward(const BackwardProblem& p, const Stream& stream) : p_(p), stream_(stream) {}
+  Backward(const BackwardProblem& p, Plan& plan) : p_(p), plan_(plan) {}
 
-  void run() {
-    launch_sort(up_.slots, rows_, false, stream_);
+  void plan() {
+    add_sort(up_.slots, rows_, false, plan_);
     const bool differentiated =
         times_weights(p_.dy, {}, down_.weights, scratch_.h, silu_gradient());
     const float* weight = up_.weight_on_input ? nullptr : rows_.weight;
@@ -75,102 +69,101 @@ class Backward {
     if (!differentiated) {
       through_activation(false);
     } else if (p_.for_weights.data) {
-      launch_slot_totals(
-          {scratch_.dots, rows_.row, slots_, ceil_div(down_.weights.k, 64), p_.for_weights},
-          stream_);
+      add_slot_totals(
+          {scratch_.dots, rows_.row, slots_, ceil_div(down_.weights.k, 64), p_.for_weights}, plan_);
     }
     if (!up_.weight_on_input) sum_dz();
     if (p_.for_w2_bias.data) {
-      launch_sums({{const_cast<void*>(p_.dy), dtype_},
-                   hidden_,
-                   rows_.token,
-                   weight,
-                   rows_.ends,
-                   experts_,
-                   0,
-                   hidden_,
-                   p_.for_w2_bias},
-                  stream_);
+      add_sums({{const_cast<void*>(p_.dy), dtype_},
+                hidden_,
+                rows_.token,
+                weight,
+                rows_.ends,
+                experts_,
+                0,
+                hidden_,
+                p_.for_w2_bias},
+               plan_);
     }
     weight_gradient(p_.for_w2, p_.dy, scratch_.h, down_.weights.k, p_.for_w2.transposed);
-    weight_gradient(p_.for_w13, up_.x, scratch_.dz, up_.weights.n, !p_.for_w13.transposed);
+    weight_gradient(p_.for_w13, up_.x, scratch_.dz, up_.weights.rows, !p_.for_w13.transposed);
     if (p_.for_hidden.data) {
       times_weights(nullptr, scratch_.dz, up_.weights, scratch_.wide);
-      launch_combine({scratch_.wide.data, scratch_.wide.stride, rows_.row, nullptr,
-                      up_.slots.tokens, up_.slots.rule.top_k, hidden_, p_.for_hidden},
-                     stream_);
+      add_combine({scratch_.wide.data, scratch_.wide.stride, rows_.row, nullptr, up_.slots.tokens,
+                   up_.slots.rule.top_k, hidden_, p_.for_hidden},
+                  plan_);
     }
     repair_overflow(false);
   }
 
  private:
-  Matrix of_tokens(const void* data) const {
-    return {static_cast<uint8_t*>(const_cast<void*>(data)), hidden_};
+  Operand operand(const void* data, int width, int64_t stride) const {
+    return Operand::matrix(data, dtype_, slots_, width, stride);
   }
 
-  Matrix sorted_copy(const void* tokens) {
-    if (copied_ != tokens) {
-      launch_gather({copied_ = tokens, scratch_.wide.data, rows_.token, rows_.ends + experts_ - 1,
-                     slots_, hidden_, scratch_.wide.stride},
-                    stream_);
+  // Gives `of`, an operand of `gemm`, the rows of `tokens` in sorted order: by gathering them in a
+  // fused kernel, or else from a sorted copy.
+  void take_rows(const void* tokens, Operand& of, GemmProblem& gemm,
+                 const SiluGradient& through = {}) {
+    const auto view = [&](const void* data, int64_t stride) {
+      const Operand rows = operand(data, hidden_, stride);
+      return gemm.split == Split::kK ? rows.transposed() : rows;
+    };
+    of = view(tokens, hidden_), of.gather = rows_.token;
+    gemm.fused = true, gemm.epilogue.dtype = dtype_;
+    const GemmKernel* kernel =
+        plan_.forces(kCopiedRows) ? nullptr : select_gemm_kernel(gemm, plan_);
+    if (kernel && kernel->takes_silu_gradient(gemm.w)) gemm.epilogue.silu_gradient = through;
+    gemm.fused =
+        kernel && (gemm.epilogue.silu_gradient.dz || p_.layer.rows_of_expert() < kRowsForCopy ||
+                   plan_.forces(kGatheredRows) || plan_.forces(kernel->name));
+    plan_.note(kGatheredRows, gemm.fused), plan_.note(kCopiedRows, !gemm.fused);
+    if (gemm.fused) return;
+    if (std::exchange(copied_, tokens) != tokens) {
+      add_gather({tokens, scratch_.wide.data, rows_.token, rows_.ends + experts_ - 1, slots_,
+                  hidden_, scratch_.wide.stride},
+                 plan_);
     }
-    return scratch_.wide;
+    of = view(scratch_.wide.data, scratch_.wide.stride);
   }
 
-  bool gathers(const GemmProblem& gemm) const {
-    const bool faster = rows_of_expert(p_.layer) < kRowsForCopy;
-    return (faster || forced_kernel == "gathered_rows") && forced_kernel != "copied_rows" &&
-           find_fused_kernel(gemm, stream_.gpu);
-  }
-
-  // For the common layer, where dh's GEMM can apply it. Otherwise `dz` is null.
+  // For the common layer, where dh's GEMM may apply it. Otherwise `dz` is null.
   SiluGradient silu_gradient() const {
     const bool common = up_.activation.is_silu() && up_.activation.halves() &&
                         !up_.weight_on_input && !up_.bias.data && !down_.bias.data;
-    if (!common || !stream_.gpu.hopper || down_.weights.format == WeightFormat::kTransposed ||
-        forced_kernel == "copied_rows")
-      return {};
+    if (!common) return {};
     return {p_.layer.preactivation, rows_.weight, scratch_.dz.data, scratch_.dots};
   }
 
   // out = x * w, where x is the rows of `tokens`, or else `sorted`. Returns whether it went on
   // `through` the activation.
-  bool times_weights(const void* tokens, const Matrix& sorted, const Weights& w, const Matrix& out,
+  bool times_weights(const void* tokens, const Matrix& sorted, const Operand& w, const Matrix& out,
                      const SiluGradient& through = {}) {
     if (slots_ == 0 || w.k == 0) return false;
     bool went_through = false;
-    const bool expands = w.is_quantized() && w.n > 0;
-    const int64_t line = 2 * padded(w.k);
-    const int step =
-        expands ? std::min<int64_t>(scratch_.expanded_bytes / (w.n * line), experts_) : experts_;
+    const bool expands = w.spec.is_quantized() && w.rows > 0;
+    Operand plain = w;
+    if (w.spec.is_quantized()) {
+      plain = Operand::matrix(scratch_.expanded, dtype_, w.rows, w.k, padded(w.k));
+      plain.group_stride = w.rows * plain.row_stride;
+    }
+    const int step = expands
+                         ? std::min<int64_t>(scratch_.expanded_bytes / plain.group_stride, experts_)
+                         : experts_;
     for (int first = 0; first < experts_; first += step) {
-      Weights turned{};
-      turned.experts = std::min(step, experts_ - first), turned.n = w.k, turned.k = w.n;
-      turned.format =
-          w.format == WeightFormat::kTransposed ? WeightFormat::kDense : WeightFormat::kTransposed;
-      turned.data = w.data, turned.expert_stride = w.expert_stride,
-      turned.line_stride = w.line_stride;
-      if (expands) {
-        launch_dequantize(
-            {w, first, turned.experts, rows_.counts, {scratch_.expanded, dtype_}, line / 2},
-            stream_);
-        turned.data = scratch_.expanded, turned.expert_stride = w.n * line,
-        turned.line_stride = line;
-      }
+      plain.groups = std::min(step, experts_ - first);
+      if (expands)
+        add_dequantize(
+            {w, first, plain.groups, rows_.counts, {scratch_.expanded, dtype_}, padded(w.k)},
+            plan_);
       SortedRows part = rows_;
       part.ends += first;
-      GemmProblem gemm = gemm_over(part, slots_, turned, dtype_);
+      GemmProblem gemm = gemm_over(part, operand(sorted.data, w.rows, sorted.stride),
+                                   plain.transposed(), dtype_, {out.data, dtype_}, out.stride);
       if (first > 0) gemm.first_row = part.ends - 1;
-      gemm.out = {out.data, dtype_}, gemm.out_row_stride = out.stride;
-      gemm.x = (tokens ? of_tokens(tokens) : sorted).rows();
-      went_through = through.dz && find_fused_kernel(gemm, stream_.gpu);
-      if (went_through || (tokens && gathers(gemm))) {
-        run_fused_gemm(gemm, {.token = rows_.token, .dtype = dtype_, .silu_gradient = through},
-                       stream_);
-      } else {
-        if (tokens) gemm.x = sorted_copy(tokens).rows();
-        run_grouped_gemm(gemm, stream_);
-      }
+      if (tokens) take_rows(tokens, gemm.x, gemm, through);
+      went_through = gemm.epilogue.silu_gradient.dz;
+      plan_gemm(gemm, plan_);
     }
     return went_through;
   }
@@ -179,82 +172,71 @@ class Backward {
   void weight_gradient(const WeightGradient& out, const void* tokens, const Matrix& sorted,
                        int width, bool hidden_is_contiguous) {
     if (!out.matrices.data || experts_ == 0) return;
-    GemmProblem gemm{};
-    gemm.groups = experts_, gemm.k = slots_, gemm.dtype = dtype_, gemm.pdl = true;
-    gemm.split = Split::kK, gemm.sizes = {rows_.ends, DType::kInt32}, gemm.cumulative = true;
-    gemm.rows = hidden_is_contiguous ? width : hidden_,
-    gemm.n = hidden_is_contiguous ? hidden_ : width;
-    gemm.out = out.matrices, gemm.out_row_stride = gemm.n, gemm.out_n_stride = 1;
-    Operand& gathered = hidden_is_contiguous ? gemm.w : gemm.x;
-    (hidden_is_contiguous ? gemm.x : gemm.w) = sorted.columns();
-    gathered = of_tokens(tokens).columns();
-    if (gathers(gemm)) {
-      return run_fused_gemm(
-          gemm, {.token = rows_.token, .gathers_w = hidden_is_contiguous, .dtype = dtype_},
-          stream_);
-    }
-    gathered = sorted_copy(tokens).columns();
-    run_grouped_gemm(gemm, stream_);
+    Operand x = operand(tokens, hidden_, hidden_).transposed(),
+            w = operand(sorted.data, width, sorted.stride).transposed();
+    if (hidden_is_contiguous) std::swap(x, w);
+    GemmProblem gemm = gemm_over(rows_, x, w, dtype_, out.matrices, w.rows);
+    gemm.groups = experts_, gemm.split = Split::kK, gemm.leaves_rest = false;
+    take_rows(tokens, hidden_is_contiguous ? gemm.w : gemm.x, gemm);
+    plan_gemm(gemm, plan_);
   }
 
   void through_activation(bool for_bias) const {
-    launch_activation_gradient(
+    add_activation_gradient(
         {up_.activation, dtype_, slots_, up_.slots.rule.top_k, down_.weights.k, up_.weight_on_input,
          rows_, up_.slots, p_.layer.preactivation, up_.bias, scratch_.h.data, scratch_.dz.data,
          scratch_.h.stride, scratch_.dz.stride, for_bias, p_.for_weights, p_.dy, down_.bias,
          hidden_},
-        stream_);
+        plan_);
   }
 
   void sum_dz() const {
     if (!p_.for_w13_bias.data) return;
-    launch_sums({{scratch_.dz.data, dtype_},
-                 scratch_.dz.stride,
-                 nullptr,
-                 nullptr,
-                 rows_.ends,
-                 experts_,
-                 0,
-                 up_.weights.n,
-                 p_.for_w13_bias},
-                stream_);
+    add_sums({{scratch_.dz.data, dtype_},
+              scratch_.dz.stride,
+              nullptr,
+              nullptr,
+              rows_.ends,
+              experts_,
+              0,
+              up_.weights.rows,
+              p_.for_w13_bias},
+             plan_);
   }
 
   // Follows the sums over dz and h, whose rows it may change. `for_bias` is through_activation's.
   void repair_overflow(bool for_bias) const {
     if (dtype_ != DType::kFloat16 || slots_ == 0) return;
     const Matrix &dz = scratch_.dz, &h = scratch_.h;
-    launch_gradient_repair(
-        {up_, down_, p_.dy, p_.layer.preactivation, rows_.row, dz.data, h.data, dz.stride, h.stride,
-         scratch_.in_bf16, for_bias ? Array() : p_.for_hidden, for_bias ? Array() : p_.for_weights,
-         for_bias},
-        stream_);
+    add_gradient_repair({up_, down_, p_.dy, p_.layer.preactivation, rows_.row, dz.data, h.data,
+                         dz.stride, h.stride, scratch_.in_bf16, for_bias ? Array() : p_.for_hidden,
+                         for_bias ? Array() : p_.for_weights, for_bias},
+                        plan_);
     const auto sum_again = [&](const Matrix& sorted, int width, const void* tokens, Array out,
                                bool transposed) {
-      launch_weight_gradient_repair({rows_, scratch_.in_bf16, sorted.data, tokens, sorted.stride,
-                                     experts_, width, tokens ? hidden_ : 1, out, transposed},
-                                    stream_);
+      add_weight_gradient_repair({rows_, scratch_.in_bf16, sorted.data, tokens, sorted.stride,
+                                  experts_, width, tokens ? hidden_ : 1, out, transposed},
+                                 plan_);
     };
     if (for_bias == up_.weight_on_input)
-      sum_again(dz, up_.weights.n, nullptr, p_.for_w13_bias, false);
+      sum_again(dz, up_.weights.rows, nullptr, p_.for_w13_bias, false);
     if (for_bias) return;
-    sum_again(dz, up_.weights.n, up_.x, p_.for_w13.matrices, p_.for_w13.transposed);
+    sum_again(dz, up_.weights.rows, up_.x, p_.for_w13.matrices, p_.for_w13.transposed);
     sum_again(h, down_.weights.k, p_.dy, p_.for_w2.matrices, !p_.for_w2.transposed);
   }
 
   const BackwardProblem& p_;
-  const Stream& stream_;
+  Plan& plan_;
   const SkinnyGemm &up_ = p_.layer.up, &down_ = p_.layer.down;
   const DType dtype_ = up_.dtype;
-  const int slots_ = up_.slots.tokens * up_.slots.rule.top_k, experts_ = up_.weights.experts,
-            hidden_ = up_.weights.k;
+  const int slots_ = p_.layer.slots(), experts_ = up_.weights.groups, hidden_ = up_.weights.k;
   const Scratch scratch_{p_.layer.workspace,
                          slots_,
                          hidden_,
                          down_.weights.k,
-                         up_.weights.n,
+                         up_.weights.rows,
                          experts_,
-                         up_.weights.is_quantized() || down_.weights.is_quantized()};
+                         up_.weights.spec.is_quantized() || down_.weights.spec.is_quantized()};
   const SortedRows& rows_ = scratch_.rows;
   const void* copied_ = nullptr;
 };
@@ -267,8 +249,6 @@ int64_t backward_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden,
   return Scratch(nullptr, tokens * top_k, hidden, intermediate, w13_rows, experts, quantized).bytes;
 }
 
-void run_backward(const BackwardProblem& problem, const Stream& stream) {
-  Backward(problem, stream).run();
-}
+void plan_backward(const BackwardProblem& problem, Plan& plan) { Backward(problem, plan).plan(); }
 
 }  // namespace gmg

@@ -1,20 +1,21 @@
-#include "ops/moe/decode.h"
-
-#include <algorithm>
+// The layer's path for few rows an expert. It takes every shape, format and alignment.
+//
+// One token takes three launches: the router; gate and up, which selects for itself; and down,
+// which also sums. More tokens add a kernel that sums, and unless the GEMMs route them, one that
+// selects and groups. For a few tokens with small quantised experts, all after the router is one.
 
 #include "kernels/quantize.h"
-#include "ops/gemm/skinny.h"
-#include "ops/moe/arena.h"
-#include "ops/moe/single_kernel.h"
-#include "ops/routing/validate.h"
+#include "kernels/single_kernel.h"
+#include "kernels/skinny_schedule.h"
+#include "ops/moe/moe.h"
 
 namespace gmg {
 namespace {
 
-// Returns the bytes that it takes, which `ops.moe_workspace_bytes` bounds.
+// Returns the bytes that it takes.
 int64_t lay_out_workspace(LayerProblem& p, int64_t tokens) {
   SkinnyGemm &up = p.up, &down = p.down;
-  const int64_t slots = tokens * up.slots.rule.top_k, hidden = down.weights.n;
+  const int64_t slots = tokens * up.slots.rule.top_k, hidden = down.weights.rows;
   Arena arena(p.workspace);
   if (p.router.experts > 0) {
     p.router.out = {arena.take<float>(tokens * p.router.experts), DType::kFloat32};
@@ -33,29 +34,29 @@ int64_t lay_out_workspace(LayerProblem& p, int64_t tokens) {
   return arena.used();
 }
 
-void round_input(const SkinnyGemm& gemm, void* to, int rows, const Stream& stream) {
-  const Weights& w = gemm.weights;
-  round_through_fp8({gemm.x, to, gemm.dtype, rows, w.k, w.activation_block()}, stream);
+void round_input(const SkinnyGemm& gemm, void* to, int rows, Plan& plan) {
+  const Operand& w = gemm.weights;
+  add_quantize_fp8({gemm.x, gemm.dtype, to, nullptr, rows, w.k, w.activation_block()}, plan);
 }
 
 // Runs the router, if there is one, and sets every bit from the first counter to `end`.
-void route_and_fill_sentinel(const LayerProblem& p, const void* end, const Stream& stream) {
+void route_and_fill_sentinel(const LayerProblem& p, const void* end, Plan& plan) {
   RouterProblem router = p.router;
   const auto* start = reinterpret_cast<const uint8_t*>(p.up.table.counters);
   router.sentinel = {p.up.table.counters,
                      uint32_t((static_cast<const uint8_t*>(end) - start) / 16)};
-  router.experts > 0 ? run_router(router, stream) : launch_sentinel(router.sentinel, stream);
+  router.experts > 0 ? plan_router(router, plan) : add_sentinel(router.sentinel, plan);
 }
 
-struct Chain {
+struct SkinnyPath {
   LayerProblem& p;
-  const Stream& stream;
+  Plan& plan;
   SkinnyGemm &up = p.up, &down = p.down;
-  const int tokens = up.slots.tokens, slots = tokens * up.slots.rule.top_k;
-  const bool routes = p.router.experts > 0, has_up = up.weights.n > 0;
-  const RowLoad load{slots, up.weights.experts, tokens};
-  const SkinnyKernel &up_kernel = select_skinny_kernel(up, load, stream.gpu),
-                     &down_kernel = select_skinny_kernel(down, load, stream.gpu);
+  const int tokens = up.slots.tokens, slots = p.slots();
+  const bool routes = p.router.experts > 0, has_up = up.weights.rows > 0;
+  const RowLoad load{slots, up.weights.groups, tokens};
+  const SkinnyKernel &up_kernel = select_skinny_kernel(up, load, plan),
+                     &down_kernel = select_skinny_kernel(down, load, plan);
   const int group_rows =
       std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_max + 1, 8)});
   bool one_token = false;
@@ -67,71 +68,68 @@ struct Chain {
     groups = one_token ? slots : std::max<int>(load.max_groups(group_rows), 1);
     up.source = blocks_route ? RowSource::kRouteToken : RowSource::kTable;
     down.source = one_token ? RowSource::kSumToken : up.source;
-    // The first kernel waits for the caller's as usual, so later ones may read its inputs early.
+    // The first kernel waits for the caller's as usual, so later ones may read its inputs at once.
     up.start = routes || !one_token ? SkinnyGemm::Start::kPdl : SkinnyGemm::Start::kInOrder;
     down.start = has_up ? SkinnyGemm::Start::kPdlKnowingRows : SkinnyGemm::Start::kPdl;
   }
 
   SkinnySchedule schedule(const SkinnyKernel& kernel, const SkinnyGemm& gemm) const {
-    return schedule_skinny_gemm(kernel, gemm, load, group_rows, groups, stream.gpu);
+    return schedule_skinny_gemm(kernel, gemm, load, group_rows, groups, plan.gpu);
   }
 
   void route() const {
-    if (routes) run_router(p.router, stream);
-    if (!one_token) launch_grouping(up.slots, up.table, group_rows, groups, routes, stream);
+    if (routes) plan_router(p.router, plan);
+    if (!one_token) add_grouping(up.slots, up.table, group_rows, groups, routes, plan);
   }
 
   // Both GEMMs, if one kernel can take them as a pair. Returns whether it did.
-  bool run_pair() {
+  bool plan_pair() {
     using namespace skinny_stage::persistent;
-    if (!up_kernel.persistent() || up_kernel.launch_pair != down_kernel.launch_pair || p.rounded_x)
+    if (!up_kernel.persistent() || up_kernel.add_pair != down_kernel.add_pair || p.rounded_x)
       return false;
     // The blocks select in their pipelines.
     const bool blocks_route =
         tokens <= kMaxRoutedTokens && slots <= kMaxRoutedSlots &&
         tokens * up.slots.rule.selection_bytes() <= skinny_stage::kMinStages * kWeightBytes;
     choose_sources(blocks_route);
-    SkinnyPair pair{up, down, schedule(up_kernel, up), schedule(down_kernel, down)};
+    SkinnyPair pair{
+        up, down, up_kernel, down_kernel, schedule(up_kernel, up), schedule(down_kernel, down)};
     if (!one_token && !pair.share_pipeline()) return false;
-    blocks_route && !one_token ? route_and_fill_sentinel(p, up.out.data, stream) : route();
-    up_kernel.launch_pair(pair, stream);
+    blocks_route && !one_token ? route_and_fill_sentinel(p, up.out.data, plan) : route();
+    up_kernel.add_pair(pair, plan);
     return true;
   }
 
-  void run_apart() {
+  void plan_apart() {
     choose_sources(tokens == 1 && has_up && up_kernel.takes_one_token() &&
                    down_kernel.takes_one_token());
     if (p.rounded_x) {
-      round_input(up, p.rounded_x, tokens, stream);
+      round_input(up, p.rounded_x, tokens, plan);
       up.x = static_cast<uint8_t*>(p.rounded_x);
     }
     route();
-    if (has_up) up_kernel.launch(up, schedule(up_kernel, up), stream);
-    if (p.rounds(down.weights)) round_input(down, up.out.data, slots, stream);
-    down_kernel.launch(down, schedule(down_kernel, down), stream);
+    if (has_up) up_kernel.add(up_kernel, up, schedule(up_kernel, up), plan);
+    if (p.rounds(down.weights)) round_input(down, up.out.data, slots, plan);
+    down_kernel.add(down_kernel, down, schedule(down_kernel, down), plan);
   }
 };
 
 }  // namespace
 
-int64_t decode_bytes(const LayerProblem& problem, int tokens) {
-  LayerProblem copy = problem;
-  return lay_out_workspace(copy, tokens);
-}
+int64_t decode_bytes(LayerProblem p, int tokens) { return lay_out_workspace(p, tokens); }
 
-SlotSource run_decode(const LayerProblem& given, const Stream& stream) {
-  LayerProblem p = given;
+SlotSource plan_decode(LayerProblem p, Plan& plan) {
   lay_out_workspace(p, p.up.slots.tokens);
-  if (SingleLayer whole; const SingleKernel* kernel = plan_single_kernel(p, stream.gpu, whole)) {
+  if (SingleLayer whole; const SingleKernel* kernel = select_single_kernel(p, whole, plan)) {
     // The workspace has the activations right after the counters.
-    const int64_t slots = p.up.slots.tokens * p.up.slots.rule.top_k;
-    route_and_fill_sentinel(p, p.down.x + 2 * slots * p.up.out_stride, stream);
-    kernel->launch(whole, stream);
+
+    route_and_fill_sentinel(p, p.down.x + 2 * int64_t{p.slots()} * p.up.out_stride, plan);
+    kernel->add(*kernel, whole, plan);
     return p.up.slots;
   }
-  Chain chain{p, stream};
-  if (!chain.run_pair()) chain.run_apart();
-  if (!chain.one_token) launch_combine(p.down, p.out, stream);
+  SkinnyPath path{p, plan};
+  if (!path.plan_pair()) path.plan_apart();
+  if (!path.one_token) add_combine(p.down, p.out, plan);
   return p.up.slots;
 }
 

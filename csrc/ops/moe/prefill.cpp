@@ -1,13 +1,9 @@
-#include "ops/moe/prefill.h"
+// The layer's path for many rows an expert: the router, selection, a stable sort of the slots, gate
+// and up with the activation, down, and the sum of each token's slots.
 
-#include "common/registry.h"
 #include "kernels/quantize.h"
 #include "kernels/single_kernel.h"
-#include "ops/gemm/fused.h"
-#include "ops/gemm/planner.h"
-#include "ops/gemm/skinny.h"
-#include "ops/moe/validate.h"
-#include "ops/routing/validate.h"
+#include "ops/moe/moe.h"
 
 namespace gmg {
 namespace {
@@ -15,185 +11,177 @@ namespace {
 // With fewer rows an expert, reading the weights sets the pace, whatever the tensor cores multiply.
 constexpr int kRowsForFp8 = 64;
 
-bool has_kernel(const SkinnyGemm& gemm, DType dtype, const GpuSpec& gpu) {
-  return find_fused_kernel(gemm_over({}, 1, gemm.weights, dtype), gpu);
+// A fused GEMM of `rows` packed rows of type `operand`, less the addresses of x and the result.
+GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int rows, DType operand) {
+  const Operand& w = gemm.weights;
+  GemmProblem p = gemm_over(sorted, Operand::matrix(nullptr, operand, rows, w.k, w.k), w, operand,
+                            {nullptr, gemm.dtype}, w.rows >> gemm.activation.gated());
+  p.fused = true,
+  p.epilogue = {.bias = gemm.bias, .activation = gemm.activation, .dtype = gemm.dtype};
+  return p;
+}
+
+bool has_kernel(const SkinnyGemm& gemm, DType operand, Plan& plan) {
+  return select_gemm_kernel(fused_gemm(gemm, {}, 1, operand), plan);
 }
 
 // Each 128 weight rows of a tile must lie in one block of scales.
-bool suits_fp8(const SkinnyGemm& gemm, const GpuSpec& gpu) {
-  const Weights& w = gemm.weights;
-  const int part = w.n >> gemm.activation.halves();
+bool takes_quantized_x(const SkinnyGemm& gemm, Plan& plan) {
+  const Operand& w = gemm.weights;
+  const int part = w.rows >> gemm.activation.halves();
   const bool whole_blocks = w.scale_rows == part || (part | w.scale_rows) % kFp8Block == 0;
-  return w.format == WeightFormat::kFp8 && !gemm.activation.interleaved &&
-         (!w.scale || whole_blocks) && has_kernel(gemm, DType::kE4M3, gpu);
+  return w.spec.takes_quantized_x() && !gemm.activation.interleaved && (!w.scale || whole_blocks) &&
+         has_kernel(gemm, w.spec.element, plan);
 }
 
 // The start of the weights, where reading them binds.
-Prefetch start_of(const Weights& w, const LayerProblem& p) {
+Prefetch start_of(const Operand& w, const LayerProblem& p) {
   constexpr int64_t kBytes = 8 << 20;
-  const int64_t expert = int64_t{w.n} * w.k * bits_of(w.format) / 8;
-  if (rows_of_expert(p) > kRowsForFp8 || w.expert_stride != expert) return {};
-  return {w.data, uint32_t(std::min(kBytes, w.experts * expert) / Prefetch::kChunkBytes)};
+  const int64_t expert = w.rows * w.row_bytes();
+  if (p.rows_of_expert() > kRowsForFp8 || w.group_stride != expert) return {};
+  return {w.data, uint32_t(std::min(kBytes, w.groups * expert) / Prefetch::kChunkBytes)};
 }
 
 struct Scratch {
   float *logits, *weights;
   int* ids;
   SortedRows rows;
-  uint8_t *x, *h_fp8;  // x is quantised, or K-permuted for weights that are dequantised
+  uint8_t *x, *h_fp8;  // x is quantised, or K-permuted
   float *x_scales, *h_scales;
   uint8_t *h, *y;
   int64_t bytes;
 
-  // `ops.moe_workspace_bytes` bounds what this takes.
   Scratch(const LayerProblem& p, int64_t tokens) {
-    const bool fp8 = p.in_fp8;
-    const Weights &first = p.up.weights, &second = p.down.weights;
+    const bool fp8 = p.quantizes_x;
+    const Operand &first = p.up.weights, &second = p.down.weights;
     const int64_t slots = tokens * p.up.slots.rule.top_k, routed = p.router.experts > 0;
     Arena arena(p.workspace);
     logits = arena.take<float>(tokens * p.router.experts);
     weights = arena.take<float>(routed * slots), ids = arena.take<int>(routed * slots);
-    rows = take_sorted_rows(arena, slots, first.experts);
-    rows.zeros = arena.take<int>(1 + first.experts);
-    x = arena.take<uint8_t>(tokens * first.k * (fp8 ? 1 : 2 * first.is_quantized()));
+    rows = arena.sorted_rows(slots, first.groups);
+    rows.zeros = arena.take<int>(1 + first.groups);
+    x = arena.take<uint8_t>(tokens * first.k * (fp8 ? 1 : 2 * first.spec.is_quantized()));
     x_scales = arena.take<float>(fp8 * tokens * ceil_div(first.k, kFp8Block));
     h_fp8 = arena.take<uint8_t>(fp8 * slots * second.k);
     h_scales = arena.take<float>(fp8 * slots * ceil_div(second.k, kFp8Block));
     h = arena.take<uint8_t>(fp8 && second.scale ? 0 : 2 * slots * second.k);
-    y = arena.take<uint8_t>(2 * slots * second.n);
+    y = arena.take<uint8_t>(2 * slots * second.rows);
     bytes = arena.used();
   }
 };
 
-SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, const Stream& stream) {
+SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, Plan& plan) {
   SlotSource slots = p.up.slots;
   const bool routes = p.router.experts > 0;
   if (routes) {
     RouterProblem router = p.router;
     router.out = {scratch.logits, DType::kFloat32};
-    run_router(router, stream);
-    launch_select({slots.rule, router.out, slots.tokens, scratch.weights, scratch.ids,
-                   start_of(p.up.weights, p)},
-                  true, stream);
+    plan_router(router, plan);
+    add_select({slots.rule, router.out, slots.tokens, scratch.weights, scratch.ids,
+                start_of(p.up.weights, p)},
+               true, plan);
     slots.ids = {scratch.ids, DType::kInt32}, slots.weights = {scratch.weights, DType::kFloat32};
   }
-  launch_sort(slots, scratch.rows, routes, stream);
+  add_sort(slots, scratch.rows, routes, plan);
   return slots;
 }
 
-void multiply_in_fp8(const LayerProblem& p, const Scratch& scratch, GemmProblem up, Fusion fusion,
-                     GemmProblem down, const Stream& stream) {
-  const Weights &first = p.up.weights, &second = p.down.weights;
-  const int x_blocks = ceil_div(first.k, first.activation_block()),
-            h_blocks = ceil_div(second.k, second.activation_block());
-  quantize_fp8({p.up.x, p.up.dtype, scratch.x, scratch.x_scales, p.up.slots.tokens, first.k,
-                first.activation_block(), x_blocks, false, true},
-               stream);
-  up.x.data = scratch.x, up.x_blocks = {scratch.x_scales, 0, x_blocks, first.scale != nullptr};
-  fusion.weights = first;
-  down.x.data = scratch.h_fp8;
-  if (second.scale) {
-    up.out = {scratch.h_fp8, DType::kE4M3}, fusion.out_scales = scratch.h_scales;
-    down.x_blocks = {scratch.h_scales, 0, h_blocks, 1};
-  } else {
-    down.x_scale.data = scratch.h_scales;
+void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
+                        GemmProblem down, Plan& plan) {
+  const Fp8QuantizeProblem x{.x = p.up.x,
+                             .dtype = p.up.dtype,
+                             .out = scratch.x,
+                             .scales = scratch.x_scales,
+                             .rows = p.up.slots.tokens,
+                             .k = up.k,
+                             .block = up.w.activation_block(),
+                             .beside = true};
+  add_quantize_fp8(x, plan);
+  up.x.data = scratch.x, up.x.set_block_scales(x.scales, 0, x.blocks, up.w.scale != nullptr);
+  down.x.data = scratch.h_fp8, down.fused = false;
+  if (down.w.scale) {
+    up.out = {scratch.h_fp8, down.dtype}, up.epilogue.out_scales = scratch.h_scales;
+    down.x.set_block_scales(scratch.h_scales, 0, ceil_div(down.k, kFp8Block), 1);
   }
-  run_fused_gemm(up, fusion, stream);
-  if (!second.scale) {
-    quantize_fp8(
-        {scratch.h, p.up.dtype, scratch.h_fp8, scratch.h_scales, up.rows, second.k, second.k, 1},
-        stream);
+  plan_gemm(up, plan);
+  if (!down.w.scale) {
+    add_quantize_fp8(
+        {scratch.h, p.up.dtype, scratch.h_fp8, scratch.h_scales, up.rows, down.k, down.k}, plan);
+    down.x.row_scale = scratch.h_scales;
   }
-  run_grouped_gemm(down, stream);
+  plan_gemm(down, plan);
 }
 
 void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
-                         Fusion fusion, GemmProblem down, const Stream& stream) {
-  const Weights &first = p.up.weights, &second = p.down.weights;
+                         GemmProblem down, Plan& plan) {
   const int tokens = p.up.slots.tokens;
   up.x.data = p.up.x, down.x.data = scratch.h;
-  const bool pairs = stream.gpu.hopper;  // the portable kernel takes x as it is
-  if (first.is_quantized() && pairs) {
-    launch_k_permute(p.up.x, scratch.x, int64_t{tokens} * first.k / 32, stream);
+  const GemmKernel& second = found(select_gemm_kernel(down, plan));
+  const bool overlaps =
+      !p.rounds(down.w) && second.estimate(second, down, plan.gpu).gains_by_overlap;
+  up.epilogue.permutes_out = second.needs_permuted_x();
+  if (overlaps) up.dependency = {scratch.rows.zeros}, up.next = {};
+  const GemmKernel& first = found(select_gemm_kernel(up, plan));
+  if (first.needs_permuted_x()) {
+    add_k_permute(p.up.x, scratch.x, int64_t{tokens} * up.k / 32, plan);
     up.x.data = scratch.x;
   }
-  if (p.rounds(first)) {
-    round_through_fp8({up.x.data, scratch.x, up.dtype, tokens, first.k, first.activation_block()},
-                      stream);
+  if (p.rounds(up.w)) {
+    add_quantize_fp8(
+        {up.x.data, up.dtype, scratch.x, nullptr, tokens, up.k, up.w.activation_block()}, plan);
     up.x.data = scratch.x;
   }
-  fusion.permutes_out = second.is_quantized() && pairs;
-  if (!p.rounds(second) && gains_by_overlap(down, stream.gpu))
-    return run_overlapped(up, fusion, down, scratch.rows.zeros, stream);
-  run_fused_gemm(up, fusion, stream);
-  if (p.rounds(second)) {
-    round_through_fp8(
-        {scratch.h, scratch.h, up.dtype, up.rows, second.k, second.activation_block()}, stream);
-  }
-  // With a short k the stores set the pace, and the gathering kernel's are the faster.
-  const bool short_k = second.k <= 512 && rows_of_expert(p) >= 160;
-  second.is_quantized() || short_k ? run_fused_gemm(down, {.dtype = down.dtype}, stream)
-                                   : run_grouped_gemm(down, stream);
+  plan_gemm(up, plan);
+  if (p.rounds(down.w))
+    add_quantize_fp8(
+        {scratch.h, up.dtype, scratch.h, nullptr, up.rows, down.k, down.w.activation_block()},
+        plan);
+  if (overlaps) down.dependency = {scratch.rows.zeros, ceil_div(up.n, first.weight_rows)};
+  // With a short k the stores set the pace, and the fused kernel's are the faster.
+  down.fused = overlaps || down.dequantizes() || (down.k <= 512 && p.rows_of_expert() >= 160);
+  plan_gemm(down, plan);
 }
 
 }  // namespace
 
-int64_t rows_of_expert(const LayerProblem& p) {
-  const SlotSource& slots = p.up.slots;
-  return int64_t{p.batch} * slots.rule.top_k / std::max({slots.map_size, slots.local_experts, 1});
+GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,
+                      Array out, int64_t out_stride) {
+  GemmProblem p = gemm_of(x, w, dtype, out, out_stride);
+  p.split = Split::kRows, p.sizes = {sorted.ends, DType::kInt32};
+  p.cumulative = p.leaves_rest = p.pdl = true;
+  return p;
 }
 
-SortedRows take_sorted_rows(Arena& arena, int64_t slots, int experts) {
-  return {arena.take<int>(experts), arena.take<int>(experts),
-          arena.take<int>(slots),   arena.take<float>(slots),
-          arena.take<int>(slots),   arena.take<int>(ceil_div(slots, kSortSection) * experts)};
-}
-
-bool multiplies_in_fp8(const LayerProblem& p, const GpuSpec& gpu) {
-  return p.quantizes.value_or(rows_of_expert(p) >= kRowsForFp8) && suits_fp8(p.up, gpu) &&
-         suits_fp8(p.down, gpu);
-}
-
-bool prefers_prefill(const LayerProblem& p, const GpuSpec& gpu) {
-  if (forced_kernel == "few_tokens" || is_forced<SkinnyKernel>() || is_forced<SingleKernel>())
-    return false;
-  // Measured: the other path's GEMMs are bound by mma.sync from about this many rows, and its sort
-  // and its sums in FP32 grow dear with the slots. FP4 gains sooner where TMA can load its scales.
-  const Weights& w = p.up.weights;
-  const bool fp4 = bits_of(w.format) == 4, boxes = has_aligned_scales(w);
-  const bool faster = gpu.hopper
-                          ? rows_of_expert(p) >= (boxes ? 12 : 17) ||
-                                int64_t{p.batch} * p.up.slots.rule.top_k >= (boxes ? 2048 : 2560)
-                          : rows_of_expert(p) >= (fp4 ? 24 : 16) || p.batch > kDecodeChunk;
-  if (!faster && forced_kernel != "many_tokens") return false;
-  return p.down.weights.k % 8 == 0 &&
-         (multiplies_in_fp8(p, gpu) ||
-          (has_kernel(p.up, p.up.dtype, gpu) && has_kernel(p.down, p.up.dtype, gpu)));
+void choose_path(LayerProblem& p, Plan& plan) {
+  const bool forces_decode =
+      plan.forces(kDecode) || is_forced<SkinnyKernel>(plan) || is_forced<SingleKernel>(plan);
+  const bool wanted =
+      plan.forces(kPrefill) || is_forced<GemmKernel>(plan) || outgrows_skinny_gemms(p, plan.gpu);
+  if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
+    p.quantizes_x = p.quantizes.value_or(p.rows_of_expert() >= kRowsForFp8) &&
+                    takes_quantized_x(p.up, plan) && takes_quantized_x(p.down, plan);
+    p.prefill = p.quantizes_x ||
+                (has_kernel(p.up, p.up.dtype, plan) && has_kernel(p.down, p.up.dtype, plan));
+  }
+  plan.note(kPrefill, p.prefill), plan.note(kDecode, !p.prefill);
 }
 
 int64_t prefill_bytes(const LayerProblem& p, int tokens) { return Scratch(p, tokens).bytes; }
 
-SlotSource run_prefill(const LayerProblem& p, const Stream& stream) {
-  const int tokens = p.up.slots.tokens, top_k = p.up.slots.rule.top_k, hidden = p.down.weights.n;
-  const bool fp8 = p.in_fp8, on_input = p.up.weight_on_input;
-  const Scratch scratch(p, tokens);
-  const SlotSource slots = sort_slots(p, scratch, stream);
-
-  const DType dtype = p.up.dtype, operands = fp8 ? DType::kE4M3 : dtype;
-  GemmProblem up = gemm_over(scratch.rows, tokens * top_k, p.up.weights, operands),
-              down = gemm_over(scratch.rows, tokens * top_k, p.down.weights, operands);
-  up.bias = p.up.bias, up.out = {scratch.h, dtype}, up.out_row_stride = down.k;
-  down.bias = p.down.bias, down.out = {scratch.y, dtype}, down.out_row_stride = hidden;
-  const Fusion fusion{.token = scratch.rows.token,
-                      .weight = on_input ? scratch.rows.weight : nullptr,
-                      .activation = p.up.activation,
-                      .preactivation = p.preactivation,
-                      .dtype = dtype,
-                      .next = start_of(p.down.weights, p)};
-  (fp8 ? multiply_in_fp8 : multiply_in_16_bits)(p, scratch, up, fusion, down, stream);
-  launch_combine({scratch.y, hidden, scratch.rows.row, on_input ? nullptr : scratch.rows.weight,
-                  tokens, top_k, hidden, p.out},
-                 stream);
+SlotSource plan_prefill(const LayerProblem& p, Plan& plan) {
+  const Scratch scratch(p, p.up.slots.tokens);
+  const SlotSource slots = sort_slots(p, scratch, plan);
+  const DType operand = p.quantizes_x ? p.up.weights.spec.element : p.up.dtype;
+  const bool on_input = p.up.weight_on_input;
+  GemmProblem up = fused_gemm(p.up, scratch.rows, p.slots(), operand),
+              down = fused_gemm(p.down, scratch.rows, p.slots(), operand);
+  up.x.gather = scratch.rows.token, up.out.data = scratch.h, down.out.data = scratch.y;
+  up.epilogue.row_weight = on_input ? scratch.rows.weight : nullptr;
+  up.epilogue.preactivation = p.preactivation, up.next = start_of(down.w, p);
+  (p.quantizes_x ? multiply_quantized : multiply_in_16_bits)(p, scratch, up, down, plan);
+  add_combine({scratch.y, down.n, scratch.rows.row, on_input ? nullptr : scratch.rows.weight,
+               slots.tokens, slots.rule.top_k, down.n, p.out},
+              plan);
   return slots;
 }
 

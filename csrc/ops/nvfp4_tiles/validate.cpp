@@ -1,9 +1,5 @@
-#include "ops/nvfp4_tiles/validate.h"
-
-#include "common/check.h"
-#include "common/math.h"
-#include "common/registry.h"
 #include "kernels/nvfp4_layout.h"
+#include "ops/nvfp4_tiles/tiles.h"
 
 namespace gmg {
 namespace {
@@ -45,21 +41,6 @@ void check_weight_scale_size(const Tensor& scale, int64_t experts, int64_t bytes
   const int64_t needed = scale.dim() == 1 ? experts * bytes : bytes;
   require(scale.size(-1) >= needed, scale.name, "swizzled scales take ", bytes,
           " bytes for each of ", experts, " experts; got shape ", scale.sizes);
-}
-
-// Fitted to an H100. It leaves out what all kernels share: the launch and the memory's time.
-double estimated_us(const TileKernel& kernel, const TileProblem& problem, const GpuSpec& gpu) {
-  if (kernel.tokens != problem.tile_rows || !is_candidate(kernel, gpu)) return kUnsupported;
-  const int multipliers = kernel.weight_rows / 64;
-  const double stage_us =
-      kernel.tokens == 64 ? 0.42 + 0.31 * multipliers : 0.22 + 0.215 * multipliers;
-  const double store_us = kernel.splits > 1 ? 0.85 : 0.2 * multipliers;
-  const int stages = ceil_div(ceil_div(problem.k, 256), kernel.splits);
-  const int64_t blocks =
-      int64_t{problem.tiles} * ceil_div(problem.n, kernel.weight_rows) * kernel.splits;
-  // A cluster lies within one group of 16 or 18 SMs, so large clusters leave SMs unused.
-  const int usable_sms = kernel.splits > 2 ? ceil_div(3 * gpu.sms, 4) : gpu.sms;
-  return ceil_div(blocks, usable_sms) * (stages * stage_us + store_us);
 }
 
 }  // namespace
@@ -106,7 +87,6 @@ TileProblem validate_tiles(const Tensor& input, const Tensor& weight, const Tens
   check_weight_scale_size(weight_scale, experts, scales.bytes);
   codes.check_stride("weight_stride");
   scales.check_stride("weight_scale_stride");
-  require_no_overlap(out, input, weight, input_scale, weight_scale, alpha, tile_expert);
 
   codes.check_layout();
   scales.check_layout();
@@ -128,16 +108,6 @@ TileProblem validate_tiles(const Tensor& input, const Tensor& weight, const Tens
           .weight_stride = codes.stride(),
           .weight_scale_stride = scales.stride(),
           .zero_skipped = zero_skipped};
-}
-
-const TileKernel& select_tile_kernel(const TileProblem& problem, const GpuSpec& gpu) {
-  return cheapest<TileKernel>(
-      [&](const TileKernel& kernel) { return estimated_us(kernel, problem, gpu); });
-}
-
-void run_tiles(const TileProblem& problem, const Stream& stream) {
-  if (problem.tiles == 0 || problem.n == 0) return;
-  select_tile_kernel(problem, stream.gpu).launch(problem, stream);
 }
 
 }  // namespace gmg

@@ -1,10 +1,5 @@
-#include "ops/quantize/validate.h"
-
-#include <algorithm>
-
-#include "common/check.h"
-#include "common/math.h"
 #include "kernels/nvfp4_layout.h"
+#include "ops/quantize/quantize.h"
 
 namespace gmg {
 
@@ -33,9 +28,6 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
     require_shape(scales, {matrices, bytes}, "[E, bytes]");
     require_shape(global_scale, {matrices}, "[E]");
   }
-  require_no_overlap(packed, x, scales, global_scale);
-  require_no_overlap(scales, x, global_scale);
-  if (find_global_scale) require_no_overlap(global_scale, x);
 
   for (const Tensor* tensor : {&x, &packed, &scales}) require_contiguous(*tensor);
   require_contiguous(global_scale, 4);
@@ -57,35 +49,28 @@ Fp8QuantizeProblem validate_quantize_fp8(const Tensor& x, std::optional<int64_t>
   require_dtype(scales, {DType::kFloat32});
   const int rows = require_rows(x, "[..., K]"), k = require_int(x.size(-1), x.name, "K");
   require(block.value_or(1) >= 1, "block", "must be positive or None; got ", block.value_or(1));
-  const int run = std::min<int64_t>(block.value_or(k), k),
-            blocks = block ? ceil_div(k, std::max(run, 1)) : 1;
+  const int group = std::min<int64_t>(block.value_or(k), k),
+            blocks = block ? ceil_div(k, std::max(group, 1)) : 1;
   require_shape(data, x.sizes, "that of x");
   if (block) {
     require_shape_like(scales, x, blocks, "[..., ceil(K / block)]");
   } else {
     require_shape(scales, Shape(x.sizes.data(), x.dim() - 1), "that of x, less K");
   }
-  require_no_overlap(data, x, scales);
-  require_no_overlap(scales, x);
   for (const Tensor* tensor : {&x, &data, &scales}) require_contiguous(*tensor, 1);
-  return {x.data, x.dtype, data.as<uint8_t>(), scales.as<float>(), rows, k, run, blocks, saturate};
+  return {x.data, x.dtype, data.data, scales.as<float>(), rows, k, group, blocks, saturate};
 }
 
-Fp8RoundProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out) {
+Fp8QuantizeProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out) {
   require_dtype(x, {DType::kBFloat16, DType::kFloat16});
   const int rows = require_rows(x, "[..., K]");
   require(block >= 1, "block", "must be positive; got ", block);
   require_dtype(out, {x.dtype});
   require_shape(out, x.sizes, "that of x");
-  require_no_overlap(out, x);
   require_contiguous(x, 1);
   require_contiguous(out, 1);
-  return {x.data,
-          out.data,
-          x.dtype,
-          rows,
-          require_int(x.size(-1), x.name, "K"),
-          require_int(block, "block", "it")};
+  const int k = require_int(x.size(-1), x.name, "K");
+  return {x.data, x.dtype, out.data, nullptr, rows, k, int(std::min<int64_t>(block, k))};
 }
 
 }  // namespace gmg

@@ -1,9 +1,9 @@
 // What the parts of the portable grouped GEMM share: the tile's size, and where its rows come from.
 #pragma once
 
-#include "kernels/fused_gemm.h"
+#include "kernels/gemm.h"
 #include "kernels/shared/device/groups.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/formats/warp_tile.cuh"
 
 namespace gmg::portable {
@@ -13,7 +13,7 @@ inline constexpr int kPipelineBytes = kPortableSharedBytes - 1024;
 
 struct Params {
   GemmProblem gemm;
-  Fusion fusion;
+
   int n_blocks;
 };
 
@@ -22,19 +22,19 @@ constexpr int stages_of(int stage_bytes) { return std::min(kPipelineBytes / stag
 
 struct Block {
   const GemmProblem& p;
-  const Fusion& fusion;
   const GemmTile& tile;
   uint32_t pipeline;
+  const EpilogueArgs& epilogue = p.epilogue;
 
   __device__ static int warp() { return threadIdx.x / 32; }
 
   // Where gate and up lie in halves, a tile has 128 rows of each.
   __device__ __forceinline__ int weight_row(int row) const {
-    if (!fusion.activation.halves()) return tile.n + row;
+    if (!epilogue.activation.halves()) return tile.n + row;
     return tile.n / 2 + row % 128 + row / 128 * (p.n / 2);
   }
   __device__ __forceinline__ int weight_end(int row) const {
-    return p.n >> (fusion.activation.halves() && row < 128);
+    return p.n >> (epilogue.activation.halves() && row < 128);
   }
 
   // What to load for a row of the tile. Those past its end repeat the last, since rows do not mix.
@@ -43,7 +43,7 @@ struct Block {
   }
   __device__ __forceinline__ int source_in_x(int row) const {
     const int sorted = tile.row + min(row, tile.rows - 1);
-    return fusion.token ? fusion.token[sorted] : sorted;
+    return p.x.gather ? p.x.gather[sorted] : sorted;
   }
 
   // The start of each row, while the tile before this one is stored.

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/portable/gemm/block.cuh"
-#include "kernels/shared/device/elements.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
+#include "kernels/shared/epilogue/arithmetic.cuh"
 
 namespace gmg::portable {
 
@@ -20,22 +20,21 @@ class Epilogue : Block {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int n = source_in_w(column(i / 4) + i % 4);
-      scale[i] = Loop::kFactor;
-      if (p.w_scale.data && scaled)
-        scale[i] *=
-            p.w_scale.data[tile.group * p.w_scale.group_stride + p.rows_per_scale.divide(n)];
-      bias[i] = tile.group < 0 ? 0.f : read_float_or(p.bias, int64_t{tile.group} * p.n + n, 0.f);
+      scale[i] = Loop::Format::template kFactor<typename Loop::Element>;
+      if (p.w.row_scale && scaled) scale[i] *= *p.w.scale_of_row(tile.group, n);
+      bias[i] =
+          tile.group < 0 ? 0.f : read_float_or(p.epilogue.bias, int64_t{tile.group} * p.n + n, 0.f);
     }
     const int row = min(warp() + kWarps * int(lane_id()), tile.rows - 1);
-    if (p.x_scale.data && scaled) x_scale = p.x_scale.data[tile.out_row + row];
-    if (fusion.weight) weight = fusion.weight[tile.row + row];
+    if (p.x.row_scale && scaled) x_scale = p.x.row_scale[tile.out_row + row];
+    if (epilogue.row_weight) weight = epilogue.row_weight[tile.row + row];
   }
 
   // All warps must be done with the pipeline.
   __device__ __forceinline__ void write(const typename Loop::Accumulators& sum) const {
-    const Activation& activation = fusion.activation;
+    const Activation& activation = epilogue.activation;
     const bool plain = p.out.dtype == kDTypeOf<Out> && p.out_n_stride == 1 &&
-                       !fusion.preactivation && activation.kind != Activation::Kind::kRelu2 &&
+                       !epilogue.preactivation && !activation.ungated() &&
                        (reinterpret_cast<uintptr_t>(p.out.data) / 2 | p.out_row_stride |
                         p.n >> activation.gated()) %
                                4 ==
@@ -47,7 +46,7 @@ class Epilogue : Block {
       first == 0 ? deposit<0>(sum) : deposit<1>(sum);
       __syncthreads();
       if (plain) {
-        fusion.activation.gated() ? write_plain<true>(first) : write_plain<false>(first);
+        epilogue.activation.gated() ? write_plain<true>(first) : write_plain<false>(first);
         continue;
       }
 #pragma unroll 1
@@ -60,7 +59,7 @@ class Epilogue : Block {
  private:
   // A lane has two vectors of four columns: gates and their ups, unless those alternate.
   __device__ int column(int half) const {
-    return fusion.activation.interleaved ? 8 * lane_id() + 4 * half : 4 * lane_id() + 128 * half;
+    return epilogue.activation.interleaved ? 8 * lane_id() + 4 * half : 4 * lane_id() + 128 * half;
   }
 
   template <int Half>
@@ -78,17 +77,6 @@ class Epilogue : Block {
     }
   }
 
-  template <class T>
-  __device__ __forceinline__ static uint2 rounded(const float* v) {
-    if constexpr (kIsHalf<T>) {
-      return {bit_cast<uint32_t>(__floats2half2_rn(v[0], v[1])),
-              bit_cast<uint32_t>(__floats2half2_rn(v[2], v[3]))};
-    } else {
-      return {bit_cast<uint32_t>(__floats2bfloat162_rn(v[0], v[1])),
-              bit_cast<uint32_t>(__floats2bfloat162_rn(v[2], v[3]))};
-    }
-  }
-
   // The first `count` of four values.
   __device__ __forceinline__ static void store_vector(const Array& to, int64_t index, int64_t step,
                                                       const float* v, int count) {
@@ -101,7 +89,7 @@ class Epilogue : Block {
     } else if (size == 4) {
       store(address, float4{v[0], v[1], v[2], v[3]});
     } else {
-      store(address, to.dtype == DType::kFloat16 ? rounded<__half>(v) : rounded<__nv_bfloat16>(v));
+      store(address, rounded<2>(v, to.dtype == DType::kFloat16));
     }
   }
 
@@ -135,7 +123,7 @@ class Epilogue : Block {
 
   // Leaves four results.
   __device__ __forceinline__ void apply_gates(float (&v)[8]) const {
-    const Activation& activation = fusion.activation;
+    const Activation& activation = epilogue.activation;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       v[i] = gated(activation, activation.interleaved ? v[2 * i] : v[i],
@@ -148,14 +136,14 @@ class Epilogue : Block {
     const int n = (tile.n >> Gated) + 4 * lane_id(), head = tile.head, rows = tile.rows;
     Out* out =
         static_cast<Out*>(p.out.data) + (tile.out_row + first + warp()) * p.out_row_stride + n;
-    uint2 results[kRows / kWarps][2];
+    Words<2> results[kRows / kWarps][2];
 #pragma unroll
     for (int i = 0; i < kRows / kWarps; ++i) {
       float v[8];
       read_scaled(first + warp() + i * kWarps, v);
       weigh_and_add_bias(first + warp() + i * kWarps, v);
       if (Gated) apply_gates(v);
-      results[i][0] = rounded<Out>(v), results[i][1] = rounded<Out>(v + 4);
+      results[i][0] = rounded<2>(v, kIsHalf<Out>), results[i][1] = rounded<2>(v + 4, kIsHalf<Out>);
     }
 #pragma unroll
     for (int i = 0; i < kRows / kWarps; ++i, out += kWarps * p.out_row_stride) {
@@ -169,16 +157,17 @@ class Epilogue : Block {
     const int64_t out_row = tile.out_row + row;
     float v[8];
     read_scaled(row, v);
-    if (fusion.preactivation) store_both({fusion.preactivation, fusion.dtype}, out_row * p.n, 1, v);
+    if (epilogue.preactivation)
+      store_both({epilogue.preactivation, epilogue.dtype}, out_row * p.n, 1, v);
     weigh_and_add_bias(row, v);
-    if (fusion.activation.gated()) {
+    if (epilogue.activation.gated()) {
       apply_gates(v);
       const int n = tile.n / 2 + 4 * lane_id();
       return store_vector(p.out, out_row * p.out_row_stride + n, 1, v, p.n / 2 - n);
     }
-    if (fusion.activation.kind == Activation::Kind::kRelu2) {
+    if (epilogue.activation.ungated()) {
 #pragma unroll
-      for (float& value : v) value = relu2(value);
+      for (float& value : v) value = ungated(value);
     }
     store_both(p.out, out_row * p.out_row_stride, p.out_n_stride, v);
   }

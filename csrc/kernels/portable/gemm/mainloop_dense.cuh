@@ -5,14 +5,14 @@
 #pragma once
 
 #include "kernels/portable/gemm/loader.cuh"
+#include "kernels/shared/formats/dense.cuh"
 
 namespace gmg::portable {
 
 template <class T>
 struct DenseMainloop {
   using Element = T;
-  static constexpr WeightFormat kFormat = WeightFormat::kDense;
-  static constexpr float kFactor = 1.f;
+  using Format = Dense;
   static constexpr int kRowTiles = 4, kTokenTiles = 8, kStageK = 32, kMinWidth = 64,
                        kMaxWidth = kTokens;
   using Accumulators = float[kRowTiles][kTokenTiles][4];

@@ -6,27 +6,24 @@
 #pragma once
 
 #include "kernels/portable/gemm/loader.cuh"
-#include "kernels/shared/formats/fp4.cuh"
+#include "kernels/shared/formats/fp8.cuh"
 #include "kernels/shared/formats/fragment.cuh"
 
 namespace gmg::portable {
 
 // A thread copies the aligned words that hold one row's scales. Bytes past the row's end become
 // zeros: the next row's could turn a zero into NaN.
-template <WeightFormat Format>
+template <class Format>
 struct Fp4ScaleLoader {
-  static constexpr int kPitch = 8, kBytes = kWeightRows * kPitch,
-                       kEach = 64 / values_per_scale(Format);
+  static constexpr int kPitch = 8, kBytes = kWeightRows * kPitch, kEach = 64 / Format::kGroupK;
   const uint8_t* from;
   int left;
   bool aligned;
 
-  __device__ static int row_bytes(const Block& block) {
-    return block.p.k / values_per_scale(Format);
-  }
+  __device__ static int row_bytes(const Block& block) { return block.p.k / Format::kGroupK; }
 
   __device__ __forceinline__ explicit Fp4ScaleLoader(const Block& block)
-      : from(block.p.packed.scale +
+      : from(block.p.w.scale +
              (int64_t{block.tile.group} * block.p.n + block.source_in_w(threadIdx.x)) *
                  row_bytes(block)),
         left(row_bytes(block)),
@@ -50,36 +47,30 @@ struct Fp8ScaleLoader {
 
   __device__ __forceinline__ explicit Fp8ScaleLoader(const Block& block) : p(block.p) {
     if (const int token = threadIdx.x - kOfX / 4; token < 0) {
-      const int row = block.source_in_w(8 * threadIdx.x), group = block.tile.group;
-      if (p.packed.scale) from = p.packed.block_scale(group, row, 0);
-      if (const Scales& of = p.w_blocks; of.data)
-        from = of.data + group * of.group_stride + row / kFp8Block * of.row_stride;
-    } else if (p.x_blocks.data && token < block.tile.rows) {
-      from = p.x_blocks.data + (block.tile.out_row + token) * p.x_blocks.row_stride;
+      if (p.w.scale)
+        from = p.w.block_scale(block.tile.group, block.source_in_w(8 * threadIdx.x), 0);
+    } else if (p.x.scale && token < block.tile.rows) {
+      from = p.x.block_scales() + (block.tile.out_row + token) * p.x.scale_row_stride;
     }
   }
 
   __device__ __forceinline__ void load(uint32_t to, bool wanted) {
     if (wanted && from) copy4(to + 4 * threadIdx.x, from, true);
-    if (odd && from)
-      from += p.packed.scale           ? 1
-              : threadIdx.x < kOfX / 4 ? p.w_blocks.k_stride
-                                       : p.x_blocks.k_stride;
+    if (odd && from) from += (threadIdx.x < kOfX / 4 ? p.w : p.x).scale_k_stride;
     odd = !odd;
   }
 };
 
-// `E` is x's type. For FP8 by FP8, `Format` is kDense.
-template <class E, WeightFormat Format>
+// `E` is x's type.
+template <class E, WeightFormat F>
 struct DequantMainloop {
   using Element = E;
-  static constexpr bool kFp8X = sizeof(E) == 1, kFp4 = bits_of(Format) == 4;
+  static constexpr bool kFp8X = sizeof(E) == 1, kFp4 = F::kBits == 4;
   using T = std::conditional_t<kFp8X, __half, E>;
-  static constexpr WeightFormat kFormat = Format;
-  static constexpr float kFactor = kFragmentFactor<T, Format>;
+  using Format = F;
   static constexpr int kRowTiles = 2, kTokenTiles = 16, kStageK = 64, kMinWidth = 32;
   static constexpr int kMaxWidth = kFp8X ? 96 : kTokens;  // widening x takes registers
-  static_assert(Format != WeightFormat::kMxfp4 || !kIsHalf<T>, "FP16 lacks the range of E8M0");
+
   using Accumulators = float[kRowTiles][kTokenTiles][4];
   using W = Lines<kFp4 ? 4 : 8, kWeightRows, kStageK, true>;
   using ScaleLoader = std::conditional_t<kFp4, Fp4ScaleLoader<Format>, Fp8ScaleLoader>;
@@ -108,20 +99,13 @@ struct DequantMainloop {
              Fp8::widen<T, 1>(high)}};
   }
 
-  // A warp has four times as many values of x as of w, so here it is the weights that move.
-  __device__ __forceinline__ static e2m1::Pairs in_order(const e2m1::Pairs& dequantized) {
-    const uint32_t (&p)[4] = dequantized.pair;
-    return {{__byte_perm(p[0], p[1], 0x5410), __byte_perm(p[2], p[3], 0x5410),
-             __byte_perm(p[0], p[1], 0x7632), __byte_perm(p[2], p[3], 0x7632)}};
-  }
-
   // Waits for a stage, and dequantises the warp's weights, which it has copied itself. The two
   // warps of a scheduler meet the block's barrier on different sides of that, so that one keeps the
   // tensor cores busy while the other dequantises. `finish` holds the values before the barrier.
   // FP8 by FP8 has no registers to spare for this.
-  template <class Pipeline, class Decode>
+  template <class Pipeline, class Dequantize>
   __device__ __forceinline__ static void start_stage(const Pipeline& pipeline, bool late,
-                                                     Decode dequantize) {
+                                                     Dequantize dequantize) {
     pipeline.wait_for_own();
     if (late) {
       __syncwarp();
@@ -147,7 +131,8 @@ struct DequantMainloop {
     T scales[4] = {};
     e2m1::Pairs a[4];
     const auto dequantize = [&](int r, int half) {
-      a[r] = in_order(dequantize_fp4<Format>(codes[r][half], scales[r]));
+      // A warp has four times as many values of x as of w, so here it is the weights that move.
+      a[r] = in_order(Format::dequantize(codes[r][half], scales[r]));
     };
     start_stage(pipeline, late, [&](auto finish) {
 #pragma unroll
@@ -155,13 +140,7 @@ struct DequantMainloop {
         codes[r] = load_shared<Words<2>>(stage + (row + 8 * r) * W::kPitch + 8 * c);
         const uint32_t byte = load_shared<uint8_t>(stage + kScalesAt +
                                                    (row + 8 * r) * ScaleLoader::kPitch + scale_at);
-        if constexpr (Format == WeightFormat::kMxfp4) {
-          scales[r] = __ushort_as_bfloat16(byte << 7);
-        } else if constexpr (kIsHalf<T>) {
-          scales[r] = e2m1::scales_to_half(byte).x;
-        } else {
-          scales[r] = e2m1::scales_to_bfloat(byte).x;
-        }
+        scales[r] = Format::template scale<T>(byte, 0);
       }
 #pragma unroll
       for (int r = 0; r < 4; ++r) dequantize(r, 0), finish(a[r]);
@@ -180,8 +159,8 @@ struct DequantMainloop {
       const e2m1::Pairs x = bit_cast<e2m1::Pairs>(ahead[step % 2]);
       if (step + 2 < 2 * kTiles) ahead[step % 2] = read_x(step + 2);
       pipeline.refill(step, 2 * kTiles * 3 / 4);
-      fp4::mma_pairs<T>(sum[0][step % kTiles], a[0], a[1], x);
-      fp4::mma_pairs<T>(sum[1][step % kTiles], a[2], a[3], x);
+      mma_pairs<T>(sum[0][step % kTiles], a[0], a[1], x);
+      mma_pairs<T>(sum[1][step % kTiles], a[2], a[3], x);
     }
   }
 
@@ -230,8 +209,8 @@ struct DequantMainloop {
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
         float product[4] = {};
-        fp4::mma_pairs<T>(product, a[2 * m][0], a[2 * m + 1][0], x[0]);
-        fp4::mma_pairs<T>(product, a[2 * m][1], a[2 * m + 1][1], x[1]);
+        mma_pairs<T>(product, a[2 * m][0], a[2 * m + 1][0], x[0]);
+        mma_pairs<T>(product, a[2 * m][1], a[2 * m + 1][1], x[1]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           // With scales for x, a block of w has all of the warp's rows.
@@ -259,7 +238,7 @@ struct DequantMainloop {
                             late, sum);
         first_scale += ScaleLoader::kEach;
       } else {
-        multiply_fp8<Width>(pipeline, block.p.packed.scale || block.p.w_blocks.data, late, sum);
+        multiply_fp8<Width>(pipeline, block.p.w.scale, late, sum);
       }
       pipeline.finish_refill();
     } while (pipeline.advance());

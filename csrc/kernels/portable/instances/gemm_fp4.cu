@@ -1,9 +1,9 @@
 #include "kernels/portable/gemm/kernel.cuh"
+#include "kernels/shared/formats/mxfp4.cuh"
+#include "kernels/shared/formats/nvfp4.cuh"
 
 namespace gmg::portable {
-
-static const RegisterLoop<DequantMainloop<__nv_bfloat16, WeightFormat::kNvfp4>> nvfp4_bf16;
-static const RegisterLoop<DequantMainloop<__half, WeightFormat::kNvfp4>> nvfp4_fp16;
-static const RegisterLoop<DequantMainloop<__nv_bfloat16, WeightFormat::kMxfp4>> mxfp4_bf16;
-
-}  // namespace gmg::portable
+static const Register<GemmKernel> registered{kernel_of<DequantMainloop<__nv_bfloat16, Nvfp4>>(),
+                                             kernel_of<DequantMainloop<__half, Nvfp4>>(),
+                                             kernel_of<DequantMainloop<__nv_bfloat16, Mxfp4>>()};
+}

@@ -1,7 +1,4 @@
 #include "kernels/portable/single_kernel/kernel.cuh"
+#include "kernels/shared/formats/fp8.cuh"
 
-namespace gmg {
-
-static const RegisterSingleFormat<Fp8RegisterTile> registered("fp8");
-
-}  // namespace gmg
+static const gmg::RegisterSingle<gmg::Fp8RegisterTile> registered;

@@ -1,7 +1,4 @@
 #include "kernels/portable/single_kernel/kernel.cuh"
+#include "kernels/shared/formats/mxfp4.cuh"
 
-namespace gmg {
-
-static const RegisterSingleFormat<Fp4RegisterTile<WeightFormat::kMxfp4>> registered("mxfp4");
-
-}  // namespace gmg
+static const gmg::RegisterSingle<gmg::Fp4RegisterTile<gmg::Mxfp4>> registered;

@@ -1,7 +1,4 @@
 #include "kernels/portable/single_kernel/kernel.cuh"
+#include "kernels/shared/formats/nvfp4.cuh"
 
-namespace gmg {
-
-static const RegisterSingleFormat<Fp4RegisterTile<WeightFormat::kNvfp4>> registered("nvfp4");
-
-}  // namespace gmg
+static const gmg::RegisterSingle<gmg::Fp4RegisterTile<gmg::Nvfp4>> registered;

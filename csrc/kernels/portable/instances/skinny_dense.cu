@@ -1,8 +1,4 @@
 #include "kernels/portable/skinny_gemm/kernel.cuh"
 #include "kernels/shared/formats/dense.cuh"
 
-namespace gmg {
-
-static const RegisterSkinnyFormat<Dense<false>> registered("dense");
-
-}  // namespace gmg
+static const gmg::RegisterPortableSkinny<gmg::Dense> registered;

@@ -1,8 +1,4 @@
 #include "kernels/portable/skinny_gemm/kernel.cuh"
 #include "kernels/shared/formats/fp8.cuh"
 
-namespace gmg {
-
-static const RegisterSkinnyFormat<Fp8> registered("fp8");
-
-}  // namespace gmg
+static const gmg::RegisterPortableSkinny<gmg::Fp8> registered;

@@ -1,8 +1,4 @@
 #include "kernels/portable/skinny_gemm/kernel.cuh"
-#include "kernels/shared/formats/fp4.cuh"
+#include "kernels/shared/formats/mxfp4.cuh"
 
-namespace gmg {
-
-static const RegisterSkinnyFormat<Mxfp4> registered("mxfp4");
-
-}  // namespace gmg
+static const gmg::RegisterPortableSkinny<gmg::Mxfp4> registered;

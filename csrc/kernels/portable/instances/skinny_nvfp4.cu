@@ -1,8 +1,4 @@
 #include "kernels/portable/skinny_gemm/kernel.cuh"
-#include "kernels/shared/formats/fp4.cuh"
+#include "kernels/shared/formats/nvfp4.cuh"
 
-namespace gmg {
-
-static const RegisterSkinnyFormat<Nvfp4> registered("nvfp4");
-
-}  // namespace gmg
+static const gmg::RegisterPortableSkinny<gmg::Nvfp4> registered;

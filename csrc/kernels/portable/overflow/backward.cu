@@ -20,7 +20,7 @@ struct Repair : Block {
       const int row = row_at(token, place);
       if (row < 0) continue;
       if (searchers.thread == 0) p.in_bf16[row] = false;
-      found |= searchers.finds_overflow(p.dz, row * p.dz_stride, up.weights.n);
+      found |= searchers.finds_overflow(p.dz, row * p.dz_stride, up.weights.rows);
       found |= !p.for_bias && searchers.finds_overflow(p.h, row * p.h_stride, width);
     }
     return found;
@@ -29,7 +29,8 @@ struct Repair : Block {
   // The gradient belongs to the values that the forward pass saved, with their roundings and any
   // FP8 activations. Only those that overflowed keep their new value in `Memory::z`.
   __device__ __forceinline__ void take_saved(const Units& units, int unit, int row) const {
-    const __half* saved = static_cast<const __half*>(p.preactivation) + int64_t{row} * up.weights.n;
+    const __half* saved =
+        static_cast<const __half*>(p.preactivation) + int64_t{row} * up.weights.rows;
     for (int is_up = 0; is_up <= units.activation.gated(); ++is_up) {
       const float z = saved[units.row(unit, is_up)];
       if (isfinite(z)) memory.z[units.place(unit, is_up)] = z;
@@ -113,8 +114,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_gradient_repair(const GradientRepair& p, const Stream& stream) {
-  launch<repair_gradients>(stream, grid_for(p.up.slots.tokens, stream.gpu), p);
+void add_gradient_repair(const GradientRepair& p, Plan& plan) {
+  plan.add("repair_gradients", repair_gradients, grid_for(p.up.slots.tokens, plan.gpu), p);
 }
 
 }  // namespace gmg

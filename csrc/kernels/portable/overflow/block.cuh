@@ -7,7 +7,7 @@
 
 #include "kernels/overflow.h"
 #include "kernels/shared/device/array.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
 #include "kernels/shared/formats/expand.cuh"
 #include "kernels/shared/select.cuh"
@@ -120,9 +120,9 @@ struct Block {
 
   // to += w * v or, if `back`, w^T * v, for those rows and columns of the expert's weights.
   template <class V>
-  __device__ __forceinline__ void add_product(float* to, const Weights& w, int expert, Range rows,
+  __device__ __forceinline__ void add_product(float* to, const Operand& w, int expert, Range rows,
                                               Range columns, bool back, const V* v) const {
-    const bool transposed = w.format == WeightFormat::kTransposed;
+    const bool transposed = !w.k_major;
     const Range lines = transposed ? columns : rows, span = transposed ? rows : columns;
     transposed == back ? add_along_lines(to, w, expert, lines, span, v)
                        : add_across_lines(to, w, expert, lines, span, v);
@@ -166,7 +166,7 @@ struct Block {
   __device__ __forceinline__ float input(const Units& units, int unit, bool is_up,
                                          const Choice& choice) const {
     if (is_up && !up.activation.gated()) return 0.f;
-    const int64_t row = int64_t{choice.expert} * up.weights.n + units.row(unit, is_up);
+    const int64_t row = int64_t{choice.expert} * up.weights.rows + units.row(unit, is_up);
     return fmaf(memory.z[units.place(unit, is_up)], up.weight_on_input ? choice.weight : 1.f,
                 read_float_or(up.bias, row, 0.f));
   }
@@ -180,7 +180,7 @@ struct Block {
 
  private:
   template <class V>
-  __device__ __forceinline__ void add_along_lines(float* to, const Weights& w, int expert,
+  __device__ __forceinline__ void add_along_lines(float* to, const Operand& w, int expert,
                                                   Range lines, Range span, const V* v) const {
 #pragma unroll 1
     for (int i = warp; i < lines.count; i += kWarps) {
@@ -199,7 +199,7 @@ struct Block {
   }
 
   template <class V>
-  __device__ __forceinline__ void add_across_lines(float* to, const Weights& w, int expert,
+  __device__ __forceinline__ void add_across_lines(float* to, const Operand& w, int expert,
                                                    Range lines, Range span, const V* v) const {
 #pragma unroll 1
     for (int first = 0; first < span.count; first += kStrip) {

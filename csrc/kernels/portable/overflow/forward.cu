@@ -55,9 +55,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_overflow_repair(const SkinnyGemm& up, const SkinnyGemm& down, Array out,
-                            const Stream& stream) {
-  launch<repair_results>(stream, grid_for(up.slots.tokens, stream.gpu), up, down, out);
+void add_overflow_repair(const SkinnyGemm& up, const SkinnyGemm& down, Array out, Plan& plan) {
+  plan.add("repair_results", repair_results, grid_for(up.slots.tokens, plan.gpu), up, down, out);
 }
 
 }  // namespace gmg

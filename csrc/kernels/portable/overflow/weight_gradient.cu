@@ -5,7 +5,7 @@
 #include "kernels/overflow.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/bits.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 
 namespace gmg {
 namespace {
@@ -68,13 +68,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_weight_gradient_repair(const WeightGradientRepair& p, const Stream& stream) {
+void add_weight_gradient_repair(const WeightGradientRepair& p, Plan& plan) {
   const int64_t tiles = int64_t{ceil_div(p.sorted_width, kSide)} * ceil_div(p.token_width, kSide);
   if (!p.out.data || tiles == 0 || p.experts == 0) return;
   // Enough blocks for a few experts to fill the GPU, and few enough to leave quickly.
-  const unsigned blocks = std::min<int64_t>(tiles, ceil_div(16 * stream.gpu.sms, p.experts));
-  launch<repair_weight_gradient>(
-      stream, {.blocks = dim3(blocks, p.experts), .threads = kThreads, .pdl = true}, p);
+  const unsigned blocks = std::min<int64_t>(tiles, ceil_div(16 * plan.gpu.sms, p.experts));
+  plan.add("repair_weight_gradient", repair_weight_gradient,
+           {.blocks = Blocks(blocks, p.experts), .threads = kThreads, .pdl = true}, p);
 }
 
 }  // namespace gmg

@@ -1,12 +1,9 @@
 // The router's GEMM for one token: a block for each expert, with every load issued before any use.
 
-#include <algorithm>
-
-#include "common/registry.h"
 #include "kernels/routing.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/elements.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sentinel.cuh"
 
 namespace gmg {
@@ -52,15 +49,15 @@ __global__ void __launch_bounds__(32 * kMaxWarps) router_dot(const RouterProblem
   with_element_type<T>(p.out, [&](auto* out) { out[blockIdx.x * p.experts + blockIdx.y] = sum; });
 }
 
-void launch_router_dot(const RouterProblem& p, const Stream& stream) {
+void add_router_dot(const RouterKernel& kernel, const RouterProblem& p, Plan& plan) {
   const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMaxWarps);
   with_16_bit_type(p.dtype, [&]<class T>() {
-    launch<router_dot<T>>(stream, {dim3(p.tokens, p.experts), 32 * warps}, p);
+    plan.add(kernel.name.c_str(), router_dot<T>, {Blocks(p.tokens, p.experts), 32 * warps}, p);
   });
 }
 
 const Register<RouterKernel> registered{
-    {"router_dot", 1, 1, 128, 0., launch_router_dot, Arch::kAny}};
+    {{"router_dot", Arch::kAny, 1, 1}, 128, 0., add_router_dot}};
 
 }  // namespace
 }  // namespace gmg

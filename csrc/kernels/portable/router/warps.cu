@@ -5,13 +5,12 @@
 // With four tokens, mma's eight columns are those tokens at two places in K, and so are its rows.
 // Only the products whose places agree count.
 
-#include "common/registry.h"
 #include "kernels/routing.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/elements.cuh"
 #include "kernels/shared/device/global_load.cuh"
-#include "kernels/shared/device/launch.cuh"
 #include "kernels/shared/device/mma.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sentinel.cuh"
 
 namespace gmg {
@@ -78,19 +77,17 @@ __global__ void __launch_bounds__(32 * Warps, 1) router_warps(const RouterProble
 
 template <int Experts, int Tokens, int Warps, int Batch>
 RouterKernel kernel_of() {
-  const auto launcher = [](const RouterProblem& p, const Stream& stream) {
-    const dim3 blocks(ceil_div(p.tokens, Tokens), ceil_div(p.experts, Experts));
+  const auto launcher = [](const RouterKernel& kernel, const RouterProblem& p, Plan& plan) {
+    const Blocks blocks(ceil_div(p.tokens, Tokens), ceil_div(p.experts, Experts));
     with_16_bit_type(p.dtype, [&]<class T>() {
-      launch<router_warps<T, Experts, Tokens, Warps, Batch>>(stream, {blocks, 32 * Warps}, p);
+      plan.add(kernel.name.c_str(), router_warps<T, Experts, Tokens, Warps, Batch>,
+               {blocks, 32 * Warps}, p);
     });
   };
-  return {concat("router_warps_", Tokens, "x", Experts),
-          Tokens,
-          Experts,
+  return {{concat("router_warps_", Tokens, "x", Experts), Arch::kPortable, Tokens, Experts},
           INT32_MAX,
           0.2,
-          launcher,
-          Arch::kPortable};
+          launcher};
 }
 
 const Register<RouterKernel> registered{kernel_of<4, 4, 16, 7>(), kernel_of<8, 4, 16, 7>(),

@@ -12,11 +12,10 @@
 // the block's register tiles in a table, with all of each address but the expert.
 #pragma once
 
-#include "common/registry.h"
-#include "kernels/shared/device/elements.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sentinel.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
+#include "kernels/shared/epilogue/arithmetic.cuh"
 #include "kernels/shared/formats/register_tile.cuh"
 #include "kernels/shared/select.cuh"
 
@@ -24,15 +23,15 @@ namespace gmg {
 
 template <class RegisterTile, class T>
 struct SingleBlock {
-  static constexpr WeightFormat kFormat = RegisterTile::kFormat;
+  using Format = typename RegisterTile::Format;
   static constexpr int kThreads = kSingleThreads, kWarps = kThreads / 32,
-                       kXChunks = kRegisterBytes / bits_of(kFormat);
-  static constexpr int kXPitch = single_memory::x_pitch(kFormat),
+                       kXChunks = kRegisterBytes / Format::kBits;
+  static constexpr int kXPitch = single_memory::x_pitch(Format::kBits),
                        kSumsPitch = single_memory::kSumsPitch;
 
   // Register tiles in flight for each warp. FP4's code is long, and a second copy costs more than
   // it hides.
-  static constexpr int kDepth = bits_of(kFormat) == 4 ? 1 : 2;
+  static constexpr int kDepth = Format::kBits == 4 ? 1 : 2;
 
   struct Header {
     int expert[kMaxTopK], id[kMaxTopK];  // local, and as selected
@@ -91,24 +90,23 @@ struct SingleBlock {
   __device__ __forceinline__ void list_register_tiles(const Tiles& tiles, int thread,
                                                       int threads) const {
     const SingleGemm& cut = tiles.cut;
-    const Weights& w = tiles.p.weights;
+    const Operand& w = tiles.p.weights;
 #pragma unroll 1
     for (int i = thread; i < tiles.count * int(cut.register_tiles.value); i += threads) {
       const uint32_t index = cut.register_tiles.divide(i),
                      register_tile = i - index * cut.register_tiles.value;
       const auto [slot, row] = tile_at(tiles, index);
       const auto scale_row = [&](uint32_t row) {
-        if constexpr (kFormat != WeightFormat::kFp8) return row;
-        return (row + (row >= w.scale_rows ? -w.scale_rows & (kFp8Block - 1) : 0)) / kFp8Block;
+        return Format::kBlockScales ? w.block_row(row) : row;
       };
       const uint32_t x =
           cut.x + (tiles.down * slot * cut.register_tiles.value + register_tile) * kXPitch;
       const uint32_t sums = layer.sums + (register_tile * cut.max_tiles + index) * kSumsPitch;
-      Entry entry{row * uint32_t(w.line_stride) + register_tile * kRegisterBytes,
+      Entry entry{row * uint32_t(w.row_stride) + register_tile * kRegisterBytes,
                   scale_row(row) * cut.scale_row_bytes + register_tile * RegisterTile::kScaleStep,
                   x / 16 | sums / 16 << 16,
                   min(cut.row_bytes - register_tile * kRegisterBytes, kRegisterBytes) | slot << 8};
-      if constexpr (kFormat == WeightFormat::kFp8)
+      if constexpr (Format::kBlockScales)
         entry.rest |= (scale_row(row + cut.bottom) - scale_row(row)) * cut.scale_row_bytes << 11;
       store_shared(base + cut.table + i * sizeof(Entry), entry);
     }
@@ -139,7 +137,7 @@ struct SingleBlock {
   template <int Depth>
   __device__ __forceinline__ void request(const Tiles& tiles, int first, Held<Depth>& held) const {
     const SingleGemm& cut = tiles.cut;
-    const Weights& w = tiles.p.weights;
+    const Operand& w = tiles.p.weights;
     const uint32_t row = lane_id() / 4 * cut.lane_step, c = lane_id() % 4;
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
@@ -148,10 +146,10 @@ struct SingleBlock {
       if (i < tiles.count * int(cut.register_tiles.value))
         entry = load_shared<Entry>(base + cut.table + i * sizeof(Entry));
       const uint32_t expert = header.expert[entry.rest >> 8 & 31];
-      RegisterSource from{w.data + uint64_t{expert} * uint32_t(w.expert_stride) +
-                              (entry.values + row * uint32_t(w.line_stride) + 16 * c),
+      RegisterSource from{w.data + uint64_t{expert} * uint32_t(w.group_stride) +
+                              (entry.values + row * uint32_t(w.row_stride) + 16 * c),
                           w.scale + uint64_t{expert} * cut.scale_bytes + entry.scales,
-                          cut.bottom * uint32_t(w.line_stride), entry.rest >> 13 << 2,
+                          cut.bottom * uint32_t(w.row_stride), entry.rest >> 13 << 2,
                           w.scale != nullptr};
       if constexpr (RegisterTile::kLaneScale > 0) {
         from.scales += row * cut.scale_row_bytes + c * RegisterTile::kLaneScale,
@@ -204,20 +202,20 @@ struct SingleBlock {
             index < tiles.count};
   }
 
-  __device__ float2& affine(const Tiles& tiles, uint32_t thread) const {
-    return reinterpret_cast<float2*>(memory +
+  __device__ Affine& affine(const Tiles& tiles, uint32_t thread) const {
+    return reinterpret_cast<Affine*>(memory +
                                      single_memory::kAffine)[tiles.down * kThreads + thread];
   }
 
-  __device__ __forceinline__ float2 read_affine(const Tiles& tiles,
+  __device__ __forceinline__ Affine read_affine(const Tiles& tiles,
                                                 uint32_t thread = threadIdx.x) const {
-    const Weights& w = tiles.p.weights;
+    const Operand& w = tiles.p.weights;
     const Output out = output(tiles, thread);
     if (!out.exists || header.expert[out.slot] < 0) return {};
     const int64_t expert = header.expert[out.slot];
-    const int place = w.row_scales > 2 ? out.row : 2 * out.row < w.n ? 0 : w.row_scales - 1;
-    return {w.row_scale ? w.row_scale[expert * w.row_scales + place] : 1.f,
-            read_float_or(tiles.p.bias, expert * w.n + out.row, 0.f)};
+
+    return {w.row_scale ? *w.scale_of_row(expert, out.row) : 1.f,
+            read_float_or(tiles.p.bias, expert * w.rows + out.row, 0.f)};
   }
 
   __device__ __forceinline__ float result(const Tiles& tiles, const Output& out, uint32_t thread,
@@ -233,7 +231,7 @@ struct SingleBlock {
       sum +=
           ((part[0] + part[1]) + (part[2] + part[3])) + ((part[4] + part[5]) + (part[6] + part[7]));
     }
-    return fmaf(sum * affine(tiles, thread).x, factor, affine(tiles, thread).y);
+    return affine(tiles, thread)(sum, factor);
   }
 
   __device__ __forceinline__ void publish_activations(const Tiles& tiles) const {
@@ -262,7 +260,7 @@ struct SingleBlock {
       if (distance < top_k) total += __shfl_xor_sync(~0u, total, distance);
     }
     if (out.exists && out.slot == 0)
-      static_cast<T*>(layer.down.layer_out.data)[token * layer.down.weights.n + out.row] = total;
+      static_cast<T*>(layer.down.layer_out.data)[token * layer.down.weights.rows + out.row] = total;
   }
 
   // By the first warp. The weights can wait until the first register tiles have been requested.
@@ -326,7 +324,7 @@ struct SingleBlock {
       int taken = 0;
       if (threadIdx.x == kThreads - 1) taken = __ldcg(layer.share_counters + token);
       if (warp == 0 && first) weigh_experts();
-      const float2 up_affine = read_affine(up), down_affine = read_affine(down);
+      const Affine up_affine = read_affine(up), down_affine = read_affine(down);
       affine(up, threadIdx.x) = up_affine, affine(down, threadIdx.x) = down_affine;
 #pragma unroll 1
       for (uint32_t later = threadIdx.x + kThreads; later < layer.down_outputs; later += kThreads)
@@ -367,25 +365,29 @@ __global__ void __launch_bounds__(kSingleThreads, 1)
   SingleBlock<RegisterTile, T>{layer, memory}.run();
 }
 
-template <class RegisterTile, class T>
-void launch_single_kernel(const SingleLayer& layer, const Stream& stream) {
-  launch<single_kernel<RegisterTile, T>>(stream,
-                                         {.blocks = dim3(layer.blocks.value, layer.up.slots.tokens),
-                                          .threads = kSingleThreads,
-                                          .shared_bytes = layer.shared_bytes,
-                                          .pdl = true},
-                                         layer);
-}
-
 // A format's kernels: both activation types.
 template <class RegisterTile>
-struct RegisterSingleFormat {
-  explicit RegisterSingleFormat(const char* name) { add<__nv_bfloat16>(name), add<__half>(name); }
+struct RegisterSingle {
+  RegisterSingle() { list<__nv_bfloat16>(), list<__half>(); }
 
   template <class T>
-  static void add(const char* format_name) {
-    Register<SingleKernel>{{concat("token_", format_name, "_", kDTypeOf<T>), RegisterTile::kFormat,
-                            kDTypeOf<T>, launch_single_kernel<RegisterTile, T>}};
+  static void add(const SingleKernel& kernel, const SingleLayer& layer, Plan& plan) {
+    plan.add(kernel.name.c_str(), single_kernel<RegisterTile, T>,
+             {.blocks = {layer.blocks.value, layer.up.slots.tokens},
+              .threads = kSingleThreads,
+              .shared_bytes = layer.shared_bytes,
+              .pdl = true},
+             layer);
+  }
+
+  template <class T>
+  static void list() {
+    const QuantSpec& spec = RegisterTile::Format::kSpec;
+    Register<SingleKernel>{{{kernel_name("single", spec.name, kDTypeOf<T>), Arch::kAny,
+                             counter::kTiles, kRegisterRows},
+                            kDTypeOf<T>,
+                            spec,
+                            add<T>}};
   }
 };
 

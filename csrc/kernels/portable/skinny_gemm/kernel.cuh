@@ -9,9 +9,8 @@
 // the routing, and one block's start and end hide behind the others' loads.
 #pragma once
 
-#include "common/registry.h"
 #include "kernels/portable/skinny_gemm/loader.cuh"
-#include "kernels/shared/device/elements.cuh"
+
 #include "kernels/shared/epilogue/combine.cuh"
 #include "kernels/shared/epilogue/skinny.cuh"
 #include "kernels/shared/skinny_work.cuh"
@@ -30,7 +29,8 @@ __device__ __forceinline__ void stream_tiles(const SkinnyGemm& p, const SkinnySc
   int slot = work.first + threadIdx.x;
   if (p.source == RowSource::kTable && threadIdx.x < count) slot = __ldcg(p.table.sorted + slot);
 
-  const uint32_t stage_bytes = bytes(Format::kFormat, tile.rows, tile.across, count);
+  constexpr QuantSpec kSpec = Format::kSpec;
+  const uint32_t stage_bytes = bytes(kSpec, tile.rows, tile.across, count);
   int stages = 2;
 #pragma unroll
   for (int more = 3; more <= kMaxStages; ++more) {
@@ -45,7 +45,7 @@ __device__ __forceinline__ void stream_tiles(const SkinnyGemm& p, const SkinnySc
   for (int i = 0; i < ahead && weights.first < end; ++i)
     weights.load_next(pipeline + i * stage_bytes);
 
-  const SkinnyEpilogue epilogue(p, tile, work.expert, count, Format::template dequant_factor<T>(),
+  const SkinnyEpilogue epilogue(p, tile, work.expert, count, Format::template kFactor<T>,
                                 {p.weights, work.expert});
   epilogue.prefetch(begin, end, threadIdx.x);
   if (threadIdx.x < count) rows.set(threadIdx.x, p, slot, work);
@@ -81,7 +81,7 @@ __device__ __forceinline__ void stream_tiles(const SkinnyGemm& p, const SkinnySc
         weights.load_next(previous);
       }
       commit_copies();
-      if (across * warp_tile_k(Format::kFormat) < k_left) {
+      if (across * skinny_stage::warp_tile_k(Format::kBits) < k_left) {
         with_token_tiles<TokenTiles>(
             count, [&]<int N>() { Format::template multiply<T, N, 64>(sum, own.in(stage)); });
       }
@@ -101,7 +101,7 @@ __device__ __forceinline__ void stream_tiles(const SkinnyGemm& p, const SkinnySc
 
 template <class Format, class T, int TokenTiles>
 __global__ void __launch_bounds__(skinny_stage::kThreads,
-                                  skinny_stage::blocks_on_sm(Format::kFormat, 8 * TokenTiles))
+                                  skinny_stage::blocks_on_sm(Format::kSpec, 8 * TokenTiles))
     skinny_gemm(const __grid_constant__ SkinnySchedule schedule,
                 const __grid_constant__ SkinnyGemm p) {
   extern __shared__ __align__(128) uint8_t memory[];
@@ -133,40 +133,42 @@ __global__ void __launch_bounds__(skinny_stage::kThreads,
     sum_if_last<skinny_stage::kThreads>({p, 0}, work.row_block, begin, end, threadIdx.x);
 }
 
-// One compiled kernel serves every tile height; each is registered under a name of its own.
-template <class Format, class T, int TokenTiles>
-void register_skinny_kernels(const char* format_name) {
-  const auto launcher = [](const SkinnyGemm& p, const SkinnySchedule& schedule,
-                           const Stream& stream) {
-    launch<skinny_gemm<Format, T, TokenTiles>>(
-        stream,
-        {.blocks = schedule.groups * schedule.row_blocks.value,
-         .threads = skinny_stage::kThreads,
-         .shared_bytes = schedule.shared_bytes,
-         .pdl = p.start != SkinnyGemm::Start::kInOrder},
-        schedule, p);
-  };
-  for (int weight_rows = 32; weight_rows <= 128; weight_rows *= 2) {
-    int tokens = 8 * TokenTiles;
-    while (!skinny_stage::fits(Format::kFormat, weight_rows, tokens)) tokens -= 8;
-    if (tokens <= (TokenTiles > 1 ? 8 : 0)) continue;
-    Register<SkinnyKernel>{
-        {concat("experts_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),
-         Format::kFormat, kDTypeOf<T>, tokens, weight_rows, launcher}};
+// A format's kernels: both activation types, for one tile of tokens and for several. One compiled
+// kernel serves every tile height, and each height has a name of its own.
+template <WeightFormat Format>
+struct RegisterPortableSkinny {
+  RegisterPortableSkinny() {
+    // Wide scales apply to FP32 sums, which leaves registers for fewer tiles.
+    constexpr int kMax = Format::kWideScales ? 2 : 4;
+    list<__nv_bfloat16, 1>(), list<__nv_bfloat16, kMax>(), list<__half, 1>(), list<__half, kMax>();
   }
-}
 
-// A format's kernels: both activation types, for one tile of tokens and for several.
-template <class Format>
-struct RegisterSkinnyFormat {
-  // MXFP4 scales its sums in FP32, which leaves registers for fewer.
-  static constexpr int kMax = Format::kFormat == WeightFormat::kMxfp4 ? 2 : 4;
+  template <class T, int TokenTiles>
+  static void add(const SkinnyKernel& kernel, const SkinnyGemm& p, const SkinnySchedule& s,
+                  Plan& plan) {
+    plan.add(kernel.name.c_str(), skinny_gemm<Format, T, TokenTiles>,
+             {.blocks = s.groups * s.row_blocks.value,
+              .threads = skinny_stage::kThreads,
+              .shared_bytes = s.shared_bytes,
+              .pdl = p.start != SkinnyGemm::Start::kInOrder},
+             s, p);
+  }
 
-  explicit RegisterSkinnyFormat(const char* name) {
-    register_skinny_kernels<Format, __nv_bfloat16, 1>(name);
-    register_skinny_kernels<Format, __nv_bfloat16, kMax>(name);
-    register_skinny_kernels<Format, __half, 1>(name);
-    register_skinny_kernels<Format, __half, kMax>(name);
+  template <class T, int TokenTiles>
+  static void list() {
+    for (int rows = 32; rows <= 128; rows *= 2) {
+      int tokens = 8 * TokenTiles;
+      while (!skinny_stage::fits(Format::kSpec, rows, tokens)) tokens -= 8;
+      if (tokens <= (TokenTiles > 1 ? 8 : 0)) continue;
+      const std::string name =
+          kernel_name("skinny_portable", Format::kTransposed ? "transposed" : Format::kSpec.name,
+                      kDTypeOf<T>, concat(tokens, "x", rows));
+      Register<SkinnyKernel>{{{name, Arch::kAny, tokens, rows},
+                              kDTypeOf<T>,
+                              Format::kSpec,
+                              !Format::kTransposed,
+                              add<T, TokenTiles>}};
+    }
   }
 };
 

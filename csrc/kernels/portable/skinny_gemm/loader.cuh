@@ -10,35 +10,34 @@ namespace gmg {
 // Weights and their scales, stage after stage and tile after tile.
 template <class Format>
 class WeightLoader {
-  static constexpr WeightFormat kFormat = Format::kFormat;
-  static constexpr bool kTransposed = kFormat == WeightFormat::kTransposed;
-  static constexpr int kBits = bits_of(kFormat), kPerScale = values_per_scale(kFormat);
-  static constexpr int kWarpTileK = skinny_stage::warp_tile_k(kFormat);
+  static constexpr bool kTransposed = Format::kTransposed;
+  static constexpr int kBits = Format::kBits, kPerScale = Format::kGroupK;
+  static constexpr int kWarpTileK = skinny_stage::warp_tile_k(Format::kBits);
   // A row's, in a warp tile.
   static constexpr int kScaleWords = kPerScale ? kWarpTileK / kPerScale / 4 : 0;
 
  public:
   int first, k = 0;  // of the next stage
 
-  __device__ __forceinline__ WeightLoader(const Weights& w, const SkinnySchedule& s, int expert,
+  __device__ __forceinline__ WeightLoader(const Operand& w, const SkinnySchedule& s, int expert,
                                           int begin)
       : first(begin), w(w), s(s), expert(expert) {
     const uint32_t chunk = threadIdx.x & ((4 << s.log_columns) - 1),
                    line = threadIdx.x >> (2 + s.log_columns);
     to = kept(chunk / 4 * s.column_bytes + chunk_offset<64>(line, chunk % 4));
-    from = w.data + expert * w.expert_stride;
+    from = w.data + expert * w.group_stride;
     if constexpr (kTransposed) {
-      from += line * w.line_stride + 2 * s.tile.weight_row(begin, 8 * chunk);
+      from += line * w.k_stride + 2 * s.tile.weight_row(begin, 8 * chunk);
       first_end = s.tile.rows_left(0, 8 * chunk), k_end = w.k - line;
     } else {
-      from += (begin + line) * w.line_stride + 16 * chunk;
+      from += (begin + line) * w.row_stride + 16 * chunk;
       first_end = s.tile.part_rows - line, k_end = w.k - chunk * (128 / kBits);
     }
 
     if constexpr (kPerScale > 0) {
       const int log_words = s.tile.log_across + kScaleWords - 1;
       const int row = threadIdx.x >> log_words, word = threadIdx.x & ((1 << log_words) - 1);
-      first_scale = w.scale + (int64_t{expert} * w.n + begin) * s.scales_of_row;
+      first_scale = w.scale + (int64_t{expert} * w.rows + begin) * s.scales_of_row;
       scale_from = first_scale + int64_t{s.tile.weight_row(0, row)} * s.scales_of_row + 4 * word;
       scale_to = kept(skinny_stage::kWeightBytes + row * s.scale_pitch + 4 * word);
       scale_first_end = kept(s.tile.rows_left(0, row)),
@@ -62,7 +61,7 @@ class WeightLoader {
         warp_tile.scales[i] = kept(skinny_stage::kWeightBytes + row * s.scale_pitch +
                                    across * 4 * kScaleWords + address % 4 + Format::lane_scales());
         warp_tile.scale_step = 8 * s.scale_pitch;
-      } else if constexpr (kFormat == WeightFormat::kFp8) {
+      } else if constexpr (Format::kBlockScales) {
         warp_tile.scales[i] = skinny_stage::kWeightBytes + 4 * (across * s.tile.rows + row);
         warp_tile.scale_step = 8 * 4, warp_tile.scaled = w.scale;
       }
@@ -89,7 +88,7 @@ class WeightLoader {
       }
     }
     if constexpr (kPerScale > 0) load_scale_bytes(stage + scale_to);
-    if constexpr (kFormat == WeightFormat::kFp8) load_block_scales(stage);
+    if constexpr (Format::kBlockScales) load_block_scales(stage);
 
     k += s.stage_k;
     const bool next_tile = k >= w.k;
@@ -130,7 +129,7 @@ class WeightLoader {
           s.tile.rows_left(first, row) > 0 && own_k < w.k);
   }
 
-  const Weights& w;
+  const Operand& w;
   const SkinnySchedule& s;
   const int expert;
   // This thread's first copy of each kind, and the values of `first` and `k` at which it runs out.
@@ -142,7 +141,7 @@ class WeightLoader {
 // The group's rows of x, as [warp tile across][token][the warp tile's share of K].
 template <class Format>
 class TokenLoader {
-  static constexpr int kWarpTileK = skinny_stage::warp_tile_k(Format::kFormat),
+  static constexpr int kWarpTileK = skinny_stage::warp_tile_k(Format::kBits),
                        kChunks = kWarpTileK / 8;
 
  public:
@@ -168,7 +167,7 @@ class TokenLoader {
     for (int token = first_token; token < count; token += step, at += step * kWarpTileK * 2) {
       const uint8_t* from =
           column + uint64_t(uint32_t(rows.x_row[token])) * uint32_t(2 * p.weights.k);
-      if (values_per_scale(Format::kFormat) > 0 || p.weights.k % 8 == 0) {
+      if (Format::kGroupK > 0 || p.weights.k % 8 == 0) {
         copy16(at, from, left > 0);
       } else {
         copy16_unaligned(at, from, 2 * min(left, 8));

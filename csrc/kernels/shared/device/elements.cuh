@@ -20,9 +20,15 @@ void with_float_type(DType dtype, Function function) {
 }
 
 template <class T>
-inline constexpr DType kDTypeOf = std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16;
+inline constexpr bool kIsHalf = std::is_same_v<T, __half>;
+template <class T>
+inline constexpr DType kDTypeOf = sizeof(T) == 1 ? DType::kE4M3
+                                  : kIsHalf<T>   ? DType::kFloat16
+                                                 : DType::kBFloat16;
+template <class T>
+using PairOf = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
 
-// The same for BF16 or FP16.
+// As with_float_type, for BF16 or FP16.
 template <class Function>
 void with_16_bit_type(DType dtype, Function function) {
   if (dtype == DType::kBFloat16) return function.template operator()<__nv_bfloat16>();

@@ -1,6 +1,6 @@
 #include "kernels/shared/device/runtime.h"
 
-#include <cuda.h>
+#include <cuda_runtime_api.h>
 
 #include <map>
 
@@ -8,7 +8,9 @@
 #include "common/support.h"
 
 namespace gmg {
+namespace {
 
+// `action` completes "could not ...".
 void check_cuda(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
@@ -16,6 +18,7 @@ void check_cuda(cudaError_t status, const char* action) {
       concat("grouped_moe_gemm could not ", action, ": ", cudaGetErrorString(status)));
 }
 
+// Found at run time, so that the module needs no libcuda and loads on machines without a GPU.
 void* driver_function(const char* name) {
   void* function = nullptr;
   check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr),
@@ -23,6 +26,25 @@ void* driver_function(const char* name) {
   if (!function) throw std::runtime_error(concat("this CUDA driver has no ", name));
   return function;
 }
+
+// Lifts a kernel's limit on dynamic shared memory to all that it can have, once for each context.
+// Returns the bytes of its static shared memory.
+int allow_all_shared_memory(const void* kernel, const Stream& stream) {
+  thread_local std::map<std::pair<const void*, uint64_t>, int> done;
+  if (const auto found = done.find({kernel, stream.context}); found != done.end())
+    return found->second;
+  int most = 0;
+  cudaFuncAttributes attributes;
+  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device),
+             "read the GPU's properties");
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  most - attributes.sharedSizeBytes),
+             "reserve shared memory");
+  return done[{kernel, stream.context}] = attributes.sharedSizeBytes;
+}
+
+}  // namespace
 
 int driver_version() {
   int version = 0;
@@ -62,6 +84,60 @@ uint64_t current_context(int device) {
   if (id_of(context, &id) != CUDA_SUCCESS)
     throw std::runtime_error("grouped_moe_gemm could not identify the current CUDA context");
   return id;
+}
+
+void run(const Plan& plan, const Stream& stream) {
+  for (const auto& [name, kernel, grid, places] : plan.launches) {
+    const int shared_bytes =
+        grid.shared_bytes > 0 ? grid.shared_bytes + allow_all_shared_memory(kernel, stream) : 0;
+    // So that what other GPUs would refuse also fails where the portable kernels are forced.
+    if (!plan.gpu.hopper && (shared_bytes > kPortableSharedBytes || grid.cluster > 1))
+      throw std::logic_error(concat(name, " was planned with more than this GPU has"));
+    cudaLaunchAttribute attributes[2];
+    cudaLaunchConfig_t config{{grid.blocks.x, grid.blocks.y, grid.blocks.z},
+                              dim3(grid.threads),
+                              size_t(grid.shared_bytes),
+                              stream.handle,
+                              attributes,
+                              0};
+    if (grid.pdl) {
+      attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cluster > 1) {
+      attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+      attributes[config.numAttrs++].val.clusterDim = {1, unsigned(grid.cluster), 1};
+    }
+    void* arguments[Launch::kMaxArguments];
+    for (int i = 0; i < Launch::kMaxArguments; ++i)
+      arguments[i] = const_cast<char*>(&plan.bytes[places[i]]);
+    check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+  }
+}
+
+CUtensorMap box_map(const Plan& plan, const ByteMatrices& source, int box_rows, int box_bytes,
+                    bool swizzles_64) {
+  if (plan.policy.dry) return {};
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      driver_function("cuTensorMapEncodeTiled"));
+  const cuuint64_t sizes[] = {cuuint64_t(source.row_bytes), cuuint64_t(source.rows),
+                              cuuint64_t(source.count)};
+  const cuuint64_t strides[] = {cuuint64_t(source.row_stride), cuuint64_t(source.matrix_stride)};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(source.data), sizes, strides, box,
+      steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+      : swizzles_64    ? CU_TENSOR_MAP_SWIZZLE_64B
+                       : CU_TENSOR_MAP_SWIZZLE_NONE,
+      source.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error(concat("grouped_moe_gemm could not describe a tensor to TMA: error ",
+                                    static_cast<int>(status)));
+  }
+  return map;
 }
 
 }  // namespace gmg

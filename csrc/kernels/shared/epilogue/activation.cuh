@@ -1,14 +1,15 @@
 // The activations and their derivatives, in FP32. NaN passes through the clamps.
 #pragma once
 
-#include "kernels/skinny_gemm.h"
+#include "kernels/activation.h"
 
 namespace gmg {
 
 // Since (1 + tanh(y)) / 2 = sigmoid(2y), gelu_tanh is g * sigmoid(g * (kGelu + kGeluCubed * g^2)).
 inline constexpr float kGelu = 1.5957691216f, kGeluCubed = kGelu * 0.044715f;
 
-__device__ __forceinline__ float relu2(float value) { return value < 0.f ? 0.f : value * value; }
+// The one activation without a gate is relu2.
+__device__ __forceinline__ float ungated(float value) { return value < 0.f ? 0.f : value * value; }
 
 __device__ __forceinline__ float at_most(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
@@ -44,24 +45,33 @@ __device__ __forceinline__ float gated(const Activation& activation, float gate,
 }
 
 __device__ __forceinline__ float activate(const Activation& activation, float gate, float up) {
-  return activation.kind == Activation::Kind::kRelu2 ? relu2(gate) : gated(activation, gate, up);
+  return activation.ungated() ? ungated(gate) : gated(activation, gate, up);
 }
 
-// With one special-function instruction, for epilogues that those would bind. By PTX's bound on
+// SiLU in one special-function instruction, for epilogues that those would bind. By PTX's bound on
 // tanh, the error is at most 2^-12 of the gate.
-__device__ __forceinline__ float silu(float gate) {
+__device__ __forceinline__ float tanh_silu(float gate) {
   float tanh;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * gate));
   return fmaf(0.5f * gate, tanh, 0.5f * gate);
 }
+
+// SiLU as `gated` has it, and its derivative.
+struct SigmoidSilu {
+  float value, slope;
+
+  __device__ explicit SigmoidSilu(float gate) {
+    const float s = sigmoid(gate);
+    value = gate * s, slope = fmaf(value, 1.f - s, s);
+  }
+};
 
 struct Slopes {
   float value, by_gate, by_up;
 };
 
 __device__ __forceinline__ Slopes slopes(const Activation& activation, float gate, float up) {
-  if (activation.kind == Activation::Kind::kRelu2)
-    return {relu2(gate), gate < 0.f ? 0.f : 2.f * gate, 0.f};
+  if (activation.ungated()) return {ungated(gate), gate < 0.f ? 0.f : 2.f * gate, 0.f};
   const Steepness steepness(activation);
   const float g = at_most(gate, activation.limit), u = clamped_up(activation, up),
               s = sigmoid(g * steepness.at(g));

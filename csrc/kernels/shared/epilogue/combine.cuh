@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kernels/shared/device/array.cuh"
-#include "kernels/shared/device/bits.cuh"
+
 #include "kernels/shared/device/sync.cuh"
+#include "kernels/shared/epilogue/arithmetic.cuh"
 #include "kernels/skinny_gemm.h"
 
 namespace gmg {
@@ -48,13 +49,8 @@ struct SlotSum {
         total[2] += factor * parts[i].z, total[3] += factor * parts[i].w;
       }
     }
-    const bool halves = out.dtype == DType::kFloat16;
-    const auto pair = [&](int i) {
-      return halves ? bit_cast<uint32_t>(__floats2half2_rn(total[i], total[i + 1]))
-                    : bit_cast<uint32_t>(__floats2bfloat162_rn(total[i], total[i + 1]));
-    };
-    const uint64_t bits = uint64_t{pair(2)} << 32 | pair(0);
-    uint16_t* to = static_cast<uint16_t*>(out.data) + int64_t{token} * down.weights.n + column;
+    const auto bits = bit_cast<uint64_t>(rounded<2>(total, out.dtype == DType::kFloat16));
+    uint16_t* to = static_cast<uint16_t*>(out.data) + int64_t{token} * down.weights.rows + column;
     if (column + 4 <= end && reinterpret_cast<uintptr_t>(to) % 8 == 0) return store(to, bits);
 #pragma unroll 1
     for (int i = 0; i < min(end - column, 4); ++i) to[i] = bits >> 16 * i;

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kernels/shared/device/array.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
+#include "kernels/shared/epilogue/arithmetic.cuh"
 #include "kernels/shared/skinny_work.cuh"
 
 namespace gmg {
@@ -34,7 +35,7 @@ class SkinnyEpilogue {
   struct PartScales {
     float first = 1.f, second = 1.f;
 
-    __device__ __forceinline__ PartScales(const Weights& w, int expert) {
+    __device__ __forceinline__ PartScales(const Operand& w, int expert) {
       if (!w.row_scale || w.row_scales > 2) return;
       first = w.row_scale[expert * w.row_scales];
       second = w.row_scale[expert * w.row_scales + w.row_scales - 1];
@@ -57,15 +58,11 @@ class SkinnyEpilogue {
     if (!p.bias.data && !channels) return;
     const int bias_bytes = p.bias.dtype == DType::kFloat32 ? 4 : 2;
     const int row = first + thread / 2 * 8, part = thread % 2 * tile.part_rows;
-    if (row >= end || part >= p.weights.n) return;
-    const int64_t index = int64_t{expert} * p.weights.n + part + row;
+    if (row >= end || part >= p.weights.rows) return;
+    const int64_t index = int64_t{expert} * p.weights.rows + part + row;
     if (p.bias.data) prefetch_l2(static_cast<const uint8_t*>(p.bias.data) + index * bias_bytes);
     if (channels) prefetch_l2(p.weights.row_scale + index);
   }
-
-  struct Affine {
-    float scale, bias;
-  };
 
   // A thread keeps one output column of a tile, and takes every few tokens.
   struct Column {
@@ -99,10 +96,10 @@ class SkinnyEpilogue {
         if (tile.across > 2) sum += parts[2 * step] + parts[3 * step];
         if (tile.across > 4)
           sum += (parts[4 * step] + parts[5 * step]) + (parts[6 * step] + parts[7 * step]);
-        return fmaf(sum * dequant_factor * f.scale, rows.factor[token], f.bias);
+        return f(sum * dequant_factor, rows.factor[token]);
       };
       float value = total(column.row, column.gate);
-      if (p.activation.kind != Activation::Kind::kNone) {
+      if (!p.activation.is_none()) {
         value = activate(p.activation, value,
                          p.activation.gated() ? total(column.up_row, column.up) : 0.f);
       }
@@ -115,9 +112,9 @@ class SkinnyEpilogue {
   __device__ int pitch() const { return skinny_stage::sums_pitch(tile.rows); }
 
   __device__ __forceinline__ Affine affine(int weight_row) const {
-    const Weights& w = p.weights;
-    const int64_t index = int64_t{expert} * w.n + weight_row;
-    const float part = 2 * weight_row < w.n ? parts.first : parts.second;
+    const Operand& w = p.weights;
+    const int64_t index = int64_t{expert} * w.rows + weight_row;
+    const float part = 2 * weight_row < w.rows ? parts.first : parts.second;
     return {w.row_scales > 2 ? w.row_scale[index] : part, read_float_or(p.bias, index, 0.f)};
   }
 

@@ -6,14 +6,8 @@
 namespace gmg {
 
 template <bool Transposed>
-struct Dense : MatrixLoads {
-  static constexpr WeightFormat kFormat =
-      Transposed ? WeightFormat::kTransposed : WeightFormat::kDense;
-
-  template <class T>
-  static constexpr float dequant_factor() {
-    return 1.f;
-  }
+struct DenseIn : FormatOf<spec_number("dense")>, MatrixLoads {
+  static constexpr bool kTransposed = Transposed;
 
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return chunk_offset<64>(token, chunk);
@@ -47,5 +41,7 @@ struct Dense : MatrixLoads {
     }
   }
 };
+
+using Dense = DenseIn<false>;
 
 }  // namespace gmg

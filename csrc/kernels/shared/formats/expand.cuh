@@ -1,7 +1,7 @@
-// Weights of any format in FP32, eight at a time, for kernels that learn the format at run time.
+// Weights of any format in FP32, eight at a time, for kernels that read the QuantSpec at run time.
 #pragma once
 
-#include "common/weights.h"
+#include "common/operand.h"
 #include "kernels/shared/device/vector.cuh"
 #include "kernels/shared/formats/e2m1.cuh"
 
@@ -12,20 +12,20 @@ namespace gmg {
 template <class T>
 class WeightLine {
  public:
-  __device__ __forceinline__ WeightLine(const Weights& w, int expert, int line)
+  __device__ __forceinline__ WeightLine(const Operand& w, int expert, int line)
       : w(w), expert(expert), line(line) {}
 
   // The values from `at` on, and zeros from `end` on. For quantised weights `at` is a multiple of
   // 8, and so is `end` unless the row ends there.
   __device__ __forceinline__ void read(int at, int end, float (&values)[kVector]) const {
-    if (bits_of(w.format) == 16) {
+    if (w.spec.bits == 16) {
       const auto run = Vector<T>::read(reinterpret_cast<const T*>(start) + at, end - at);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) values[i] = run[i];
       return;
     }
     float scale;
-    if (w.format == WeightFormat::kFp8) {
+    if (w.spec.element == DType::kE4M3) {
       scale = w.scale ? *w.block_scale(expert, line, at) : 1.f;
       const auto bytes = read_bytes<8>(start + at, end - at);
 #pragma unroll
@@ -34,10 +34,10 @@ class WeightLine {
         values[i] = two.x, values[i + 1] = two.y;
       }
     } else {
-      const int64_t index = (int64_t{expert} * w.n + line) * w.k + at;
-      scale = w.format == WeightFormat::kNvfp4
-                  ? float(e2m1::scale_at(w.scale[index / 16], 0))
-                  : __uint_as_float(uint32_t{w.scale[index / 32]} << 23);
+      const uint32_t byte =
+          w.scale[((int64_t{expert} * w.rows + line) * w.k + at) >> (__ffs(w.spec.block_k) - 1)];
+      scale = w.spec.scale == DType::kE4M3 ? float(e2m1::scale_at(byte, 0))
+                                           : __uint_as_float(byte << 23);
       const e2m1::Pairs pairs =
           e2m1::dequantize_unscaled<__half>(read_bytes<4>(start + at / 2, 4)[0]);
 #pragma unroll
@@ -63,11 +63,10 @@ class WeightLine {
     return words;
   }
 
-  const Weights& w;
+  const Operand& w;
   const int expert, line;
-  const uint8_t* const start = w.data + expert * w.expert_stride + line * w.line_stride;
-  const float row_scale =
-      w.row_scale ? w.row_scale[int64_t{expert} * w.row_scales + line / (w.n / w.row_scales)] : 1.f;
+  const uint8_t* const start = w.data + expert * w.group_stride + line * w.line_stride();
+  const float row_scale = w.row_scale ? *w.scale_of_row(expert, line) : 1.f;
 };
 
 }  // namespace gmg

@@ -11,14 +11,7 @@ __device__ __forceinline__ uint32_t to_bfloat_pair(__half low, __half high) {
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-struct Fp8 : MatrixLoads {
-  static constexpr WeightFormat kFormat = WeightFormat::kFp8;
-
-  template <class T>
-  static constexpr float dequant_factor() {
-    return 1.f;
-  }
-
+struct Fp8 : FormatOf<spec_number("FP8")>, MatrixLoads {
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return token * 128 + (chunk ^ (token % 4 * 2)) * 16;
   }
@@ -40,6 +33,20 @@ struct Fp8 : MatrixLoads {
         permute_bytes(word, 0, Pair ? 0xB3A2 : 0x9180) << 4 & 0x87F087F0, bfloat_power_of_two(120));
     return pair | __hge2_mask(__habs2(bit_cast<__half2>(pair)), bit_cast<__half2>(0x43F043F0u));
 #endif
+  }
+
+  // Eight values, K-permuted.
+  template <class T>
+  __device__ __forceinline__ static e2m1::Pairs dequantize(uint2 bytes) {
+    e2m1::Pairs values;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      values.pair[j] = kIsHalf<T>
+                           ? bit_cast<uint32_t>(e2m1::scales_to_half(
+                                 __byte_perm(bytes.x, bytes.y, j < 2 ? 0x5140 : 0x7362), j % 2))
+                           : to_bfloat_pair(e2m1::scale_at(bytes.x, j), e2m1::scale_at(bytes.y, j));
+    }
+    return values;
   }
 
   template <class T, int N, int Pitch, int Max>

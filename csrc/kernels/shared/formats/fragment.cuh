@@ -3,10 +3,11 @@
 //
 // Of each chunk of 32 values in a row, lane c takes the c-th eight and dequantises them to four
 // pairs (j, j + 4). Putting those in the order of k would take half as many instructions again. So
-// x is "K-permuted" instead: its j-th chunk of 16 bytes holds pair j of each of the four lanes.
+// x is K-permuted instead: its j-th chunk of 16 bytes holds pair j of each of the four lanes.
 #pragma once
 
-#include "kernels/shared/formats/fp8.cuh"
+#include "kernels/shared/formats/e2m1.cuh"
+#include "kernels/shared/formats/warp_tile.cuh"
 
 namespace gmg {
 
@@ -20,70 +21,52 @@ __device__ __forceinline__ Words<4> k_permuted_chunk(int j, Word word) {
   return chunk;
 }
 
-// What dequantised values must be multiplied by.
-template <class T, WeightFormat Format>
-inline constexpr float kFragmentFactor = Format == WeightFormat::kNvfp4 ? e2m1::kFactor<T> : 1.f;
+// Eight activations, K-permuted as dequantised weights are.
+__device__ __forceinline__ e2m1::Pairs k_permuted(const uint4& x) {
+  return {{__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
+           __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)}};
+}
 
-// Eight codes times their scale, as `Fp4Scales` has it.
-template <WeightFormat Format, class T>
-__device__ __forceinline__ e2m1::Pairs dequantize_fp4(uint32_t codes, T scale) {
-  if constexpr (Format == WeightFormat::kNvfp4) {
-    return e2m1::dequantize(codes, scale);
-  } else {
-    e2m1::Pairs values = e2m1::dequantize_unscaled<T>(codes);
+__device__ __forceinline__ e2m1::Pairs load_permuted_x(uint32_t address, int token_tile) {
+  return k_permuted(load_shared<uint4>(address + token_tile * 8 * 256));
+}
+
+template <class T>
+__device__ __forceinline__ void mma_pairs(float (&sum)[4], const e2m1::Pairs& top,
+                                          const e2m1::Pairs& bottom, const e2m1::Pairs& x) {
 #pragma unroll
-    for (uint32_t& pair : values.pair) pair = times_bfloat(pair, scale);
-    return values;
+  for (int j = 0; j < 4; j += 2) {
+    mma<T>(sum, top.pair[j], bottom.pair[j], top.pair[j + 1], bottom.pair[j + 1], x.pair[j],
+           x.pair[j + 1]);
   }
 }
 
-// One lane's scales for two chunks of a row of FP4, ready to multiply by.
-template <class T, WeightFormat Format>
-struct Fp4Scales {
-  static constexpr bool kNvfp4 = Format == WeightFormat::kNvfp4;
-  static_assert(kNvfp4 || !kIsHalf<T>, "FP16 lacks the range of E8M0");
-  using Two = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
-  Two two;
-
-  // Picks them, for a row whose scales start `offset` bytes into a word.
-  __device__ static uint32_t selector(uint32_t offset) {
-    const uint32_t first = offset + (kNvfp4 ? lane_id() % 4 / 2 : 0);
-    return kNvfp4 ? first * 0x11 + 0x20 : first * 0x1111 + 0x1100;
-  }
+// One lane's scales for two chunks of 32 values of a row, ready to multiply by.
+template <class T, class Format>
+struct GroupScales {
+  PairOf<T> two;
 
   // Those of the stage's `pair`-th two chunks. Unless `aligned`, they may reach into the next word.
+  // `selector` is the format's, for a row whose scales start that many bytes into a word.
   __device__ __forceinline__ void read(uint32_t address, int pair, uint32_t selector,
                                        bool aligned) {
-    address += 4 * (kNvfp4 ? pair : pair / 2);
+    address += 4 * (pair * 16 / Format::kGroupK);
     const uint32_t low = load_shared<uint32_t>(address),
                    high = aligned ? 0 : load_shared<uint32_t>(address + 4);
-    if constexpr (!kNvfp4) {
-      two =
-          bit_cast<Two>(permute_bytes(low, high, selector + 0x2222 * (pair % 2)) << 7 & 0x7F807F80);
-    } else if constexpr (kIsHalf<T>) {
-      two = e2m1::scales_to_half(permute_bytes(low, high, selector));
-    } else {
-      two = e2m1::scales_to_bfloat(permute_bytes(low, high, selector));
-    }
+    two = Format::template scale_pair<T>(low, high, selector, pair);
   }
 
   // The lane's eight values of the stage's `chunk`-th 32.
   __device__ __forceinline__ e2m1::Pairs dequantize(uint32_t codes, int chunk) const {
-    return dequantize_fp4<Format>(codes, chunk % 2 ? two.y : two.x);
+    return Format::dequantize(codes, chunk % 2 ? two.y : two.x);
   }
 };
 
-template <class T>
-__device__ __forceinline__ e2m1::Pairs dequantize_fp8(uint2 bytes) {
-  e2m1::Pairs values;
-#pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    values.pair[j] = kIsHalf<T>
-                         ? bit_cast<uint32_t>(e2m1::scales_to_half(
-                               __byte_perm(bytes.x, bytes.y, j < 2 ? 0x5140 : 0x7362), j % 2))
-                         : to_bfloat_pair(e2m1::scale_at(bytes.x, j), e2m1::scale_at(bytes.y, j));
-  }
-  return values;
+// Dequantised values in the order of k.
+__device__ __forceinline__ e2m1::Pairs in_order(const e2m1::Pairs& values) {
+  const uint32_t (&p)[4] = values.pair;
+  return {{__byte_perm(p[0], p[1], 0x5410), __byte_perm(p[2], p[3], 0x5410),
+           __byte_perm(p[0], p[1], 0x7632), __byte_perm(p[2], p[3], 0x7632)}};
 }
 
 }  // namespace gmg

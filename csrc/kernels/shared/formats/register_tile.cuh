@@ -3,9 +3,8 @@
 // Lane 4g + c holds bytes 16c to 16c + 15 of each 64 in top row g and in bottom row g. A dot
 // product does not care for the order of k, so those are mma's A as they are, and x is read to
 // match. A register tile is a struct with:
-//
-//   kFormat
-//   kLaneScale, kScaleStep    the bytes from one lane's scales to the next, and one register tile's
+//     kLaneScale, kScaleStep    the bytes from one lane's scales to the next, and one register
+//     tile's
 //   load(from, left)          requests the register tile, of whose rows `left` bytes exist
 //   stage_x<T>(to, chunk)     by whole warps: puts a 16-byte chunk into the register tile's x, at
 //   `to` multiply<T>(x, zeros)     the top row's product in even lanes, the bottom row's in odd
@@ -13,8 +12,8 @@
 #pragma once
 
 #include "kernels/shared/device/global_load.cuh"
-#include "kernels/shared/formats/fp4.cuh"
 #include "kernels/shared/formats/fp8.cuh"
+#include "kernels/shared/formats/fragment.cuh"
 #include "kernels/single_kernel.h"
 
 namespace gmg {
@@ -50,7 +49,7 @@ struct RegisterValues {
 
 // The top rows lie within one block of scales, and so do the bottom ones.
 struct Fp8RegisterTile : RegisterValues {
-  static constexpr WeightFormat kFormat = WeightFormat::kFp8;
+  using Format = Fp8;
   static constexpr int kScaleStep = 4;
   uint32_t scale;
 
@@ -82,10 +81,10 @@ struct Fp8RegisterTile : RegisterValues {
 // and zeros elsewhere, so each lane gets the sums of its own blocks and scales those in FP32. The
 // codes then need no multiplication. In BF16 they are 2^-126 times their values, which a power of
 // two on x makes up for.
-template <WeightFormat Format>
+template <WeightFormat F>
 struct Fp4RegisterTile : RegisterValues {
-  static constexpr WeightFormat kFormat = Format;
-  static constexpr int kLaneScale = 32 / values_per_scale(Format), kScaleStep = 8 * kLaneScale;
+  using Format = F;
+  static constexpr int kLaneScale = 32 / F::kGroupK, kScaleStep = 8 * kLaneScale;
   uint32_t scales[2][2];
 
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
@@ -100,7 +99,7 @@ struct Fp4RegisterTile : RegisterValues {
   // A warp's chunks are one register tile's.
   template <class T>
   __device__ __forceinline__ static void stage_x(uint32_t to, uint4 chunk) {
-    e2m1::Pairs x = fp4::k_permuted(chunk);
+    e2m1::Pairs x = k_permuted(chunk);
     float factor = e2m1::kHalfFactor;
     if constexpr (!kIsHalf<T>) {
       // The largest shift up to 126 that overflows nothing.
@@ -117,12 +116,6 @@ struct Fp4RegisterTile : RegisterValues {
     if (lane_id() == 0) store_shared(to + 512, factor);
   }
 
-  __device__ __forceinline__ static float scale_of(uint32_t bytes, int block) {
-    if constexpr (Format == WeightFormat::kMxfp4) return __uint_as_float(bytes << 23);
-    const __half2 two = e2m1::scales_to_half(bytes);
-    return block ? two.y : two.x;
-  }
-
   template <class T>
   __device__ __forceinline__ float multiply(uint32_t x, uint32_t zeros) const {
     const uint32_t c = lane_id() % 4, own = lane_id() / 4 == 2 * c ? x + 64 * c : zeros + 64;
@@ -134,18 +127,18 @@ struct Fp4RegisterTile : RegisterValues {
       float sum[4] = {};
 #pragma unroll
       for (int step = 2 * block; step < 2 * block + 4 / kLaneScale; ++step) {
-        fp4::mma_pairs<T>(sum, e2m1::spread<T>(values[half][0][step]),
-                          e2m1::spread<T>(values[half][1][step]),
-                          bit_cast<e2m1::Pairs>(load_shared<uint4>(own + 256 * half + 16 * step)));
+        mma_pairs<T>(sum, e2m1::spread<T>(values[half][0][step]),
+                     e2m1::spread<T>(values[half][1][step]),
+                     bit_cast<e2m1::Pairs>(load_shared<uint4>(own + 256 * half + 16 * step)));
       }
       // E8M0's range leaves no room to apply the factor afterwards.
-      if constexpr (Format == WeightFormat::kMxfp4) sum[0] *= factor, sum[2] *= factor;
-      top += sum[0] * scale_of(scales[half][0], block),
-          bottom += sum[2] * scale_of(scales[half][1], block);
+      if constexpr (F::kWideScales) sum[0] *= factor, sum[2] *= factor;
+      top += sum[0] * F::template scale<float>(scales[half][0], block),
+          bottom += sum[2] * F::template scale<float>(scales[half][1], block);
     }
     float total = (c % 2 ? bottom : top) + __shfl_xor_sync(~0u, c % 2 ? top : bottom, 1);
     total += __shfl_xor_sync(~0u, total, 2);
-    return Format == WeightFormat::kMxfp4 ? total : total * factor;
+    return F::kWideScales ? total : total * factor;
   }
 };
 

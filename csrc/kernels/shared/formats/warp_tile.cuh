@@ -2,22 +2,19 @@
 //
 // A warp tile is 32 weight rows by 64 bytes (transposed: 32 of K by 32 rows) and is mma's A, in two
 // row tiles. Its lines lie `Pitch` bytes apart, 64 or 128. The tokens are B, in tiles of eight. A
-// format is a struct with:
-//
-//   kFormat                  its WeightFormat
-//   gain<T>()                what the sums must be multiplied by
+// format has:
 //   x_offset(token, chunk)   where a 16-byte chunk of a token's share of K lies in the warp tile's
 //   x.
 //                            Chunks stay within their 128 bytes: scattered, they copy slowly
 //   lane_weights<Pitch>()    where this lane first reads in the warp tile's weights
 //   lane_x()                 and in its x
-//   lane_scales()            for FP4, and among a row's scales
+//   lane_scales()            with scale groups, and among a row's scales
 //   multiply<T, N, Pitch>(sum, warp tile)   adds the product for the first N tiles of tokens
 #pragma once
 
-#include "common/weights.h"
 #include "kernels/shared/device/async_copy.cuh"
 #include "kernels/shared/device/mma.cuh"
+#include "kernels/shared/formats/format.cuh"
 
 namespace gmg {
 
@@ -69,8 +66,5 @@ __device__ __forceinline__ void with_token_tiles(int count, Function function) {
 __device__ __forceinline__ uint32_t kept(uint32_t value) {
   return __shfl_sync(~0u, value, lane_id());
 }
-
-template <class T>
-inline constexpr bool kIsHalf = std::is_same_v<T, __half>;
 
 }  // namespace gmg

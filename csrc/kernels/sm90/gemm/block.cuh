@@ -1,15 +1,17 @@
-// What the roles in a block of the grouped GEMM share: its shape, its memory and its tiles.
+// What the parts of Hopper's GEMM share: the tile's shape, and the block's memory and work tiles.
 #pragma once
 
-#include <cuda.h>
+#include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/gemm.h"
 #include "kernels/shared/device/groups.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sync.cuh"
-#include "kernels/shared/formats/warp_tile.cuh"
+#include "kernels/shared/epilogue/arithmetic.cuh"
+#include "kernels/shared/formats/fragment.cuh"
 #include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 struct Params {
   GemmSchedule schedule;
@@ -25,49 +27,55 @@ using Tile = GemmTile;
 // A subtile of the result on its way out: 32 rows by 64 columns.
 inline constexpr int kSubtileTokens = 32, kSubtileBytes = kSubtileTokens * 128;
 
-inline constexpr int kHelpers = 64;  // threads
+inline constexpr int kAssistThreads = 64;  // of the producer, beside its TMA warp
 
-template <int Pairs>
-__device__ __forceinline__ void round_pairs(const float* values, uint32_t (&pairs)[Pairs],
-                                            bool to_half) {
-  if (to_half) {
-#pragma unroll
-    for (int i = 0; i < Pairs; ++i)
-      pairs[i] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
-  } else {
-#pragma unroll
-    for (int i = 0; i < Pairs; ++i)
-      pairs[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
-  }
-}
+// Which axis of an operand an instance is compiled to find contiguous.
+enum class Major : int { kK, kRows, kEither };
 
-template <class E, int RowTiles, int Tokens, Consumers Teams, bool Promotes,
-          GemmSource Source = GemmSource::kTma, WeightFormat Format = WeightFormat::kDense>
-struct Shape {
+// `E` is x's type, and `F` the format of w.
+template <class E, WeightFormat F, int Tokens, int WeightRows, Consumers C, bool Promotes = false>
+struct TileShape {
   using Element = E;
-  static constexpr int kRowTiles = RowTiles, kTokens = Tokens;  // of a consumer warpgroup; by 64
-  static constexpr bool kPingPong = Teams == Consumers::kPingPong,
-                        kUnswapped = Teams == Consumers::kUnswapped, kPromotes = Promotes;
-  static constexpr Consumers kConsumers = Teams;
-  static constexpr GemmSource kSource = Source;
-  static constexpr WeightFormat kFormat = Format;
+  using Format = F;
+  static constexpr Consumers kConsumers = C;
+  static constexpr bool kPingPong = C == Consumers::kPingPong,
+                        kUnswapped = C == Consumers::kUnswapped, kPromotes = Promotes,
+                        kFp8 = sizeof(E) == 1, kDequantizes = F::kBits < 8 * sizeof(E);
+  static constexpr int kTokens = Tokens, kWeightRows = WeightRows;
+  static constexpr int kRowTiles = WeightRows / (kPingPong ? 64 : 128);  // of a warpgroup; by 64
+  static constexpr int kConsumerWarps = kUnswapped && kRowTiles == 1 ? 12 : 8;
+  static constexpr int kSubtiles = kConsumerWarps == 12 ? 6 : Tokens == 256 ? 4 : 2;
+  static constexpr bool kHasBlockScales = kFp8 && Promotes;
 
-  static constexpr bool kConverts = Source != GemmSource::kTma, kFp8 = sizeof(E) == 1;
-  static constexpr bool kScaled = kFp8 || Source == GemmSource::kDequantized,
-                        kHasBlockScales = kFp8 && Promotes;
-  static constexpr int kConsumerWarps = kUnswapped && RowTiles == 1 ? 12 : 8;  // warps
-  static constexpr int kThreads = 32 * kConsumerWarps + (kConverts ? 256 : 128),
-                       kStep = Source == GemmSource::kElements || kUnswapped ? 64
-                               : kConverts                                   ? 32
-                                                                             : 16;
-  static constexpr int kWeightRows = (kPingPong ? 64 : 128) * RowTiles, kWBytes = kWeightRows * 128;
-  static constexpr bool kGathers = false;
+  // The rest is what a producer's `Stage` may redefine.
+  static constexpr Producer kProducer = Producer::kTma;
+  static constexpr Major kWMajor = kFp8 || kDequantizes ? Major::kK : Major::kEither,
+                         kXMajor = kWMajor;
+  static constexpr bool kConverts = false, kGathers = false, kNeedsAlignedScales = false;
+  static constexpr bool kScaled = kFp8 || kDequantizes;  // whether the epilogue fetches row scales
   static constexpr bool kNeedsFence = false;  // whether a full stage still lacks its proxy fence
+  static constexpr int kStep = kUnswapped ? 64 : 16;  // of a tile's tokens
+  static constexpr int kWBytes = WeightRows * 128, kXBlocks = 1, kStageK = kGemmStageK / sizeof(E);
   // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
   static constexpr int kKAlignment = 16 / sizeof(E);
-  static constexpr int kStageK = kGemmStageK / sizeof(E);
-  static constexpr int kSubtiles = kConsumerWarps == 12 ? 6 : Tokens == 256 ? 4 : 2;
+  static constexpr int kArrivals = 1, kLandings = 1;  // at a stage's `full` and `landed`
+  static constexpr int kConsumerRegisters = kConsumerWarps == 12 ? 152 : 232,
+                       kProducerRegisters = kConsumerWarps == 12 ? 56 : 40;
 };
+
+// A tile's shape with the constants that follow from how the producer fills its stages.
+template <template <class> class P, class Shape>
+struct Stage : Shape {};
+
+inline ByteMatrices matrices_of(const Operand& of) {
+  return {of.data,
+          of.k_major ? of.row_bytes() : int64_t{of.rows} * of.spec.bits / 8,
+          of.k_major ? of.rows : of.k,
+          of.group_stride ? of.groups : 1,
+          of.line_stride(),
+          of.group_stride,
+          of.k_major};
+}
 
 template <class S>
 struct Block {
@@ -78,8 +86,8 @@ struct Block {
   struct alignas(1024) Memory {
     uint8_t subtiles[2][S::kSubtiles][kSubtileBytes];
     Barrier full[kGemmMaxStages], empty[kGemmMaxStages];
-    Barrier
-        landed[kGemmMaxStages];  // for stages that are trimmed or fenced before they count as full
+    // For stages that are trimmed or fenced before they count as full.
+    Barrier landed[kGemmMaxStages];
     Barrier tile_full[kTileSlots], tile_empty[kTileSlots], turn[2], scales_full, scales_empty;
     Tile tiles[kTileSlots];
     struct alignas(16) {
@@ -94,13 +102,7 @@ struct Block {
   const GemmSchedule& s = params.schedule;
   const uint32_t pipeline = cute::cast_smem_ptr_to_uint(&memory) + sizeof(Memory);
 
-  // One role's position in the pipeline.
-  struct PipelineState {
-    uint32_t stage = 0, phase = 0;
-  };
-  __device__ void advance(PipelineState& at) const {
-    if (++at.stage == s.stages) at.stage = 0, at.phase ^= 1;
-  }
+  __device__ void advance(PipelineState& at) const { at.advance(s.stages); }
   __device__ void skip(PipelineState& at, uint32_t stages) const {
     const uint32_t laps = (at.stage + stages) / s.stages;
     at.stage += stages - laps * s.stages, at.phase ^= laps % 2;
@@ -127,7 +129,7 @@ struct Block {
 
   // Block scales, which `kUnswapped` needs, never come with a split k.
   __device__ bool trims() const { return !S::kConverts && !S::kUnswapped && p.split == Split::kK; }
-  __device__ bool has_block_scales() const { return S::kHasBlockScales && p.x_blocks.data; }
+  __device__ bool has_block_scales() const { return S::kHasBlockScales && p.x.scale; }
 
   // By a consumer warp that is done with one batch of scales: returns the next one's offset in
   // `block_scales`, in bytes. `place` starts at 0. Once all have come, the other place is refilled.
@@ -225,4 +227,4 @@ struct Block {
   }
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

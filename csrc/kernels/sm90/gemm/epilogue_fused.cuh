@@ -4,65 +4,64 @@
 // sums are transposed, since w is wgmma's A, and leave in subtiles through shared memory.
 #pragma once
 
-#include <cute/arch/copy_sm90.hpp>
-
 #include "kernels/shared/epilogue/activation.cuh"
-#include "kernels/sm90/gemm/fused_block.cuh"
+#include "kernels/sm90/gemm/gather.cuh"
 
-namespace gmg::sm90::fused {
+namespace gmg::sm90::gemm {
 
 template <class S>
-class Epilogue : protected Block<S> {
+class FusedEpilogue : protected Block<S> {
  protected:
   using B = Block<S>;
   using B::memory, B::p;
   using T = typename S::Element;
   // For each of two boxes. Value 4b + 2h + i is row 8b + 2c + i and column 16 * warp + 8h + g.
   using Accumulators = float[2][S::kTokens / 2];
-  static constexpr int kRows = grouped::kSubtileTokens, kValues = kRows / 2;
+  static constexpr int kRows = kSubtileTokens, kValues = kRows / 2;
+  static constexpr bool kSplitsK = S::kProducer == Producer::kGatherK;
 
  public:
-  __device__ __forceinline__ Epilogue(const B& block, int warpgroup)
+  __device__ __forceinline__ FusedEpilogue(const B& block, int warpgroup)
       : B(block), warpgroup(warpgroup) {}
 
   // Each warp fetches the scales of its weight rows, far ahead of their use.
   __device__ __forceinline__ void prepare(const Tile& tile) {
     if constexpr (S::kScaled) {
-      if (!p.w_scale.data) return;
+      if (!p.w.row_scale) return;
       renumber();
       const int t = number % 32 / 16, column = thread() / 32 * 16 + number % 16,
                 n = min(first_column(tile, t) + column, p.n - 1);
       copy4(cute::cast_smem_ptr_to_uint(memory.scales[warpgroup].w + 64 * t + column),
-            p.w_scale.data + tile.group * p.w_scale.group_stride + p.rows_per_scale.divide(n),
-            true);
+            p.w.scale_of_row(tile.group, n), true);
     }
   }
 
   __device__ __forceinline__ void write(const Tile& tile, Accumulators& sum) {
-    const Fusion& fusion = fusion_of(*this);
-    const Activation& activation = fusion.activation;
+    const EpilogueArgs& epilogue = p.epilogue;
+    const Activation& activation = epilogue.activation;
     renumber();
     if constexpr (S::kScaled) scale(tile, sum);
     if (tile.head > 0) return;
-    if constexpr (S::kSplitsK) return store_both(tile, sum, p.out.data, p.out_row_stride);
+    if constexpr (kSplitsK) return store_both(tile, sum, p.out.data, p.out_row_stride);
 
-    const bool linear = activation.kind == Activation::Kind::kNone;
-    if (linear && p.bias.data) add_bias(tile, sum);
-    if (linear || fusion.preactivation)
-      store_both(tile, sum, linear ? p.out.data : fusion.preactivation,
+    const bool linear = activation.is_none();
+    if (linear && p.epilogue.bias.data) add_bias(tile, sum);
+    if (linear || epilogue.preactivation)
+      store_both(tile, sum, linear ? p.out.data : epilogue.preactivation,
                  linear ? p.out_row_stride : p.n);
     if (linear) return;
 
-    if (fusion.weight) weigh(tile, sum);
-    if (p.bias.data) add_bias(tile, sum);
+    if (epilogue.row_weight) weigh(tile, sum);
+    if (p.epilogue.bias.data) add_bias(tile, sum);
     if (activation.interleaved) deinterleave(tile, sum);
     if (activation.is_silu()) {
-      for_each_value(tile, [&](int i) { set(sum[0][i], silu(sum[0][i]) * sum[1][i]); });
+      for_each_value(tile, [&](int i) { set(sum[0][i], tanh_silu(sum[0][i]) * sum[1][i]); });
     } else if (activation.gated()) {
       for_each_value(tile, [&](int i) { set(sum[0][i], gated(activation, sum[0][i], sum[1][i])); });
     } else {
-      for_each_value(
-          tile, [&](int i) { set(sum[0][i], relu2(sum[0][i])), set(sum[1][i], relu2(sum[1][i])); });
+      for_each_value(tile, [&](int i) {
+        set(sum[0][i], ungated(sum[0][i])), set(sum[1][i], ungated(sum[1][i]));
+      });
     }
     const bool gates = activation.gated();
     const auto store_result = [&]<bool Pairs>(std::bool_constant<Pairs>) {
@@ -72,7 +71,7 @@ class Epilogue : protected Block<S> {
       if (!gates)
         store<Pairs>(tile, sum[1], p.out.data, p.out_row_stride, first_column(tile, 1), p.n, false);
     };
-    fusion.permutes_out ? store_result(std::true_type{}) : store_result(std::false_type{});
+    epilogue.permutes_out ? store_result(std::true_type{}) : store_result(std::false_type{});
   }
 
   __device__ void finish() const {}
@@ -82,7 +81,7 @@ class Epilogue : protected Block<S> {
   __device__ int thread() const { return number % 128; }
   __device__ int own_column() const { return thread() / 32 * 16 + number % 32 / 4; }
   __device__ __forceinline__ int first_column(const Tile& tile, int t) const {
-    return S::kSplitsK ? tile.n + 64 * t : first_row(*this, tile, 2 * warpgroup + t);
+    return kSplitsK ? tile.n + 64 * t : first_row(*this, tile, 2 * warpgroup + t);
   }
 
   // The fence keeps each sum in its register.
@@ -103,14 +102,13 @@ class Epilogue : protected Block<S> {
   }
 
   __device__ __forceinline__ void scale(const Tile& tile, Accumulators& sum) const {
-    if (p.w_scale.data) wait_for_all_copies(), __syncwarp();
+    if (p.w.row_scale) wait_for_all_copies(), __syncwarp();
     float factors[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       factors[i / 2][i % 2] =
-          kFragmentFactor<T, S::kFormat> *
-          (p.w_scale.data ? memory.scales[warpgroup].w[i / 2 * 64 + own_column() + i % 2 * 8]
-                          : 1.f);
+          S::Format::template kFactor<T> *
+          (p.w.row_scale ? memory.scales[warpgroup].w[i / 2 * 64 + own_column() + i % 2 * 8] : 1.f);
     }
     for_each_value(tile, [&](int i) {
       set(sum[0][i], sum[0][i] * factors[0][i / 2 % 2]),
@@ -120,7 +118,7 @@ class Epilogue : protected Block<S> {
 
   __device__ __forceinline__ void add_bias(const Tile& tile, Accumulators& sum) const {
     float biases[2][2];
-    with_element_type<T>(p.bias, [&](auto* all) {
+    with_element_type<T>(p.epilogue.bias, [&](auto* all) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         biases[i / 2][i % 2] =
@@ -138,8 +136,8 @@ class Epilogue : protected Block<S> {
     float weights[ceil_div(S::kTokens, 32)];
 #pragma unroll
     for (int i = 0; i < ceil_div(S::kTokens, 32); ++i)
-      weights[i] = __ldcg(fusion_of(*this).weight + tile.row +
-                          min(int(32 * i + number % 32), tile.rows - 1));
+      weights[i] =
+          __ldcg(p.epilogue.row_weight + tile.row + min(int(32 * i + number % 32), tile.rows - 1));
     for_each_value(tile, [&](int i) {
       if (i % 4 >= 2) return;
       const float weight =
@@ -174,7 +172,7 @@ class Epilogue : protected Block<S> {
 #pragma unroll
     for (int t = 0; t < 2; ++t)
       store<false>(tile, sum[t], to, stride, first_column(tile, t),
-                   S::kSplitsK ? p.n : last_row(*this, t), false);
+                   kSplitsK ? p.n : last_row(*this, t), false);
   }
 
   // Stores a box's values at the columns from `first` on, as far as `end`.
@@ -191,15 +189,15 @@ class Epilogue : protected Block<S> {
                    read = subtiles + swizzled(r, Pairs ? chunk / 4 * 64 : chunk * 16);
     const int rows = first + 8 * chunk < end ? tile.rows - r : 0;
     uint16_t* out = static_cast<uint16_t*>(to) +
-                    ((S::kSplitsK ? tile.out_row : tile.row) + r) * stride + first + 8 * chunk;
+                    ((kSplitsK ? tile.out_row : tile.row) + r) * stride + first + 8 * chunk;
 #pragma unroll
     for (int row = 0; row < S::kTokens; row += kRows) {
       if (row > 0 && row >= tile.rows) break;
-      subtile ^= grouped::kSubtileBytes;
+      subtile ^= kSubtileBytes;
 #pragma unroll
       for (int i = 0; i < 2 && row + 16 * i < S::kTokens; ++i) {
         uint32_t packed[4];
-        grouped::round_pairs(values + row / 2 + 8 * i, packed, kIsHalf<T>);
+        round_pairs(values + row / 2 + 8 * i, packed, kIsHalf<T>);
         cute::SM90_U16x8_STSM_T::copy(packed[0], packed[1], packed[2], packed[3],
                                       *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(
                                           written + subtile + i * 16 * 128)));
@@ -234,4 +232,4 @@ class Epilogue : protected Block<S> {
   uint32_t subtile = 0, number = threadIdx.x;
 };
 
-}  // namespace gmg::sm90::fused
+}  // namespace gmg::sm90::gemm

@@ -4,21 +4,17 @@
 // TMA where the result allows, and otherwise as FP32 to plain stores.
 #pragma once
 
-#include <cute/arch/copy_sm90.hpp>
-
-#include "kernels/shared/device/sync.cuh"
-#include "kernels/shared/formats/e2m1.cuh"
 #include "kernels/sm90/gemm/block.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 template <class S>
-class Epilogue : Block<S> {
+class LinearEpilogue : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::params;
 
  public:
-  __device__ __forceinline__ Epilogue(const B& block, int warpgroup)
+  __device__ __forceinline__ LinearEpilogue(const B& block, int warpgroup)
       : B(block), warpgroup(warpgroup) {}
 
   // Fetches the tile's scales, far ahead of their use.
@@ -33,13 +29,10 @@ class Epilogue : Block<S> {
       auto& scales = memory.scales[warpgroup];
 #pragma unroll
       for (int row = thread(); S::kFp8 && row < S::kTokens; row += 128) {
-        fetch(scales.x[row], p.x_scale.data + tile.out_row + row,
-              p.x_scale.data && row < tile.rows);
+        fetch(scales.x[row], p.x.row_scale + tile.out_row + row, p.x.row_scale && row < tile.rows);
       }
       if (const int n = first_n(tile) + thread(); thread() < 64 * S::kRowTiles) {
-        fetch(scales.w[thread()],
-              p.w_scale.data + tile.group * p.w_scale.group_stride + p.rows_per_scale.divide(n),
-              p.w_scale.data && n < p.n);
+        fetch(scales.w[thread()], p.w.scale_of_row(tile.group, n), p.w.row_scale && n < p.n);
       }
       commit_copies();
     }
@@ -82,8 +75,7 @@ class Epilogue : Block<S> {
   __device__ __forceinline__ void for_each_subtile(const Tile& tile,
                                                    const float (&sum)[S::kRowTiles][S::kTokens / 2],
                                                    Write write_subtile) const {
-    constexpr float kFactor =
-        S::kFormat == WeightFormat::kNvfp4 ? e2m1::kFactor<typename S::Element> : 1.f;
+    constexpr float kFactor = S::Format::template kFactor<typename S::Element>;
 #pragma unroll
     for (int t = 0; t < S::kRowTiles; ++t) {
       const int n = first_n(tile) + 64 * t, own = thread() / 32 * 16 + lane_id() / 4;
@@ -91,8 +83,9 @@ class Epilogue : Block<S> {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         if constexpr (S::kScaled) scale[h] = memory.scales[warpgroup].w[64 * t + own + 8 * h];
-        if (p.bias.data && tile.group >= 0)
-          bias[h] = read_float(p.bias, int64_t{tile.group} * p.n + min(n + own + 8 * h, p.n - 1));
+        if (p.epilogue.bias.data && tile.group >= 0)
+          bias[h] = read_float(p.epilogue.bias,
+                               int64_t{tile.group} * p.n + min(n + own + 8 * h, p.n - 1));
       }
 #pragma unroll
       for (int row = 0; row < S::kTokens; row += kSubtileTokens) {
@@ -170,4 +163,4 @@ class Epilogue : Block<S> {
   uint32_t stored = 0, number = threadIdx.x;
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

@@ -1,18 +1,18 @@
 // The epilogue that also takes the product back through SwiGLU; see SiluGradient.
 //
-// The sums leave through shared memory in subtiles, as in epilogue.cuh. A thread then has eight
-// adjacent columns of two rows, and fetches their preactivations one subtile ahead.
+// The sums leave through shared memory in subtiles, as in epilogue_fused.cuh. A thread then has
+// eight adjacent columns of two rows, and fetches their preactivations one subtile ahead.
 #pragma once
 
 #include "kernels/shared/device/global_load.cuh"
 #include "kernels/shared/device/vector.cuh"
 #include "kernels/sm90/gemm/epilogue_fused.cuh"
 
-namespace gmg::sm90::fused {
+namespace gmg::sm90::gemm {
 
 template <class S>
-class SiluGradientEpilogue : public Epilogue<S> {
-  using E = Epilogue<S>;
+class SiluGradientEpilogue : public FusedEpilogue<S> {
+  using E = FusedEpilogue<S>;
   using E::memory, E::p, E::warpgroup, E::number, E::subtile, E::thread, E::kRows, typename E::T,
       typename E::Accumulators;
   static constexpr int kSubtiles = S::kTokens / kRows;  // of a box
@@ -26,7 +26,7 @@ class SiluGradientEpilogue : public Epilogue<S> {
     if (tile.head > 0) return;
     uint32_t pairs[2][S::kTokens / 4];
 #pragma unroll
-    for (int t = 0; t < 2; ++t) grouped::round_pairs(sum[t], pairs[t], kIsHalf<T>);
+    for (int t = 0; t < 2; ++t) round_pairs(sum[t], pairs[t], kIsHalf<T>);
     this->renumber();
     prefetch(tile);
 
@@ -37,7 +37,7 @@ class SiluGradientEpilogue : public Epilogue<S> {
     Row next[] = {request(tile, 0, 0), request(tile, 0, 1)};
 #pragma unroll 1
     for (int index = 0; index / 2 * kRows < tile.rows; ++index) {  // the boxes take turns
-      subtile ^= grouped::kSubtileBytes;
+      subtile ^= kSubtileBytes;
 #pragma unroll
       for (int i = 0; i < 4 * kSubtiles; ++i) {
         const uint32_t* four = pairs[i / 2 % 2] + i / 4 * 8 + i % 2 * 4;
@@ -67,7 +67,7 @@ class SiluGradientEpilogue : public Epilogue<S> {
     uint32_t weight;
   };
 
-  __device__ const SiluGradient& through() const { return fusion_of(*this).silu_gradient; }
+  __device__ const SiluGradient& through() const { return p.epilogue.silu_gradient; }
   __device__ const T* z_at(uint32_t row, uint32_t column) const {
     return static_cast<const T*>(through().z) + uint64_t{row} * (2 * p.n) + column;
   }
@@ -101,14 +101,13 @@ class SiluGradientEpilogue : public Epilogue<S> {
 #pragma unroll
     for (int j = 0; j < kVector; ++j) {
       const float gate = bit_cast<Vector<T>>(row.gate)[j], up = bit_cast<Vector<T>>(row.up)[j];
-      const float s = sigmoid(gate), silu = gate * s, value = silu * up, given = dh[j] * weight;
-      for_gate[j] = given * up * fmaf(silu, 1.f - s, s), for_up[j] = given * silu;
+      const SigmoidSilu silu(gate);
+      const float value = silu.value * up, given = dh[j] * weight;
+      for_gate[j] = given * up * silu.slope, for_up[j] = given * silu.value;
       h[j] = value * weight, dot = fmaf(dh[j], value, dot);
     }
     const auto store_vector = [&](T* to, const float (&values)[kVector]) {
-      Words<4> words;
-      grouped::round_pairs(values, words.word, kIsHalf<T>);
-      this->store_if(at.exists, to, words);
+      this->store_if(at.exists, to, rounded<4>(values, kIsHalf<T>));
     };
     T* dz = static_cast<T*>(through().dz) + uint64_t{at.row} * (2 * p.n) + at.column;
     store_vector(dz, for_gate), store_vector(dz + p.n, for_up);
@@ -123,4 +122,8 @@ class SiluGradientEpilogue : public Epilogue<S> {
   }
 };
 
-}  // namespace gmg::sm90::fused
+// The backward pass sees the usual weights transposed, and only it needs the gradient.
+template <class S>
+using TrainingEpilogue = std::conditional_t<S::kWMajorK, FusedEpilogue<S>, SiluGradientEpilogue<S>>;
+
+}  // namespace gmg::sm90::gemm

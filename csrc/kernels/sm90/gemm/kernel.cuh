@@ -1,33 +1,53 @@
-// The grouped GEMM on Hopper; kernels/gemm.h says what it computes.
+// The GEMM of kernels/gemm.h on Hopper: one persistent kernel, composed of parts.
 //
-// Weights are wgmma's A and the rows of x its B, whose width may be any multiple of 16. So a tile
-// is as wide as its group needs, and ragged groups waste next to nothing. Blocks are persistent,
-// and two on adjacent weights share each load of x. Their warps are, in order:
+// Weights are usually wgmma's A and the rows of x its B, whose width may be any multiple of 16. So
+// a tile is as wide as its group needs, and ragged groups waste next to nothing. The two blocks of
+// a cluster share the loads of one operand. A block's warps are, in order:
 //
-//   8 consumers   in two warpgroups, which also run the epilogue; row_consumer.cuh has three
-//   1 loader        fills a pipeline of stages by TMA
-//   1 scheduler     reads the groups' sizes and lists the block's tiles
-//   2 helpers       trim stages where groups split k, or fetch block scales
-//   4 fillers       only for operands that TMA cannot load
+//   8 or 12   consumers, which run the main loop and the epilogue
+//   1         the producer's TMA warp
+//   1         the tile scheduler, which reads the groups' sizes and lists the block's work tiles
+//   2         assist the producer: they gather, trim stages or fetch block scales
+//   0 or 4    convert, for operands that TMA cannot load
 //
-// Every sum runs over k in the same order, whatever the tile, the layout or the source.
+// Every sum runs over k in the same order, whatever the tile, the layout or the producer.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/registry.h"
-#include "kernels/shared/device/elements.cuh"
-#include "kernels/shared/device/launch.cuh"
-#include "kernels/shared/device/tma.h"
-#include "kernels/sm90/gemm/mainloop_dense.cuh"
-#include "kernels/sm90/gemm/mainloop_fp8_block.cuh"
-#include "kernels/sm90/gemm/producer_convert.cuh"
-#include "kernels/sm90/gemm/producer_scale.cuh"
-#include "kernels/sm90/gemm/producer_tma.cuh"
-#include "kernels/sm90/gemm/product.cuh"
 #include "kernels/sm90/gemm/scheduler.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
+
+// An instance. Each part is a template of the whole, and a Block of it.
+template <class Shape, template <class> class P, template <class> class M, template <class> class E,
+          template <class> class T = TileScheduler>
+struct Gemm : Stage<P, Shape> {
+  // clang-format off
+  template <class S> using Loads = P<S>;
+  template <class S> using Mainloop = M<S>;
+  template <class S> using Epilogue = E<S>;
+  template <class S> using Scheduler = T<S>;
+  // clang-format on
+  static constexpr int kThreads =
+      32 * Shape::kConsumerWarps + (Stage<P, Shape>::kConverts ? 256 : 128);
+};
+
+// An instance for one order of each operand, which is what gets compiled.
+template <class G, bool WMajorK, bool XMajorK>
+struct Ordered : G {
+  static constexpr bool kWMajorK = WMajorK, kXMajorK = XMajorK;
+};
+
+// A main loop builds its epilogue, so what it asks of that is between those two.
+template <class S>
+concept Composed =
+    requires(typename S::template Loads<S> producer, Params params, const Plan& plan) {
+      producer.describe(params, plan);  // on the host: makes the TMA descriptors
+      int{producer.warps()};            // that follow the work tiles
+      producer.load(), producer.assist();
+      &S::template Mainloop<S>::run, &S::template Scheduler<S>::run;
+    };
 
 template <class S>
 __device__ __forceinline__ Block<S> block_of(const Params& params) {
@@ -37,16 +57,15 @@ __device__ __forceinline__ Block<S> block_of(const Params& params) {
   return {params, *static_cast<typename Block<S>::Memory*>(memory)};
 }
 
-// A stage is full after `arrivals`. `producers` warps follow the tiles beside the consumers.
+// `producers` warps follow the tiles beside the consumers.
 template <class S>
-__device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arrivals, int producers,
-                                       int landings = 1) {
+__device__ __forceinline__ void set_up(const Block<S>& block, int warp, int producers) {
   auto& memory = block.memory;
   if (warp == S::kConsumerWarps && cute::elect_one_sync()) {
     if (!S::kConverts) cute::prefetch_tma_descriptor(&block.params.w);
 #pragma unroll
     for (int i = 0; i < kGemmMaxStages; ++i) {
-      memory.full[i].init(arrivals);
+      memory.full[i].init(S::kArrivals);
       memory.empty[i].init((S::kPingPong ? 4 : S::kConsumerWarps) * block.s.cluster);
     }
     cutlass::arch::fence_barrier_init();
@@ -54,144 +73,101 @@ __device__ __forceinline__ void set_up(const Block<S>& block, int warp, int arri
   if (warp == S::kConsumerWarps + 2 && cute::elect_one_sync()) {
 #pragma unroll
     for (int i = 0; i < kGemmMaxStages; ++i) {
-      memory.landed[i].init(landings);
+      memory.landed[i].init(S::kLandings);
       if (i < Block<S>::kTileSlots)
         memory.tile_full[i].init(1), memory.tile_empty[i].init(S::kConsumerWarps + producers);
       if (i < 2) memory.turn[i].init(4);
     }
-    memory.scales_full.init(kHelpers / 32), memory.scales_empty.init(S::kConsumerWarps);
+    memory.scales_full.init(kAssistThreads / 32), memory.scales_empty.init(S::kConsumerWarps);
     cutlass::arch::fence_barrier_init();
   }
   block.s.cluster > 1 ? cute::cluster_sync() : __syncthreads();
 }
 
-// A block must outlast the other's arrivals at its barriers.
-template <class S>
-__device__ __forceinline__ void leave(const Block<S>& block) {
+template <Composed S>
+__global__ void __launch_bounds__(S::kThreads, 1)
+    grouped_gemm(const __grid_constant__ Params params) {
+  using Loads = typename S::template Loads<S>;
+  const Block<S> block = block_of<S>(params);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  set_up(block, warp, Loads{block}.warps());
+
+  if (const int role = warp - S::kConsumerWarps; role < 0) {
+    cutlass::arch::warpgroup_reg_alloc<S::kConsumerRegisters>();
+    typename S::template Mainloop<S>{block, warp / 4}.run();
+  } else if (S::kGathers || role < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<S::kProducerRegisters>();
+    if (role == 0) {
+      Loads{block}.load();
+    } else if (role == 1) {
+      typename S::template Scheduler<S>{block}.run();
+    } else {
+      Loads{block}.assist();
+    }
+  } else if constexpr (S::kConverts) {
+    cutlass::arch::warpgroup_reg_dealloc<120>();
+    Loads{block}.convert();
+  }
+  // A block must outlast the other's arrivals at its barriers.
   __syncwarp();
   if (block.s.cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
 }
 
-template <class S, bool WMajorK, bool XMajorK>
-__global__ void __launch_bounds__(S::kThreads, 1)
-    grouped_gemm(const __grid_constant__ Params params) {
-  constexpr int kWriters = (S::kSource != GemmSource::kElements) + 4 * S::kConverts;
-  const Block<S> block = block_of<S>(params);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  set_up(block, warp, kWriters, kWriters + 2 * (block.trims() || block.has_block_scales()));
-
-  if (const int role = warp - S::kConsumerWarps; role < 0) {
-    cutlass::arch::warpgroup_reg_alloc<S::kConverts ? 176 : S::kConsumerWarps == 12 ? 152 : 232>();
-    std::conditional_t<S::kUnswapped, Fp8BlockMainloop<S>, DenseMainloop<S, WMajorK, XMajorK>>{
-        block, warp / 4}
-        .run();
-  } else if (role < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<S::kConsumerWarps == 12 ? 56 : 40>();
-    if (role == 0) {
-      if constexpr (S::kSource != GemmSource::kElements)
-        TmaProducer<S>{block}.template load_stages<WMajorK, XMajorK>();
-    } else if (role == 1) {
-      Scheduler<S>{block}.run();
-    } else if (block.trims()) {
-      TmaProducer<S>{block}.trim_stages();
-    } else if (block.has_block_scales()) {
-      if constexpr (S::kHasBlockScales) ScaleProducer<S>{block}.run();
+// `Found` are the orders that are settled: w's, and then x's.
+template <class G, bool... Found>
+void add(const GemmKernel& kernel, const GemmProblem& p, const GemmSchedule& s, Plan& plan) {
+  if constexpr (sizeof...(Found) < 2) {
+    constexpr Major kMajor = sizeof...(Found) == 0 ? G::kWMajor : G::kXMajor;
+    (sizeof...(Found) == 0 ? p.w : p.x).k_major
+        ? add<G, Found..., kMajor != Major::kRows>(kernel, p, s, plan)
+        : add<G, Found..., kMajor == Major::kK>(kernel, p, s, plan);
+  } else {
+    using S = Ordered<G, Found...>;
+    Params params{s, p};
+    if (s.stores_boxes) {
+      params.out =
+          box_map(plan, {p.out.data, 2 * int64_t{p.n}, p.out_rows(), 1, 2 * p.out_row_stride, 0},
+                  S::kUnswapped ? 16 : kSubtileTokens);
     }
-  } else if constexpr (S::kConverts) {
-    cutlass::arch::warpgroup_reg_dealloc<120>();
-    ConvertProducer<S>{block}.run();
+    S::template Loads<S>::describe(params, plan);
+    plan.add(kernel.name.c_str(), grouped_gemm<S>,
+             {.blocks = {s.clusters, s.cluster},
+              .threads = S::kThreads,
+              .shared_bytes = kernel.fixed_bytes + s.stages * s.stage_bytes,
+              .cluster = s.cluster,
+              .pdl = p.pdl},
+             params);
   }
-  leave(block);
 }
 
-template <class Element>
-ByteMatrices matrices_of(const Operand& of, int rows, int k, int groups) {
-  return {of.data,
-          int64_t{of.k_major ? k : rows} * int{sizeof(Element)},
-          of.k_major ? rows : k,
-          of.group_stride ? groups : 1,
-          of.line_stride(),
-          of.group_stride,
-          of.k_major};
-}
-
-template <class S>
-CUtensorMap result_map(const GemmProblem& p) {
-  return box_map({p.out.data, 2 * int64_t{p.n}, p.out_rows(), 1, 2 * p.out_row_stride, 0},
-                 S::kUnswapped ? 16 : kSubtileTokens);
-}
-
-template <class S>
-Grid grid_of(const GemmProblem& p, const GemmSchedule& s) {
-  return {.blocks = dim3(s.clusters, s.cluster),
-          .threads = S::kThreads,
-          .shared_bytes = int{sizeof(typename Block<S>::Memory)} + s.stages * s.stage_bytes,
-          .cluster = s.cluster,
-          .pdl = p.pdl};
-}
-
-template <class S, bool WMajorK, bool XMajorK>
-void launch_ordered(const GemmProblem& p, const GemmSchedule& s, const Stream& stream) {
-  using Element = typename S::Element;
-  Params params{s, p};
-  if (s.stores_boxes) params.out = result_map<S>(p);
-  if (S::kSource != GemmSource::kElements && p.k > 0) {
-    const ByteMatrices x = matrices_of<Element>(p.x, p.rows, p.k, p.groups);
-    if (!XMajorK) params.x[0] = box_map(x, 64 / s.cluster);
-    for (int width = S::kStep; XMajorK && width <= s.tokens; width += S::kStep)
-      params.x[width / 16 - 1] = box_map(x, width / s.cluster);
-    if (!S::kConverts && p.groups > 0)
-      params.w =
-          box_map(matrices_of<Element>(p.w, p.n, p.k, p.groups), WMajorK ? S::kWeightRows : 64);
-  }
-  launch<grouped_gemm<S, WMajorK, XMajorK>>(stream, grid_of<S>(p, s), params);
-}
-
-template <class S>
-void launch_grouped_gemm(const GemmProblem& p, const GemmSchedule& s, const Stream& stream) {
-  if constexpr (!S::kConverts && !S::kFp8) {
-    if (!p.x.k_major)
-      return (p.w.k_major ? launch_ordered<S, true, false>
-                          : launch_ordered<S, false, false>)(p, s, stream);
-    if (!p.w.k_major) return launch_ordered<S, false, true>(p, s, stream);
-  }
-  launch_ordered<S, true, true>(p, s, stream);
-}
-
-template <class S>
+template <class G>
 GemmKernel kernel_of() {
-  const DType dtype = S::kFp8 ? DType::kE4M3 : kDTypeOf<typename S::Element>;
-  return {concat("gemm_", source_name(S::kSource, S::kFormat), "_", dtype, "_", S::kTokens, "x",
-                 S::kWeightRows,
-                 S::kUnswapped  ? "_rows_first"
-                 : S::kPromotes ? "_promoting"
-                                : ""),
+  constexpr const char* kProducers[] = {"tma", "elements", "convert", "", "gather", "gather_k"};
+  const DType dtype = kDTypeOf<typename G::Element>;
+  const QuantSpec& spec = G::Format::kSpec;
+  const std::string tile = concat(G::kTokens, "x", G::kWeightRows,
+                                  G::kUnswapped  ? "_unswapped"
+                                  : G::kPromotes ? "_promoting"
+                                                 : "");
+  return {{kernel_name("gemm", kProducers[int(G::kProducer)], spec.name, dtype, tile), Arch::kSm90,
+           G::kTokens, G::kWeightRows},
           dtype,
-          S::kSource,
-          S::kFormat,
-          S::kPromotes,
-          S::kConsumers,
-          S::kWeightRows,
-          S::kTokens,
-          S::kStep,
-          sizeof(typename Block<S>::Memory),
-          launch_grouped_gemm<S>};
+          spec,
+          G::kProducer,
+          G::kConsumers,
+          G::kPromotes,
+          G::kNeedsAlignedScales,
+          G::kStep,
+          sizeof(typename Block<G>::Memory),
+          G::kWBytes,
+          128 * G::kXBlocks,
+          estimate_sm90,
+          add<G>};
 }
 
-// The shapes that instances use.
+template <class... G>
+struct Instances : Register<GemmKernel> {
+  Instances() : Register{kernel_of<G>()...} {}
+};
 
-template <class Element>
-using PingPong = Shape<Element, 2, 192, Consumers::kPingPong, false>;
-template <class Element>
-using Cooperative = Shape<Element, 1, 256, Consumers::kCooperative, false>;
-template <class Element>
-using Promoting = Shape<Element, 1, 192, Consumers::kCooperative, true>;
-template <class Element>
-using Unswapped = Shape<Element, 1, 192, Consumers::kUnswapped, true>;
-template <class Element, bool Promotes = false>
-using Gathering = Shape<Element, 1, 128, Consumers::kCooperative, Promotes, GemmSource::kElements>;
-template <class Element, WeightFormat Format, bool Promotes = false>
-using Dequantizing = Shape<Element, 1, Promotes ? 128 : 192, Consumers::kCooperative, Promotes,
-                           GemmSource::kDequantized, Format>;
-
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

@@ -1,16 +1,15 @@
-// The two warpgroups that multiply. They share each tile, or take tiles in turn so that one's
-// epilogue hides behind the other's products.
+// The main loop with both operands in shared memory. Two consumer warpgroups share each tile, or
+// take tiles in turn so that one's epilogue hides behind the other's products.
 #pragma once
 
-#include "kernels/sm90/gemm/epilogue_linear.cuh"
-#include "kernels/sm90/gemm/product.cuh"
+#include "kernels/sm90/gemm/block.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
-template <class S, bool WMajorK, bool XMajorK, class EpiloguePart = Epilogue<S>>
+template <class S>
 struct DenseMainloop : Block<S> {
   using B = Block<S>;
-  using B::memory, B::p, B::s, B::release, typename B::PipelineState;
+  using B::memory, B::p, B::s, B::release;
   using Accumulators = float[S::kRowTiles][S::kTokens / 2];
 
   const int warpgroup;
@@ -21,7 +20,7 @@ struct DenseMainloop : Block<S> {
   __device__ __forceinline__ void start(Registers& sum, bool adds) {
     const uint32_t stage = this->operand_address(at);
     this->wait_for(at);
-    start_product<typename S::Element, N, WMajorK, XMajorK>(
+    start_product<typename S::Element, N, S::kWMajorK, S::kXMajorK>(
         sum, stage + (S::kPingPong ? 0 : warpgroup * S::kWBytes / 32), stage + S::kWBytes / 16,
         adds);
   }
@@ -75,8 +74,8 @@ struct DenseMainloop : Block<S> {
   __device__ __forceinline__ void promote(Accumulators& sum, const Tile& tile, int stages) {
     if constexpr (!S::kFp8) {  // dequantised weights, whose blocks are two stages long
       const int n = tile.n + threadIdx.x % 256 / 32 * 16 + lane_id() / 4;
-      const float *top = p.packed.block_scale(tile.group, min(n, p.n - 1), 0),
-                  *bottom = p.packed.block_scale(tile.group, min(n + 8, p.n - 1), 0);
+      const float *top = p.w.block_scale(tile.group, min(n, p.n - 1), 0),
+                  *bottom = p.w.block_scale(tile.group, min(n + 8, p.n - 1), 0);
 #pragma unroll 1
       for (int i = 0; i < stages; ++i) {
         const float scales[] = {__ldg(top + i / 2), __ldg(bottom + i / 2)};
@@ -101,7 +100,7 @@ struct DenseMainloop : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    EpiloguePart epilogue(*this, warpgroup);
+    typename S::template Epilogue<S> epilogue(*this, warpgroup);
     this->for_each_tile([&](const Tile& tile, uint32_t i) __attribute__((always_inline)) {
       const int stages = B::stages_of(tile);
       if (S::kPingPong && i % 2 != warpgroup) return this->skip(at, stages);
@@ -127,4 +126,4 @@ struct DenseMainloop : Block<S> {
   }
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

@@ -1,19 +1,20 @@
-// The two warpgroups that multiply 16-bit x by quantised weights, which they dequantise in
+// The main loop for 16-bit x by quantised weights, which two consumer warpgroups dequantise in
 // registers.
 //
 // Each has two boxes of 64 weight rows. It dequantises one chunk of 32 values while the tensor
 // cores work on the chunk before, and the other warpgroup keeps them busy between its stages.
 #pragma once
 
-#include "kernels/sm90/gemm/epilogue_fused.cuh"
+#include "kernels/sm90/gemm/block.cuh"
 
-namespace gmg::sm90::fused {
+namespace gmg::sm90::gemm {
 
 template <class S>
 struct DequantMainloop : Block<S> {
   using B = Block<S>;
-  using B::memory, B::p, B::s, typename B::PipelineState;
+  using B::memory, B::p, B::s;
   using T = typename S::Element;
+  using Format = typename S::Format;
   using Accumulators = float[2][S::kTokens / 2];
   static constexpr int kChunks = S::kStageK / 32, kBox = 64 * S::kLineBytes,
                        kBoxOfScales = 64 * S::kScalePitch;
@@ -26,21 +27,21 @@ struct DequantMainloop : Block<S> {
   __device__ __forceinline__ void multiply(float (&sum)[Registers], const e2m1::Pairs& top,
                                            const e2m1::Pairs& bottom, uint32_t x, int chunk,
                                            int step, bool adds = true) const {
-    grouped::start_from_registers<T, N>(
+    start_from_registers<T, N>(
         sum,
         {top.pair[2 * step], bottom.pair[2 * step], top.pair[2 * step + 1],
          bottom.pair[2 * step + 1]},
-        x + chunk / 2 * (s.tokens * 128 / 16) + chunk % 2 * 4 + 2 * step, adds);
+        describe<true>(x + chunk / 2 * (s.tokens * 128 / 16) + chunk % 2 * 4 + 2 * step), adds);
   }
 
   template <int N>
   __device__ __forceinline__ void accumulate_fp4(Accumulators& sum, int stages) {
-    using Scales = Fp4Scales<T, S::kFormat>;
+    using Scales = GroupScales<T, Format>;
     const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16, g = lane_id() / 4;
     const uint32_t weights = kept(
                        chunk_offset<S::kLineBytes>(row + lane_id() % 16 + lane_id() / 16 * 64, 0)),
                    own_scales = kept(S::kScalesAt + (row + g) * S::kScalePitch),
-                   selector = kept(Scales::selector(g * (p.k / values_per_scale(S::kFormat)) % 4));
+                   selector = kept(Format::scale_selector(g * (p.k / Format::kGroupK) % 4));
     // TMA brings a row's 16 bytes again with each stage that needs some of them.
     const uint32_t step = s.loads_scales ? S::kScaleBytes : 0;
     uint32_t within = 0;
@@ -109,7 +110,7 @@ struct DequantMainloop : Block<S> {
         }
 #pragma unroll
         for (int r = 0; r < 2 * kAtOnce; ++r) {
-          scales[r] = p.packed.scale
+          scales[r] = p.w.scale
                           ? load_shared<float>(stage + own_scales + (first + r / 2) * kBoxOfScales +
                                                r % 2 * 8 * S::kScalePitch)
                           : 1.f;
@@ -120,7 +121,7 @@ struct DequantMainloop : Block<S> {
           e2m1::Pairs a[2 * kAtOnce];
 #pragma unroll
           for (int r = 0; r < 2 * kAtOnce; ++r)
-            a[r] = dequantize_fp8<T>(bytes[chunk][r]), pin(a[r].pair);
+            a[r] = Format::template dequantize<T>(bytes[chunk][r]), pin(a[r].pair);
           cute::warpgroup_arrive();
 #pragma unroll
           for (int i = 0; i < 2 * kAtOnce; ++i) {
@@ -146,22 +147,22 @@ struct DequantMainloop : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    Epilogue<S> epilogue(*this, warpgroup);
+    typename S::template Epilogue<S> epilogue(*this, warpgroup);
     this->for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
       Accumulators sum = {};
       pin_all(sum);
       epilogue.prepare(tile);
-      grouped::with_width<S::kStep, S::kTokens, S::kStep>(
-          tile.rows, [&]<int N>() __attribute__((always_inline)) {
-            if constexpr (S::kFormat == WeightFormat::kFp8) {
-              accumulate_fp8<N>(sum, B::stages_of(tile));
-            } else {
-              accumulate_fp4<N>(sum, B::stages_of(tile));
-            }
-          });
+      with_width<S::kStep, S::kTokens, S::kStep>(tile.rows,
+                                                 [&]<int N>() __attribute__((always_inline)) {
+                                                   if constexpr (Format::kBlockScales) {
+                                                     accumulate_fp8<N>(sum, B::stages_of(tile));
+                                                   } else {
+                                                     accumulate_fp4<N>(sum, B::stages_of(tile));
+                                                   }
+                                                 });
       epilogue.write(tile, sum);
     });
   }
 };
 
-}  // namespace gmg::sm90::fused
+}  // namespace gmg::sm90::gemm

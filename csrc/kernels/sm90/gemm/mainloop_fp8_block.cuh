@@ -1,4 +1,4 @@
-// The consumer warpgroups for FP8 with block scales and many rows a group.
+// The main loop for FP8 with block scales and many rows a group.
 //
 // Here x is wgmma's A. As B, a thread would need a scale for every fourth row in each stage, and
 // fetching those takes a third of shared memory's bandwidth. The price is tiles in steps of 64
@@ -9,21 +9,19 @@
 // while a product is under way: branches, the next scales and tile, and the last tile's result.
 #pragma once
 
-#include <cute/arch/copy_sm90.hpp>
-
 #include "kernels/sm90/gemm/block.cuh"
-#include "kernels/sm90/gemm/product.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 template <class S>
 struct Fp8BlockMainloop : Block<S> {
   using B = Block<S>;
-  using B::memory, B::p, B::s, typename B::PipelineState;
-  static constexpr int kColumns = kFp8Block, kSubtiles = kColumns / 64;
-  static constexpr int kWarpSubtileBytes = 16 * 128, kScaleStep = 4 * B::kScalePitch;
+  using B::memory, B::p, B::s;
+  static constexpr int kColumns = kFp8Block;
+  static constexpr int kScaleStep = 4 * B::kScalePitch;
 
   const int warpgroup, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const typename S::template Epilogue<S> epilogue{*this, warp};
   const uint32_t own_scales =
       kept(cute::cast_smem_ptr_to_uint(memory.block_scales) + threadIdx.x / 4 * 8);
   // What Block would work out again in each stage.
@@ -68,12 +66,12 @@ struct Fp8BlockMainloop : Block<S> {
     const int before_sending = min(1 + 2 * warpgroup, stages - 1);
     uint32_t scales = this->take_batch(place_of_scales);
     add_and_start(before_sending, scales);
-    send(staged);
+    epilogue.send(staged);
 #pragma unroll 1
-    for (int left = stages - 1 - before_sending, run = B::kBatch - before_sending;;
-         run = B::kBatch) {
-      add_and_start(min(run, left), scales);
-      if ((left -= run) < 0) break;
+    for (int left = stages - 1 - before_sending, batch = B::kBatch - before_sending;;
+         batch = B::kBatch) {
+      add_and_start(min(batch, left), scales);
+      if ((left -= batch) < 0) break;
       scales = this->take_batch(place_of_scales);
     }
     const Tile next = this->take_tile(number);
@@ -90,55 +88,6 @@ struct Fp8BlockMainloop : Block<S> {
     }
   }
 
-  // Each warp stages its own 16 rows, in subtiles of 64 columns.
-  __device__ uint32_t subtile(int i) const {
-    return cute::cast_smem_ptr_to_uint(memory.subtiles) +
-           (kSubtiles * warp + i) * kWarpSubtileBytes;
-  }
-
-  __device__ __forceinline__ void stage_rounded(bool to_half) const {
-    const uint32_t lane = thread_number() % 32;
-#pragma unroll
-    for (int i = 0; i < 4 * kSubtiles; ++i) {
-      uint32_t pairs[4];
-      round_pairs(sum + 8 * i, pairs, to_half);
-      cute::SM90_U32x4_STSM_N::copy(
-          pairs[0], pairs[1], pairs[2], pairs[3],
-          *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(
-              subtile(i / 4) + swizzled(lane % 16, i % 4 * 32 + lane / 16 * 16))));
-    }
-  }
-
-  // Moves the sums to the subtiles, and leaves zeros.
-  __device__ __forceinline__ void stage(const Tile& tile) {
-    if (16 * warp < tile.rows) {
-      cute::tma_store_wait<0>();
-      __syncwarp();
-      p.out.dtype == DType::kFloat16 ? stage_rounded(true) : stage_rounded(false);
-    }
-#pragma unroll
-    for (float& value : sum) value = 0.f;
-    pin(sum);
-  }
-
-  __device__ __forceinline__ void send(const Tile& tile) const {
-    const int row = 16 * warp;
-    if (row >= tile.rows) return;
-    fence_proxy_async();
-    __syncwarp();
-    if (!B::template owns<16>(tile, row)) {
-#pragma unroll 1
-      for (int i = 0; i < kSubtiles; ++i)
-        this->template store_own_rows<16, 32>(tile, subtile(i), row, tile.n + 64 * i,
-                                              thread_number() % 32);
-    } else if (cute::elect_one_sync()) {
-#pragma unroll
-      for (int i = 0; i < kSubtiles; ++i)
-        this->store_subtile(tile, subtile(i), row, tile.n + 64 * i);
-      cute::tma_store_arrive();
-    }
-  }
-
   __device__ __forceinline__ void run() {
     Tile last{}, next = this->take_tile(0);
 #pragma unroll 1
@@ -146,10 +95,10 @@ struct Fp8BlockMainloop : Block<S> {
       const Tile tile = next;
       const int stages = B::stages_of(tile);
       if (64 * warpgroup < tile.rows && stages > 0) {
-        start(), stage(last);
+        start(), epilogue.stage(last, sum);
         next = multiply(stages, last, number);
       } else {
-        stage(last), send(last);
+        epilogue.stage(last, sum), epilogue.send(last);
         if (tile.rows == 0) break;
         pass(stages);
         next = this->take_tile(number);
@@ -160,4 +109,4 @@ struct Fp8BlockMainloop : Block<S> {
   }
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

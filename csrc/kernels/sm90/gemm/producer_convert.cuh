@@ -1,20 +1,19 @@
-// A warpgroup that fills stages where TMA cannot: it dequantises quantised weights, or gathers
-// operands whose lines do not start at multiples of 16 bytes. Either way k becomes the contiguous
-// axis.
+// The producer with a warpgroup that fills stages where TMA cannot: it dequantises weights, or
+// gathers operands whose lines do not start at multiples of 16 bytes. Either way k becomes the
+// contiguous axis.
 #pragma once
 
 #include "kernels/shared/device/global_load.cuh"
-#include "kernels/shared/formats/fp8.cuh"
-#include "kernels/sm90/gemm/block.cuh"
+#include "kernels/sm90/gemm/producer_tma.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 template <class S>
-struct ConvertProducer : Block<S> {
+struct ConvertProducer : TmaProducer<S> {
   using B = Block<S>;
-  using B::memory, B::p, typename B::PipelineState;
+  using B::memory, B::p;
   using T = typename S::Element;
-  static constexpr WeightFormat kFormat = S::kFormat;
+  using Format = typename S::Format;
   static constexpr int kThreads = 128;
 
   template <class Write>
@@ -66,8 +65,8 @@ struct ConvertProducer : Block<S> {
   }
 
   // A stage's packed weights. `kLanes` adjacent threads share a row, and each has `kLanes` rows.
-  static constexpr int kLanes = bits_of(kFormat) / 2, kValues = S::kStageK / kLanes,
-                       kPerScale = values_per_scale(kFormat);
+  static constexpr int kLanes = Format::kBits / 2, kValues = S::kStageK / kLanes,
+                       kPerScale = Format::kGroupK;
   struct Packed {
     Words<4> values[kLanes];
     uint32_t scales[kLanes];
@@ -78,29 +77,11 @@ struct ConvertProducer : Block<S> {
     const bool real = k + threadIdx.x % kLanes * kValues < p.k;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      packed.values[i] = load_chunk(values[i] + k / 8 * bits_of(kFormat), real);
+      packed.values[i] = load_chunk(values[i] + k / 8 * Format::kBits, real);
       if constexpr (kPerScale > 0)
         packed.scales[i] = load_ahead<std::conditional_t<kPerScale == 16, uint16_t, uint8_t>>(
             scales[i] + k / kPerScale, real);
     }
-  }
-
-  // Eight values from word `index` of a thread's FP4, in the order of k.
-  __device__ __forceinline__ static uint4 dequantize_word(uint32_t codes, uint32_t scales,
-                                                          int index) {
-    e2m1::Pairs v;
-    if constexpr (kFormat == WeightFormat::kMxfp4) {
-      v = e2m1::dequantize_unscaled<T>(codes);
-#pragma unroll
-      for (uint32_t& pair : v.pair) pair = times_bfloat(pair, __ushort_as_bfloat16(scales << 7));
-    } else if constexpr (kIsHalf<T>) {
-      v = e2m1::dequantize(codes, e2m1::scale_at(scales, index / 2));
-    } else {
-      const __nv_bfloat162 two = e2m1::scales_to_bfloat(scales);
-      v = e2m1::dequantize(codes, index < 2 ? two.x : two.y);
-    }
-    return {__byte_perm(v.pair[0], v.pair[1], 0x5410), __byte_perm(v.pair[2], v.pair[3], 0x5410),
-            __byte_perm(v.pair[0], v.pair[1], 0x7632), __byte_perm(v.pair[2], v.pair[3], 0x7632)};
   }
 
   __device__ __forceinline__ static void dequantize(const Packed& packed, uint32_t stage) {
@@ -112,11 +93,14 @@ struct ConvertProducer : Block<S> {
 #pragma unroll
       for (int chunk = 0; chunk < kValues / 8; ++chunk) {
         uint4 values;
-        if constexpr (kFormat == WeightFormat::kFp8) {
-          values = {Fp8::widen<T, 0>(w[2 * chunk]), Fp8::widen<T, 1>(w[2 * chunk]),
-                    Fp8::widen<T, 0>(w[2 * chunk + 1]), Fp8::widen<T, 1>(w[2 * chunk + 1])};
+        if constexpr (Format::kBits == 8) {
+          values = {Format::template widen<T, 0>(w[2 * chunk]),
+                    Format::template widen<T, 1>(w[2 * chunk]),
+                    Format::template widen<T, 0>(w[2 * chunk + 1]),
+                    Format::template widen<T, 1>(w[2 * chunk + 1])};
         } else {
-          values = dequantize_word(w[chunk], packed.scales[i], chunk);
+          values = bit_cast<uint4>(in_order(Format::dequantize(
+              w[chunk], Format::template scale<T>(packed.scales[i], chunk / 2))));
         }
         store_shared((own ^ 16 * chunk) + i * (kThreads / kLanes) * 128, values);
       }
@@ -125,7 +109,7 @@ struct ConvertProducer : Block<S> {
 
   // Two stages are in flight while two are dequantised.
   __device__ __forceinline__ void dequantize_stages() const {
-    const Weights& w = p.packed;
+    const Operand& w = p.w;
     const int thread = threadIdx.x % kThreads;
     PipelineState at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
@@ -135,7 +119,7 @@ struct ConvertProducer : Block<S> {
       for (int i = 0; i < kLanes; ++i) {
         const int64_t row = min(tile.n + thread / kLanes + i * (kThreads / kLanes), p.n - 1);
         values[i] =
-            w.data + tile.group * w.expert_stride + row * w.line_stride + thread % kLanes * 16;
+            w.data + tile.group * w.group_stride + row * w.row_stride + thread % kLanes * 16;
         if constexpr (kPerScale > 0)
           scales[i] =
               w.scale +
@@ -155,8 +139,8 @@ struct ConvertProducer : Block<S> {
     });
   }
 
-  __device__ __forceinline__ void run() const {
-    if constexpr (S::kSource == GemmSource::kElements) {
+  __device__ __forceinline__ void convert() const {
+    if constexpr (!S::kDequantizes) {
       gather_stages();
     } else {
       dequantize_stages();
@@ -164,4 +148,14 @@ struct ConvertProducer : Block<S> {
   }
 };
 
-}  // namespace gmg::sm90::grouped
+template <class Shape>
+struct Stage<ConvertProducer, Shape> : Shape {
+  static constexpr Producer kProducer =
+      Shape::kDequantizes ? Producer::kDequantized : Producer::kElements;
+  static constexpr Major kWMajor = Major::kK, kXMajor = Major::kK;
+  static constexpr bool kConverts = true;
+  static constexpr int kStep = Shape::kDequantizes ? 32 : 64, kArrivals = 4 + Shape::kDequantizes,
+                       kConsumerRegisters = 176;
+};
+
+}  // namespace gmg::sm90::gemm

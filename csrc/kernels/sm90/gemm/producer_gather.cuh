@@ -1,5 +1,6 @@
-// Filling the pipeline where the groups split the rows: one warp loads the weights by TMA, and two
-// gather x and the scales by cp.async, since Hopper's TMA cannot gather.
+// The producer that gathers x's rows: one warp loads the weights by TMA, and two
+// gather x and the scales by cp.async, since Hopper's TMA cannot gather. Gathered lines cannot be
+// multicast either, so the two blocks of a cluster share w, and a tile is wide in that.
 //
 // A proxy fence must lie between cp.async's writes and wgmma's reads. The consumers and gather
 // threads have no time for it, so the loader passes each gathered stage on, a few stages behind its
@@ -7,14 +8,25 @@
 #pragma once
 
 #include "kernels/shared/device/prefetch.cuh"
-#include "kernels/sm90/gemm/fused_block.cuh"
+#include "kernels/sm90/gemm/gather.cuh"
 
-namespace gmg::sm90::fused {
+namespace gmg::sm90::gemm {
 
 template <class S>
 struct GatherProducer : Block<S> {
   using B = Block<S>;
-  using B::memory, B::p, B::s, B::params, typename B::PipelineState;
+  using B::memory, B::p, B::s, B::params;
+
+  static void describe(Params& params, const Plan& plan) {
+    const Operand& w = params.gemm.w;
+    params.w = box_map(plan, matrices_of(w), 64, S::kLineBytes, true);
+    if (!params.schedule.loads_scales) return;
+    const int64_t row = w.k / w.spec.group_k();
+    params.x[0] =
+        box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row}, 64, S::kScalePitch);
+  }
+
+  __device__ static int warps() { return 3; }
 
   struct Progress {
     PipelineState loaded, passed;
@@ -29,7 +41,7 @@ struct GatherProducer : Block<S> {
   }
 
   // Each block of a cluster loads two of the boxes for both.
-  template <bool MajorK, int Cluster>
+  template <int Cluster>
   __device__ __forceinline__ void load_tile(const Tile& tile, Progress& progress) const {
     constexpr int kBoxes = 4 / Cluster;
     const int matrix = p.w.group_stride ? tile.group : 0,
@@ -46,8 +58,8 @@ struct GatherProducer : Block<S> {
       for (int box = 0; box < kBoxes; ++box) {
         B::template load_for_cluster<Cluster>(
             params.w, full, this->address(at) + (first + box) * 64 * S::kLineBytes,
-            MajorK ? i * S::kLineBytes : 2 * rows[box], MajorK ? rows[box] : i * S::kStageK, matrix,
-            this->w_hint());
+            S::kWMajorK ? i * S::kLineBytes : 2 * rows[box],
+            S::kWMajorK ? rows[box] : i * S::kStageK, matrix, this->w_hint());
       }
 #pragma unroll
       for (int box = 0; box < kBoxes && with_scales; ++box) {
@@ -71,30 +83,29 @@ struct GatherProducer : Block<S> {
     }
   }
 
-  template <bool MajorK>
-  __device__ __forceinline__ void load_stages() const {
+  __device__ __forceinline__ void load() const {
     Progress progress;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
       if constexpr (S::kDequantizes) {  // such blocks form no clusters
-        load_tile<MajorK, 1>(tile, progress);
+        load_tile<1>(tile, progress);
       } else {
-        this->with_cluster([&]<int Cluster>() { load_tile<MajorK, Cluster>(tile, progress); });
+        this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, progress); });
       }
     });
-    if (cute::elect_one_sync()) prefetch_share(fusion_of(*this).next);
+    if (cute::elect_one_sync()) prefetch_share(p.next);
 #pragma unroll 1
     for (; progress.between > 0; --progress.between) pass_on(progress.passed);
   }
 
   // A tile with the tokens of the rows that this warp gathers, spread over its lanes.
   struct Rows {
-    static constexpr int kEach = ceil_div(S::kTokens, kGatherThreads);
+    static constexpr int kEach = ceil_div(S::kTokens, kAssistThreads);
     Tile tile;
     int tokens[kEach];
 
     __device__ static int row_of(int i) {
-      return threadIdx.x % kGatherThreads / 32 * 4 + lane_id() % 4 + lane_id() / 4 * 8 +
-             kGatherThreads * i;
+      return threadIdx.x % kAssistThreads / 32 * 4 + lane_id() % 4 + lane_id() / 4 * 8 +
+             kAssistThreads * i;
     }
   };
 
@@ -107,15 +118,14 @@ struct GatherProducer : Block<S> {
     __device__ __forceinline__ void copy(uint32_t to, int stage) const {
       constexpr int kStep = S::kScaleBytes;
       const Tile& tile = rows.tile;
-      const Weights& w = block.p.packed;
-      const int row_bytes = w.k / values_per_scale(S::kFormat),
-                thread = thread_number() % kGatherThreads;
-      const uint8_t* from = w.scale + int64_t{tile.group} * w.n * row_bytes + stage * kStep;
+      const Operand& w = block.p.w;
+      const int row_bytes = w.k / S::Format::kGroupK, thread = thread_number() % kAssistThreads;
+      const uint8_t* from = w.scale + int64_t{tile.group} * w.rows * row_bytes + stage * kStep;
 #pragma unroll 1
       for (int i = 0; i < kStep + (row_bytes % 4 > 0); i += 4) {
 #pragma unroll
         for (int box = 0; box < 4; ++box) {
-          const int start = min(first_row(block, tile, box) + thread, w.n - 1) * row_bytes,
+          const int start = min(first_row(block, tile, box) + thread, w.rows - 1) * row_bytes,
                     left = row_bytes - stage * kStep - i + (start & 3);
           copy4_first(to + (64 * box + thread) * S::kScalePitch + i,
                       indexed(from, left > 0 ? (start + i) & ~3 : 0, 1), min(max(left, 0), 4));
@@ -131,12 +141,12 @@ struct GatherProducer : Block<S> {
 
     __device__ __forceinline__ Fp8ScaleCopier(const B& block, const Rows& rows) {
       const Tile& tile = rows.tile;
-      const Weights& w = block.p.packed;
+      const Operand& w = block.p.w;
       expert = w.block_scale(tile.group, 0, 0);
 #pragma unroll
       for (int box = 0; box < 4; ++box) {
         const int row =
-            min(first_row(block, tile, box) + int(threadIdx.x % kGatherThreads), w.n - 1);
+            min(first_row(block, tile, box) + int(threadIdx.x % kAssistThreads), w.rows - 1);
         starts[box] = w.block_scale(tile.group, row, 0) - expert;
       }
     }
@@ -144,45 +154,47 @@ struct GatherProducer : Block<S> {
     __device__ __forceinline__ void copy(uint32_t to, int stage) const {
 #pragma unroll
       for (int box = 0; box < 4; ++box)
-        copy4(to + (64 * box + threadIdx.x % kGatherThreads) * S::kScalePitch,
+        copy4(to + (64 * box + threadIdx.x % kAssistThreads) * S::kScalePitch,
               indexed(expert + stage, starts[box], 4), true);
     }
   };
 
   // For FP8 by FP8: x's scales of the tile's rows, and then those of w's two halves.
   struct BlockScaleCopier {
-    const Scales& x;
+    const Operand& x;
     const Rows& rows;
     const float* w = nullptr;
 
     __device__ __forceinline__ BlockScaleCopier(const B& block, const Rows& rows)
-        : x(block.p.x_blocks), rows(rows) {
-      const Weights& weights = fusion_of(block).weights;
-      const int half = threadIdx.x % kGatherThreads;
+        : x(block.p.x), rows(rows) {
+      const Operand& weights = block.p.w;
+      const int half = threadIdx.x % kAssistThreads;
       if (half < 2 && weights.scale)
         w = weights.block_scale(rows.tile.group,
-                                min(first_row(block, rows.tile, 2 * half), weights.n - 1), 0);
+                                min(first_row(block, rows.tile, 2 * half), weights.rows - 1), 0);
     }
 
     __device__ __forceinline__ void copy(uint32_t to, int stage) const {
 #pragma unroll
       for (int i = 0; i < Rows::kEach; ++i)
         copy4(to + 4 * Rows::row_of(i),
-              indexed(x.data + stage * x.k_stride, rows.tokens[i], 4 * x.row_stride), true);
-      if (w) copy4(to + 4 * (S::kTokens + threadIdx.x % kGatherThreads), w + stage, true);
+              indexed(x.block_scales() + stage * x.scale_k_stride, rows.tokens[i],
+                      4 * x.scale_row_stride),
+              true);
+      if (w) copy4(to + 4 * (S::kTokens + threadIdx.x % kAssistThreads), w + stage, true);
     }
   };
 
   using ScaleCopier = std::conditional_t<
       S::kFp8, BlockScaleCopier,
-      std::conditional_t<S::kFormat == WeightFormat::kFp8, Fp8ScaleCopier, Fp4ScaleCopier>>;
+      std::conditional_t<S::Format::kBlockScales, Fp8ScaleCopier, Fp4ScaleCopier>>;
 
   // Eight lanes copy a line. Those past the tile's rows keep what they hold, since rows do not mix.
   // The copies of a stage must follow one another without a branch, or two warps cannot keep up.
   template <int Width>
   __device__ __forceinline__ void gather_tile(const Rows& rows, PipelineState& at) const {
     const Tile& tile = rows.tile;
-    const int own_row = threadIdx.x % kGatherThreads / 8, own_byte = threadIdx.x % 8 * 16;
+    const int own_row = threadIdx.x % kAssistThreads / 8, own_byte = threadIdx.x % 8 * 16;
     const bool all = tile.rows > Width - 16;
     uint32_t starts[Width / 8];  // in units of 16 bytes, which serves 64 GiB
 #pragma unroll
@@ -208,7 +220,7 @@ struct GatherProducer : Block<S> {
         }
       }
       if constexpr (S::kCopiesScales) {
-        if (S::kFp8 || (p.packed.scale && !s.loads_scales))
+        if (S::kFp8 || (p.w.scale && !s.loads_scales))
           scales.copy(this->address(at) + S::kScalesAt, stage);
       }
       arrive_after_copies(raw(memory.landed[at.stage]));
@@ -216,8 +228,8 @@ struct GatherProducer : Block<S> {
   }
 
   // A tile's tokens are on their way while the tile before is gathered.
-  __device__ __forceinline__ void gather_stages() const {
-    const int* tokens = fusion_of(*this).token;
+  __device__ __forceinline__ void assist() const {
+    const int* tokens = p.x.gather;
     PipelineState at;
     Rows pending{};
     uint32_t count = 0;
@@ -229,7 +241,7 @@ struct GatherProducer : Block<S> {
         next.tokens[i] = load_token(tokens + row, tokens && next.tile.rows > 0, row);
       }
       if (pending.tile.rows > 0) {
-        grouped::with_width<32, round_up(S::kTokens, 32), 32>(
+        with_width<32, round_up(S::kTokens, 32), 32>(
             pending.tile.rows, [&]<int Width>() __attribute__((always_inline)) {
               gather_tile<std::min(Width, S::kTokens)>(pending, at);
             });
@@ -240,4 +252,29 @@ struct GatherProducer : Block<S> {
   }
 };
 
-}  // namespace gmg::sm90::fused
+// A tile has 256 rows of weights, in four boxes. A stage holds those, their scales or x's, and then
+// blocks of x with lines of 128 bytes.
+template <class Shape>
+struct Stage<GatherProducer, Shape> : Shape {
+  using F = typename Shape::Format;
+  static constexpr Producer kProducer = Producer::kGather;
+  static constexpr Major kXMajor = Major::kK;
+  static constexpr bool kGathers = true, kScaled = Shape::kDequantizes, kFp4 = F::kGroupK > 0;
+  // With few rows there is room for lines of 128 bytes of FP4, which take TMA half as many
+  // requests.
+  static constexpr bool kNeedsAlignedScales = kFp4 && Shape::kTokens <= 64;
+  static constexpr bool kCopiesScales = F::kBits < 16 && !kNeedsAlignedScales;
+  static constexpr int kXBlocks = kNeedsAlignedScales ? 4 : 1 + Shape::kDequantizes,
+                       kStageK = kXBlocks * Shape::kStageK, kLineBytes = kStageK * F::kBits / 8;
+  // A weight row's scales for a stage, and their place. FP4's come in whole words or in chunks of
+  // 16 bytes, so they may lie some way into it.
+  static constexpr int kScaleBytes = kFp4 ? kStageK / std::max(F::kGroupK, 1) : 4,
+                       kScalePitch = kFp4 ? 16 : 4;
+  static constexpr int kScalesAt = 256 * kLineBytes,
+                       kWBytes = kScalesAt + (F::kBits < 16 ? 256 * kScalePitch : 0);
+  static constexpr int kArrivals = 2, kLandings = kAssistThreads;
+  static constexpr int kProducerRegisters = kScaled && Shape::kTokens <= 96 ? 40 : 56,
+                       kConsumerRegisters = kProducerRegisters == 40 ? 232 : 224;
+};
+
+}  // namespace gmg::sm90::gemm

@@ -1,4 +1,4 @@
-// Filling the pipeline for a weight's gradient, where each k is a sorted row. One operand is
+// The producer for a weight's gradient, where each k is a sorted row. One operand is
 // sorted, and a warp loads it by TMA for the whole cluster. Two warps gather the other's lines.
 //
 // Another group's lines may hold NaN, so zeros in one operand would not cancel them. Hence a
@@ -6,14 +6,21 @@
 // repeats. For a group of less than a stage they copy both operands.
 #pragma once
 
-#include "kernels/sm90/gemm/fused_block.cuh"
+#include "kernels/sm90/gemm/gather.cuh"
 
-namespace gmg::sm90::fused {
+namespace gmg::sm90::gemm {
 
 template <class S>
 struct GatherKProducer : Block<S> {
   using B = Block<S>;
-  using B::memory, B::p, B::s, B::params, typename B::PipelineState;
+  using B::memory, B::p, B::s, B::params;
+
+  static void describe(Params& params, const Plan& plan) {
+    const GemmProblem& p = params.gemm;
+    params.w = box_map(plan, matrices_of(p.w.gather ? p.x : p.w), 64 / params.schedule.cluster);
+  }
+
+  __device__ static int warps() { return 3; }
 
   // An operand's part of a tile.
   struct Side {
@@ -48,7 +55,7 @@ struct GatherKProducer : Block<S> {
     }
   }
 
-  __device__ __forceinline__ void load_stages() const {
+  __device__ __forceinline__ void load() const {
     PipelineState at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
       this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, at); });
@@ -64,7 +71,7 @@ struct GatherKProducer : Block<S> {
     const uint32_t stride = w ? p.w.k_stride : p.x.k_stride;
     const uint32_t to =
         stage + own.offset +
-        swizzled(threadIdx.x % kGatherThreads / 32 * 32 + lane_id() / 8, lane_id() % 8 * 16);
+        swizzled(threadIdx.x % kAssistThreads / 32 * 32 + lane_id() / 8, lane_id() % 8 * 16);
     int lines[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) lines[i] = __shfl_sync(~0u, source, 4 * i + lane_id() / 8);
@@ -82,7 +89,7 @@ struct GatherKProducer : Block<S> {
 
   // This gather thread's line of the stage at `k`, or -1 for zeros.
   __device__ __forceinline__ static int row_at(const Tile& tile, int k) {
-    const int row = min(k, tile.k_end - S::kStageK) + threadIdx.x % kGatherThreads;
+    const int row = min(k, tile.k_end - S::kStageK) + threadIdx.x % kAssistThreads;
     return row >= k ? row : -1;
   }
 
@@ -110,7 +117,8 @@ struct GatherKProducer : Block<S> {
   }
 
   // A batch's tokens are on their way while the batch before is gathered.
-  __device__ __forceinline__ void gather_stages() const {
+  __device__ __forceinline__ void assist() const {
+    const int* tokens = s.shares_w ? p.x.gather : p.w.gather;
     PipelineState at;
     Batch pending{};
     this->for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
@@ -121,7 +129,7 @@ struct GatherKProducer : Block<S> {
 #pragma unroll
         for (int i = 0; i < Batch::kStages; ++i) {
           const int row = row_at(tile, k + i * S::kStageK);
-          next.tokens[i] = load_token(fusion_of(*this).token + row, row >= 0, -1);
+          next.tokens[i] = load_token(tokens + row, row >= 0, -1);
         }
         gather(pending, at);
         pending = next;
@@ -132,4 +140,14 @@ struct GatherKProducer : Block<S> {
   }
 };
 
-}  // namespace gmg::sm90::fused
+template <class Shape>
+struct Stage<GatherKProducer, Shape> : Shape {
+  static constexpr Producer kProducer = Producer::kGatherK;
+  static constexpr Major kWMajor = Major::kRows, kXMajor = Major::kRows;
+  // The TMA warp cannot trail as GatherProducer's does: many tiles in a row may have no stage.
+  static constexpr bool kGathers = true, kNeedsFence = true;
+  static constexpr int kKAlignment = 1, kArrivals = 1 + kAssistThreads, kLandings = kAssistThreads;
+  static constexpr int kConsumerRegisters = 224, kProducerRegisters = 56;
+};
+
+}  // namespace gmg::sm90::gemm

@@ -7,31 +7,32 @@
 
 #include "kernels/sm90/gemm/block.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 template <class S>
 struct ScaleProducer : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::kBatch;
   // The rows that the warps cover with one vector of four a thread.
-  static constexpr int kSpan = 4 * kHelpers / kBatch, kVectors = S::kTokens / kSpan;
+  static constexpr int kSpan = 4 * kAssistThreads / kBatch, kVectors = S::kTokens / kSpan;
   // A narrow stride saves a third of the instructions. The planner has checked that it fits.
   using Stride = std::conditional_t<S::kUnswapped, uint32_t, uint64_t>;
 
-  const int own_stage = threadIdx.x % kBatch, own = threadIdx.x % kHelpers / kBatch;
-  const Stride stride = __shfl_sync(~0u, Stride(4 * p.x_blocks.row_stride), lane_id());
+  const int own_stage = threadIdx.x % kBatch, own = threadIdx.x % kAssistThreads / kBatch;
+  const Stride stride = __shfl_sync(~0u, Stride(4 * p.x.scale_row_stride), lane_id());
 
   // Rows past the tile's get its last row's scale.
   __device__ __forceinline__ void fetch(const Tile& tile, int stage,
                                         float (&scales)[kVectors][4]) const {
-    const Scales &x = p.x_blocks, &w = p.w_blocks;
-    auto start =
-        reinterpret_cast<uintptr_t>(x.data + tile.out_row * x.row_stride + stage * x.k_stride);
+    const Operand &x = p.x, &w = p.w;
+    auto start = reinterpret_cast<uintptr_t>(x.block_scales() + tile.out_row * x.scale_row_stride +
+                                             stage * x.scale_k_stride);
     uint32_t first = own / 4 * 16 + own % 4 * 2, last = tile.rows - 1;
     // Keeps the compiler from holding every row's address in registers.
     asm volatile("" : "+l"(start), "+r"(first), "+r"(last));
-    const float of_w = __ldg(w.data + tile.group * w.group_stride +
-                             min(tile.n, p.n - 1) / kFp8Block * w.row_stride + stage * w.k_stride);
+    const float of_w =
+        __ldg(w.block_scales() + tile.group * w.scale_group_stride +
+              min(tile.n, p.n - 1) / kFp8Block * w.scale_row_stride + stage * w.scale_k_stride);
 #pragma unroll
     for (int i = 0; i < 4 * kVectors; ++i) {
       const uint32_t row =
@@ -61,4 +62,4 @@ struct ScaleProducer : Block<S> {
   }
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

@@ -1,17 +1,39 @@
-// The warps that fill the pipeline by TMA, and the two that trim its stages.
+// The producer that loads both operands by TMA. Its two other warps trim stages where the groups
+// split k, or fetch block scales.
 #pragma once
 
-#include "kernels/shared/device/sync.cuh"
-#include "kernels/sm90/gemm/block.cuh"
-#include "kernels/sm90/gemm/product.cuh"
+#include "kernels/sm90/gemm/producer_scale.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 template <class S>
 struct TmaProducer : Block<S> {
   using B = Block<S>;
-  using B::memory, B::p, B::s, B::params, typename B::PipelineState;
+  using B::memory, B::p, B::s, B::params;
   static constexpr int kSize = sizeof(typename S::Element);
+
+  static void describe(Params& params, const Plan& plan) {
+    const GemmProblem& p = params.gemm;
+    const GemmSchedule& s = params.schedule;
+    if (S::kProducer == Producer::kElements || p.k == 0) return;
+    if (!S::kXMajorK) params.x[0] = box_map(plan, matrices_of(p.x), 64 / s.cluster);
+    for (int width = S::kStep; S::kXMajorK && width <= s.tokens; width += S::kStep)
+      params.x[width / 16 - 1] = box_map(plan, matrices_of(p.x), width / s.cluster);
+    if (!S::kConverts && p.groups > 0)
+      params.w = box_map(plan, matrices_of(p.w), S::kWMajorK ? S::kWeightRows : 64);
+  }
+
+  __device__ int warps() const {
+    return S::kArrivals + 2 * (this->trims() || this->has_block_scales());
+  }
+
+  __device__ __forceinline__ void assist() const {
+    if (this->trims()) {
+      trim_stages();
+    } else if (this->has_block_scales()) {
+      if constexpr (S::kHasBlockScales) ScaleProducer<S>{*this}.run();
+    }
+  }
 
   __device__ static void* place(uint32_t address) { return __cvta_shared_to_generic(address); }
 
@@ -47,9 +69,9 @@ struct TmaProducer : Block<S> {
     }
   }
 
-  template <bool WMajorK, bool XMajorK, int Cluster>
+  template <int Cluster>
   __device__ __forceinline__ void load_tile(const Tile& tile, PipelineState& at) const {
-    const int width = round_up(tile.rows, XMajorK ? S::kStep : 64);
+    const int width = round_up(tile.rows, S::kXMajorK ? S::kStep : 64);
     const int bytes = (S::kConverts ? 0 : S::kWBytes) + width * 128;
 #pragma unroll 1
     for (int left = B::stages_of(tile), k = B::first_k(tile); left > 0;
@@ -59,16 +81,16 @@ struct TmaProducer : Block<S> {
       memory.empty[at.stage].wait(at.phase ^ 1);
       if (!cute::elect_one_sync()) continue;
       full.arrive_and_expect_tx(bytes);
-      if constexpr (!S::kConverts) load_w<WMajorK>(tile, k, full, this->address(at));
-      load_x<XMajorK, Cluster>(tile, width, k, full, this->address(at) + S::kWBytes);
+      if constexpr (!S::kConverts) load_w<S::kWMajorK>(tile, k, full, this->address(at));
+      load_x<S::kXMajorK, Cluster>(tile, width, k, full, this->address(at) + S::kWBytes);
     }
   }
 
-  template <bool WMajorK, bool XMajorK>
-  __device__ __forceinline__ void load_stages() const {
+  __device__ __forceinline__ void load() const {
+    if constexpr (S::kProducer == Producer::kElements) return;
     PipelineState at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
-      this->with_cluster([&]<int Cluster>() { load_tile<WMajorK, XMajorK, Cluster>(tile, at); });
+      this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, at); });
     });
   }
 
@@ -76,7 +98,7 @@ struct TmaProducer : Block<S> {
   // since the other may hold NaN there.
   __device__ __forceinline__ void trim(uint32_t operand, bool k_major, int rows, int begin,
                                        int end) const {
-    const int thread = threadIdx.x % kHelpers;
+    const int thread = threadIdx.x % kAssistThreads;
     if (!k_major) {
 #pragma unroll 1
       for (int line = thread / 8; line < 64; line += 8) {
@@ -125,12 +147,12 @@ struct TmaProducer : Block<S> {
         trim(this->address(at), p.w.k_major, S::kWeightRows, begin, end);
         trim(this->address(at) + S::kWBytes, p.x.k_major, round_up(tile.rows, 16), begin, end);
         fence_proxy_async();
-        sync_threads<kHelpers>(3);
-        if (threadIdx.x % kHelpers == 0) memory.full[at.stage].arrive();
+        sync_threads<kAssistThreads>(3);
+        if (threadIdx.x % kAssistThreads == 0) memory.full[at.stage].arrive();
       }
       this->skip(next, stages);
     });
   }
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

@@ -6,14 +6,13 @@
 // tiles go instead to whichever cluster group of clusters will be free first.
 #pragma once
 
-#include "kernels/shared/device/launch.cuh"
 #include "kernels/sm90/gemm/block.cuh"
 #include "kernels/sm90/gemm/scheduler_greedy.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 template <class S>
-struct Scheduler : Block<S> {
+struct TileScheduler : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s;
 
@@ -174,4 +173,4 @@ struct Scheduler : Block<S> {
   }
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

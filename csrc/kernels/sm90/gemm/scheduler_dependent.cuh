@@ -6,18 +6,16 @@
 // then.
 #pragma once
 
-#include "kernels/shared/device/sync.cuh"
-#include "kernels/sm90/gemm/fused_block.cuh"
 #include "kernels/sm90/gemm/scheduler.cuh"
 
-namespace gmg::sm90::fused {
+namespace gmg::sm90::gemm {
 
 template <class S>
-struct DependentScheduler : grouped::Scheduler<S> {
+struct DependentScheduler : TileScheduler<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s, B::kTileSlots;
 
-  const Dependency& dependency = fusion_of(*this).dependency;
+  const Dependency& dependency = p.dependency;
   int held_group = 0, held_rows = 0;  // of the last tile that is known to have begun
 
   __device__ int* stored(int group) const { return dependency.counters + 1 + group; }
@@ -49,6 +47,7 @@ struct DependentScheduler : grouped::Scheduler<S> {
   }
 
   __device__ __forceinline__ void run() {
+    if (!dependency.counters) return TileScheduler<S>::run();
     const GroupScanner scanner{p};
     if (dependency.awaited_tiles == 0) grid_dependency_wait();
     launch_dependents();
@@ -78,4 +77,4 @@ struct DependentScheduler : grouped::Scheduler<S> {
   }
 };
 
-}  // namespace gmg::sm90::fused
+}  // namespace gmg::sm90::gemm

@@ -5,7 +5,7 @@
 #include "kernels/gemm.h"
 #include "kernels/shared/formats/warp_tile.cuh"
 
-namespace gmg::sm90::grouped {
+namespace gmg::sm90::gemm {
 
 class GreedyScheduler {
  public:
@@ -31,4 +31,4 @@ class GreedyScheduler {
   uint32_t keys[kEach];  // when a cluster group is free, in ticks, plus its number
 };
 
-}  // namespace gmg::sm90::grouped
+}  // namespace gmg::sm90::gemm

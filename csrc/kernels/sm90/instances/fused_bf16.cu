@@ -1,8 +1,5 @@
-#include "kernels/sm90/gemm/fused_kernel.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{kernel_of<Rows<__nv_bfloat16>>(),
-                                              kernel_of<GradientShape<__nv_bfloat16>>()};
-
-}  // namespace gmg::sm90::fused
+namespace gmg::sm90::gemm {
+static const Instances<Fused<Bf16>, WeightGradient<Bf16>> registered;
+}

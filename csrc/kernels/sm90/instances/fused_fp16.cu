@@ -1,8 +1,5 @@
-#include "kernels/sm90/gemm/fused_kernel.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{kernel_of<Rows<__half>>(),
-                                              kernel_of<GradientShape<__half>>()};
-
-}  // namespace gmg::sm90::fused
+namespace gmg::sm90::gemm {
+static const Instances<Fused<__half>, WeightGradient<__half>> registered;
+}

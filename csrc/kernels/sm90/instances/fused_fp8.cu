@@ -1,11 +1,8 @@
-#include "kernels/sm90/gemm/fused_kernel.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{
-    kernel_of<Fp8Rows>(), kernel_of<FewRows<__nv_bfloat16, WeightFormat::kFp8>>(),
-    kernel_of<FewRows<__half, WeightFormat::kFp8>>(),
-    kernel_of<Rows<__nv_bfloat16, WeightFormat::kFp8>>(),
-    kernel_of<Rows<__half, WeightFormat::kFp8>>()};
-
-}  // namespace gmg::sm90::fused
+namespace gmg::sm90::gemm {
+// Block scales need registers for each stage's own sums, so these tiles are narrow.
+static const Instances<FusedFp8, FusedDequant<Bf16, Fp8, 64>, FusedDequant<Bf16, Fp8, 96>,
+                       FusedDequant<__half, Fp8, 64>, FusedDequant<__half, Fp8, 96>>
+    registered;
+}  // namespace gmg::sm90::gemm

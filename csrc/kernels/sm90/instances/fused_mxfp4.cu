@@ -1,9 +1,6 @@
-#include "kernels/sm90/gemm/fused_kernel.cuh"
+#include "kernels/shared/formats/mxfp4.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{
-    kernel_of<Rows<__nv_bfloat16, WeightFormat::kMxfp4>>(),
-    kernel_of<FewRows<__nv_bfloat16, WeightFormat::kMxfp4>>()};
-
-}  // namespace gmg::sm90::fused
+namespace gmg::sm90::gemm {
+static const Instances<FusedDequant<Bf16, Mxfp4, 64>, FusedDequant<Bf16, Mxfp4, 144>> registered;
+}

@@ -1,11 +1,8 @@
-#include "kernels/sm90/gemm/fused_kernel.cuh"
+#include "kernels/shared/formats/nvfp4.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::fused {
-
-static const Register<FusedKernel> registered{
-    kernel_of<Rows<__nv_bfloat16, WeightFormat::kNvfp4>>(),
-    kernel_of<Rows<__half, WeightFormat::kNvfp4>>(),
-    kernel_of<FewRows<__nv_bfloat16, WeightFormat::kNvfp4>>(),
-    kernel_of<FewRows<__half, WeightFormat::kNvfp4>>()};
-
-}  // namespace gmg::sm90::fused
+namespace gmg::sm90::gemm {
+static const Instances<FusedDequant<Bf16, Nvfp4, 64>, FusedDequant<Bf16, Nvfp4, 144>,
+                       FusedDequant<__half, Nvfp4, 64>, FusedDequant<__half, Nvfp4, 144>>
+    registered;
+}

@@ -1,8 +1,6 @@
-#include "kernels/sm90/gemm/kernel.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::grouped {
-
-static const Register<GemmKernel> registered{kernel_of<PingPong<__nv_bfloat16>>(),
-                                             kernel_of<Cooperative<__nv_bfloat16>>()};
-
-}  // namespace gmg::sm90::grouped
+namespace gmg::sm90::gemm {
+static const Instances<Plain<Bf16, Dense, 192, kPingPong>, Plain<Bf16, Dense, 256, kCooperative>>
+    registered;
+}

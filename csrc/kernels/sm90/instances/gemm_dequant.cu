@@ -1,14 +1,11 @@
-#include "kernels/sm90/gemm/kernel.cuh"
+#include "kernels/shared/formats/mxfp4.cuh"
+#include "kernels/shared/formats/nvfp4.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::grouped {
-
-static const Register<GemmKernel> registered{
-    kernel_of<Dequantizing<__nv_bfloat16, WeightFormat::kFp8>>(),
-    kernel_of<Dequantizing<__nv_bfloat16, WeightFormat::kFp8, true>>(),
-    kernel_of<Dequantizing<__nv_bfloat16, WeightFormat::kNvfp4>>(),
-    kernel_of<Dequantizing<__half, WeightFormat::kFp8>>(),
-    kernel_of<Dequantizing<__half, WeightFormat::kFp8, true>>(),
-    kernel_of<Dequantizing<__half, WeightFormat::kNvfp4>>(),
-    kernel_of<Dequantizing<__nv_bfloat16, WeightFormat::kMxfp4>>()};
-
-}  // namespace gmg::sm90::grouped
+namespace gmg::sm90::gemm {
+static const Instances<Converting<Bf16, Fp8, 192>, Converting<Bf16, Fp8, 128, true>,
+                       Converting<Bf16, Nvfp4, 192>, Converting<__half, Fp8, 192>,
+                       Converting<__half, Fp8, 128, true>, Converting<__half, Nvfp4, 192>,
+                       Converting<Bf16, Mxfp4, 192>>
+    registered;
+}

@@ -1,8 +1,7 @@
-#include "kernels/sm90/gemm/kernel.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::grouped {
-
-static const Register<GemmKernel> registered{kernel_of<PingPong<__half>>(),
-                                             kernel_of<Cooperative<__half>>()};
-
-}  // namespace gmg::sm90::grouped
+namespace gmg::sm90::gemm {
+static const Instances<Plain<__half, Dense, 192, kPingPong>,
+                       Plain<__half, Dense, 256, kCooperative>>
+    registered;
+}

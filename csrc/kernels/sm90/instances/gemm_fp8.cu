@@ -1,9 +1,7 @@
-#include "kernels/sm90/gemm/kernel.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::grouped {
-
-static const Register<GemmKernel> registered{
-    kernel_of<PingPong<__nv_fp8_e4m3>>(), kernel_of<Cooperative<__nv_fp8_e4m3>>(),
-    kernel_of<Promoting<__nv_fp8_e4m3>>(), kernel_of<Unswapped<__nv_fp8_e4m3>>()};
-
-}  // namespace gmg::sm90::grouped
+namespace gmg::sm90::gemm {
+static const Instances<Plain<E4m3, Fp8, 192, kPingPong>, Plain<E4m3, Fp8, 256, kCooperative>,
+                       Plain<E4m3, Fp8, 192, kCooperative, true>, BlockScaled>
+    registered;
+}

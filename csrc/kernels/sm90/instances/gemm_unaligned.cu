@@ -1,9 +1,7 @@
-#include "kernels/sm90/gemm/kernel.cuh"
+#include "kernels/sm90/instances/families.cuh"
 
-namespace gmg::sm90::grouped {
-
-static const Register<GemmKernel> registered{
-    kernel_of<Gathering<__nv_bfloat16>>(), kernel_of<Gathering<__half>>(),
-    kernel_of<Gathering<__nv_fp8_e4m3>>(), kernel_of<Gathering<__nv_fp8_e4m3, true>>()};
-
-}  // namespace gmg::sm90::grouped
+namespace gmg::sm90::gemm {
+static const Instances<Converting<Bf16, Dense, 128>, Converting<__half, Dense, 128>,
+                       Converting<E4m3, Fp8, 128>, Converting<E4m3, Fp8, 128, true>>
+    registered;
+}

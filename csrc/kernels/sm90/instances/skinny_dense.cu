@@ -1,8 +1,4 @@
 #include "kernels/shared/formats/dense.cuh"
 #include "kernels/sm90/skinny_gemm/kernel.cuh"
 
-namespace gmg::sm90::skinny {
-
-static const RegisterSkinnyFormat<Dense<false>> registered("dense");
-
-}  // namespace gmg::sm90::skinny
+static const gmg::sm90::skinny::RegisterSkinny<gmg::Dense> registered;

@@ -1,8 +1,4 @@
-#include "kernels/shared/formats/fp4.cuh"
+#include "kernels/shared/formats/mxfp4.cuh"
 #include "kernels/sm90/skinny_gemm/kernel.cuh"
 
-namespace gmg::sm90::skinny {
-
-static const RegisterSkinnyFormat<Mxfp4> registered("mxfp4");
-
-}  // namespace gmg::sm90::skinny
+static const gmg::sm90::skinny::RegisterSkinny<gmg::Mxfp4> registered;

@@ -1,8 +1,4 @@
-#include "kernels/shared/formats/fp4.cuh"
+#include "kernels/shared/formats/nvfp4.cuh"
 #include "kernels/sm90/skinny_gemm/kernel.cuh"
 
-namespace gmg::sm90::skinny {
-
-static const RegisterSkinnyFormat<Nvfp4> registered("nvfp4");
-
-}  // namespace gmg::sm90::skinny
+static const gmg::sm90::skinny::RegisterSkinny<gmg::Nvfp4> registered;

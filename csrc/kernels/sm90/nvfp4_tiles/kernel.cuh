@@ -22,13 +22,10 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <algorithm>
-
-#include "common/registry.h"
 #include "kernels/nvfp4_layout.h"
 #include "kernels/nvfp4_tiles.h"
-#include "kernels/shared/device/launch.cuh"
-#include "kernels/shared/device/tma.h"
+#include "kernels/shared/device/pdl.cuh"
+
 #include "kernels/shared/formats/e2m1.cuh"
 #include "kernels/sm90/nvfp4_tiles/store.cuh"
 #include "kernels/sm90/pipeline.cuh"
@@ -255,7 +252,9 @@ struct TileGemm {
                                                  const FixedState<TokenStages>& tokens,
                                                  Release release_weights) const {
     const auto word_of = [](int step) { return step / 2 % 2 * 4 + step / 4; };
-    const uint64_t b = swizzled_operand(shared.dequantized) + tokens.stage * (4 * kSlabBytes / 16);
+    const uint64_t b =
+        describe<true>(cute::cast_smem_ptr_to_uint(shared.dequantized) / 16 & 0x3FFF) +
+        tokens.stage * (4 * kSlabBytes / 16);
 #pragma unroll
     for (int first = 0; first < 16; first += Batch) {
       uint32_t a[Batch][4];
@@ -276,7 +275,7 @@ struct TileGemm {
 #pragma unroll
       for (int step = first; step < first + Batch; ++step) {
         const int word = word_of(step), at = word / 2 * kSlabBytes + word % 2 * 64 + step % 2 * 32;
-        wgmma_half(sum, a[step - first], b + at / 16);
+        start_from_registers<__half, Tokens>(sum, a[step - first], b + at / 16);
       }
       cute::warpgroup_commit_batch();
       if (first < 4 && first + Batch >= 4) release_weights();
@@ -368,33 +367,34 @@ __global__ void __launch_bounds__(Gemm::kThreads, 1)
 }
 
 template <class Gemm, int Splits>
-void launch_tile_gemm(const TileProblem& p, const Stream& stream) {
+void add_tile_gemm(const TileKernel& kernel, const TileProblem& p, Plan& plan) {
   const int row_blocks = ceil_div(p.n, Gemm::kRows), work_tiles = p.tiles * row_blocks;
   const int stages = ceil_div(p.k / nvfp4::kAtomK, Gemm::kAtoms);
   TileParams params{p, Divisor(row_blocks), ceil_div(stages, Splits) * Gemm::kAtoms};
   // TMA cannot describe an empty tensor, and nothing is loaded from one.
   if (const int64_t bytes = p.k / 2; bytes > 0) {
     const int64_t rows = int64_t{p.tiles} * p.tile_rows;
-    params.weight = params.input = box_map({p.input, bytes, rows, 1, bytes, 0}, p.tile_rows);
+    params.weight = params.input = box_map(plan, {p.input, bytes, rows, 1, bytes, 0}, p.tile_rows);
     if (p.experts > 0) {
-      params.weight = box_map({p.weight, bytes, p.n, p.experts, bytes, p.weight_stride}, 64);
+      params.weight = box_map(plan, {p.weight, bytes, p.n, p.experts, bytes, p.weight_stride}, 64);
     }
   }
-  launch<tile_gemm<Gemm>>(
-      stream,
-      {.blocks = dim3(Splits > 1 ? work_tiles : std::min(work_tiles, stream.gpu.sms), Splits),
-       .threads = Gemm::kThreads,
-       .shared_bytes = sizeof(typename Gemm::Shared),
-       .cluster = Splits},
-      params);
+  plan.add(kernel.name.c_str(), tile_gemm<Gemm>,
+           {.blocks = Blocks(Splits > 1 ? work_tiles : std::min(work_tiles, plan.gpu.sms), Splits),
+            .threads = Gemm::kThreads,
+            .shared_bytes = sizeof(typename Gemm::Shared),
+            .cluster = Splits},
+           params);
 }
 
 template <int Tokens, int Consumers, int Stages, int TokenStages, int Batch, int Splits = 1>
 TileKernel tile_kernel() {
   using Gemm = TileGemm<Tokens, Consumers, Stages, TokenStages, Batch, (Splits > 1)>;
   static_assert(sizeof(typename Gemm::Shared) <= 227 * 1024);
-  return {concat("tiles_", Tokens, "x", Gemm::kRows, Splits > 1 ? concat("_split", Splits) : ""),
-          Tokens, Gemm::kRows, Splits, launch_tile_gemm<Gemm, Splits>};
+  return {{concat("tiles_", Tokens, "x", Gemm::kRows, Splits > 1 ? concat("_split", Splits) : ""),
+           Arch::kSm90, Tokens, Gemm::kRows},
+          Splits,
+          add_tile_gemm<Gemm, Splits>};
 }
 
 }  // namespace gmg::sm90

@@ -4,15 +4,12 @@
 // time. So the activations are read once for many experts, and every SM has its whole share of the
 // weights in flight at once. The sums meet in a fixed order: in each block, then in the first.
 
-#include <algorithm>
-
-#include "common/registry.h"
 #include "kernels/routing.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/elements.cuh"
 #include "kernels/shared/device/global_load.cuh"
-#include "kernels/shared/device/launch.cuh"
 #include "kernels/shared/device/mma.cuh"
+#include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sentinel.cuh"
 #include "kernels/sm90/cluster.cuh"
 
@@ -137,27 +134,27 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   if (out_index >= 0) with_element_type<T>(p.out, [&](auto* out) { out[out_index] = total; });
 }
 
-void launch_router_cluster(const RouterProblem& p, const Stream& stream) {
+void add_router_cluster(const RouterKernel& kernel, const RouterProblem& p, Plan& plan) {
   const int expert_tiles = ceil_div(p.experts, 8 * kTiles),
             token_tiles = ceil_div(p.tokens, kTokens);
   const int steps = ceil_div(p.k, kStepK);
   // A cluster lies within one group of SMs. With more blocks than this, some would share an SM.
-  const int room = 3 * stream.gpu.sms / 4 / (expert_tiles * token_tiles);
+  const int room = 3 * plan.gpu.sms / 4 / (expert_tiles * token_tiles);
   const int blocks =
       std::clamp(std::min(std::max(room, ceil_div(steps, kMaxWarps)), steps / 2), 1, kMaxBlocks);
   const int loaders = std::min(ceil_div(steps, blocks), kMaxWarps);
-  const Grid grid{.blocks = dim3(expert_tiles, blocks, token_tiles),
+  const Grid grid{.blocks = Blocks(expert_tiles, blocks, token_tiles),
                   .threads = std::max(32 * loaders, kSums),
                   .cluster = blocks};
   with_16_bit_type(p.dtype, [&]<class T>() {
-    (p.sentinel.chunks > 0
-         ? launch<router_cluster<T, true>, RouterProblem, int>
-         : launch<router_cluster<T, false>, RouterProblem, int>)(stream, grid, p, loaders);
+    plan.add(kernel.name.c_str(),
+             p.sentinel.chunks > 0 ? router_cluster<T, true> : router_cluster<T, false>, grid, p,
+             loaders);
   });
 }
 
 const Register<RouterKernel> registered{
-    {"router_cluster", kTokens, 8 * kTiles, 128, 1., launch_router_cluster}};
+    {{"router_cluster", Arch::kSm90, kTokens, 8 * kTiles}, 128, 1., add_router_cluster}};
 
 }  // namespace
 }  // namespace gmg::sm90

@@ -6,17 +6,14 @@
 
 #include <cooperative_groups.h>
 
-#include <algorithm>
-
-#include "common/registry.h"
 #include "kernels/routing.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/elements.cuh"
-#include "kernels/shared/device/launch.cuh"
+#include "kernels/shared/device/pdl.cuh"
+#include "kernels/shared/device/runtime.h"
 #include "kernels/shared/device/sync.cuh"
-#include "kernels/shared/device/tma.h"
-#include "kernels/sm90/gemm/product.cuh"
 #include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace gmg::sm90 {
 namespace {
@@ -70,8 +67,8 @@ __global__ void __launch_bounds__(2 * Side + 32)
     for (int i = begin; i < end; ++i, previous = at, at.advance()) {
       const uint32_t stage = cute::cast_smem_ptr_to_uint(memory.stages[at.stage]) / 16 & 0x3FFF;
       memory.pipeline.wait(at);
-      grouped::start_product<T, Side, true, true>(sum, stage + warp / 4 * (grouped::kBoxBytes / 16),
-                                                  stage + Side * 128 / 16, true);
+      start_product<T, Side, true, true>(sum, stage + warp / 4 * (kBoxBytes / 16),
+                                         stage + Side * 128 / 16, true);
       cute::warpgroup_wait<1>();
       if (i > begin) memory.pipeline.release(previous);
     }
@@ -117,26 +114,27 @@ __global__ void __launch_bounds__(2 * Side + 32)
 }
 
 template <int Side>
-void launch_router_tiles(const RouterProblem& p, const Stream& stream) {
-  if (p.sentinel.chunks > 0) launch_sentinel(p.sentinel, stream);
+void add_router_tiles(const RouterKernel& kernel, const RouterProblem& p, Plan& plan) {
+  if (p.sentinel.chunks > 0) add_sentinel(p.sentinel, plan);
   const int64_t across = ceil_div(p.experts, Side), row = 2 * int64_t{p.k};
   // A cluster lies within one group of SMs, so those of more than two blocks leave some unused.
-  const int64_t tiles = across * ceil_div(int64_t{p.batch}, Side), sms = stream.gpu.sms;
+  const int64_t tiles = across * ceil_div(int64_t{p.batch}, Side), sms = plan.gpu.sms;
   const int room = std::max(std::min<int64_t>(sms / tiles, 2), sms * 3 / 4 / tiles);
   const int splits = std::clamp(std::min(room, p.k / (4 * kStageK)), 1, kMaxSplits);
-  const Params params{box_map({p.x, row, p.tokens, 1, row, 0, true}, Side),
-                      box_map({p.weight, row, p.experts, 1, row, 0, true}, Side), p};
-  const Grid grid{.blocks = dim3(across * ceil_div(int64_t{p.tokens}, Side), splits),
+  const Params params{box_map(plan, {p.x, row, p.tokens, 1, row, 0, true}, Side),
+                      box_map(plan, {p.weight, row, p.experts, 1, row, 0, true}, Side), p};
+  const Grid grid{.blocks = Blocks(across * ceil_div(int64_t{p.tokens}, Side), splits),
                   .threads = 2 * Side + 32,
                   .shared_bytes = sizeof(Memory<Side>),
                   .cluster = splits};
-  with_16_bit_type(p.dtype,
-                   [&]<class T>() { launch<router_tiles<T, Side>>(stream, grid, params); });
+  with_16_bit_type(p.dtype, [&]<class T>() {
+    plan.add(kernel.name.c_str(), router_tiles<T, Side>, grid, params);
+  });
 }
 
 const Register<RouterKernel> registered{
-    {"router_tiles_64", 64, 64, INT32_MAX, 3., launch_router_tiles<64>},
-    {"router_tiles_128", 128, 128, INT32_MAX, 10., launch_router_tiles<128>}};
+    {{"router_tiles_64", Arch::kSm90, 64, 64}, INT32_MAX, 3., add_router_tiles<64>},
+    {{"router_tiles_128", Arch::kSm90, 128, 128}, INT32_MAX, 10., add_router_tiles<128>}};
 
 }  // namespace
 }  // namespace gmg::sm90

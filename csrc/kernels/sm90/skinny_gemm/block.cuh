@@ -1,8 +1,6 @@
 // What the roles in a block of the layer's GEMM kernel share: its memory and its work tiles.
 #pragma once
 
-#include <cuda.h>
-
 #include "kernels/shared/device/sync.cuh"
 #include "kernels/shared/epilogue/skinny.cuh"
 #include "kernels/shared/formats/warp_tile.cuh"
@@ -21,11 +19,6 @@ struct Params {
   GemmParams gemms[2];  // a launch for one token's gate and up also has down, to prefetch for it
 };
 
-// One role's position in the pipeline.
-struct PipelineState {
-  uint32_t stage = 0, phase = 0;
-};
-
 // What a role keeps from one GEMM to the next.
 struct Progress {
   PipelineState at;
@@ -35,14 +28,13 @@ struct Progress {
 
 template <class Format>
 struct Block {
-  static constexpr WeightFormat kFormat = Format::kFormat;
-  static constexpr int kWarpTileK = skinny_stage::warp_tile_k(kFormat),
-                       kPerScale = values_per_scale(kFormat);
+  static constexpr int kWarpTileK = skinny_stage::warp_tile_k(Format::kBits),
+                       kPerScale = Format::kGroupK;
   static constexpr int kWeightBytes = skinny_stage::persistent::kWeightBytes;
   static constexpr int kMaxStages = skinny_stage::persistent::kMaxStages;
   static constexpr int kRoutedSlots = skinny_stage::persistent::kMaxRoutedSlots;
   static constexpr int kWarpgroup = 128, kTokenTiles = 4;
-  static constexpr bool kHasScales = kFormat != WeightFormat::kDense;
+  static constexpr bool kHasScales = Format::kBits < 16;
 
   // The pipelines keep the roles within this many work tiles of each other, so a slot needs no
   // release.
@@ -78,7 +70,7 @@ struct Block {
   const SkinnySchedule &s = params.schedule, &common = all.gemms[0].schedule;
   const SkinnyTile& tile = s.tile;
   const SkinnyGemm& p = params.gemm;
-  const Weights& w = p.weights;
+  const Operand& w = p.weights;
   Header& header = *reinterpret_cast<Header*>(memory);
   uint8_t* const pipeline = memory + skinny_stage::persistent::kHeaderBytes;
 
@@ -96,9 +88,7 @@ struct Block {
     return all.gemms[0].gemm.table.counters + counter::kTiles + work.first;
   }
 
-  __device__ void advance(PipelineState& at) const {
-    if (++at.stage == common.stages) at.stage = 0, at.phase ^= 1;
-  }
+  __device__ void advance(PipelineState& at) const { at.advance(common.stages); }
   __device__ uint32_t address(const PipelineState& at) const {
     return cute::cast_smem_ptr_to_uint(pipeline) + at.stage * common.stage_bytes;
   }

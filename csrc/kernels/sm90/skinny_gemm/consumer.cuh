@@ -15,15 +15,15 @@ struct Cursor {
 template <class Format, class T>
 struct Consumer : Block<Format> {
   using B = Block<Format>;
-  using B::s, B::common, B::tile, B::p, B::w, B::header, B::pipeline, B::kFormat, B::kWarpTileK,
-      B::kPerScale, B::kWeightBytes, B::kMaxStages, B::kTokenTiles;
+  using B::s, B::common, B::tile, B::p, B::w, B::header, B::pipeline, B::kWarpTileK, B::kPerScale,
+      B::kWeightBytes, B::kMaxStages, B::kTokenTiles;
 
   __device__ __forceinline__ WarpTile warp_tile_of(int down, int across) const {
     const uint32_t lane_weights = Format::template lane_weights<128>() ^ across % 2 * 64;
     WarpTile warp_tile{
         kept((across / 2 * tile.rows + 32 * down) * 128 + lane_weights),
         kept(s.x_start + across * s.group_rows * (2 * kWarpTileK) + Format::lane_x())};
-    if constexpr (kFormat == WeightFormat::kFp8) {
+    if constexpr (Format::kBlockScales) {
       warp_tile.scales[0] = kWeightBytes + 4 * ((across * tile.rows + 32 * down) / 16);
       warp_tile.scales[1] = warp_tile.scales[0] + 4, warp_tile.scaled = w.scale;
     }
@@ -40,7 +40,7 @@ struct Consumer : Block<Format> {
       const int row = 32 * down + 16 * i + lane_id() / 4;
       uint32_t offset = row * s.scale_pitch;
       if (s.scale_loads == ScaleLoads::kCopies) {
-        offset += (uint32_t(expert) * w.n + tile.weight_row(0, row)) * s.scales_of_row % 4;
+        offset += (uint32_t(expert) * w.rows + tile.weight_row(0, row)) * s.scales_of_row % 4;
       } else if (s.scale_loads == ScaleLoads::kWholeTiles && row >= tile.span) {
         offset += s.part_scale_bytes - tile.span * s.scale_pitch;
       }

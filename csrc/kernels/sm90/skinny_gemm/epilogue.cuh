@@ -18,8 +18,8 @@ struct EpilogueWarps : Block<Format> {
     this->for_each_work_tile(progress, [&](const Work& work, int begin, int end, uint32_t i) {
       if (const int count = __shfl_sync(~0u, work.count, 0); count > 0) {
         const auto& rows = this->await_rows(i);
-        const SkinnyEpilogue epilogue(p, tile, work.expert, count,
-                                      Format::template dequant_factor<T>(), rows.scales);
+        const SkinnyEpilogue epilogue(p, tile, work.expert, count, Format::template kFactor<T>,
+                                      rows.scales);
         epilogue.prefetch(begin, end, threadIdx.x % (2 * kWarpgroup));
         int stored = 0;
 #pragma unroll 1

@@ -21,9 +21,6 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/registry.h"
-#include "kernels/shared/device/elements.cuh"
-#include "kernels/shared/device/tma.h"
 #include "kernels/sm90/skinny_gemm/consumer.cuh"
 #include "kernels/sm90/skinny_gemm/epilogue.cuh"
 #include "kernels/sm90/skinny_gemm/producers.cuh"
@@ -134,60 +131,62 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   }
 }
 
-inline GemmParams params_of(const SkinnyGemm& p, const SkinnySchedule& s) {
-  const Weights& w = p.weights;
-  const ByteMatrices bytes{
-      w.data, int64_t{w.k} * bits_of(w.format) / 8, w.n, w.experts, w.line_stride, w.expert_stride};
-  GemmParams gemm{s, p, box_map(bytes, s.tile.span)};
-  if (s.scale_loads == ScaleLoads::kBoxes) {
-    const int64_t row = s.scales_of_row;
-    gemm.scales =
-        box_map({w.scale, row, w.n, w.experts, row, w.n * row}, s.tile.span, s.scale_pitch);
-  }
+inline GemmParams params_of(const SkinnyGemm& p, const SkinnySchedule& s, const Plan& plan) {
+  const Operand& w = p.weights;
+  GemmParams gemm{
+      s, p,
+      box_map(plan, {w.data, w.row_bytes(), w.rows, w.groups, w.row_stride, w.group_stride},
+              s.tile.span)};
+  if (const int64_t row = s.scales_of_row; s.scale_loads == ScaleLoads::kBoxes)
+    gemm.scales = box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row}, s.tile.span,
+                          s.scale_pitch);
   return gemm;
 }
 
-template <class Format, class T, bool Pair>
-void launch_gemms(const Params& params, const Stream& stream) {
-  const GemmParams &first = params.gemms[0], &last = params.gemms[Pair];
-  const auto work_tiles = [](const SkinnySchedule& s) -> int {
-    return s.groups * s.row_blocks.value;
-  };
-  launch<skinny_gemm<Format, T, Pair>>(
-      stream,
-      {.blocks = std::min(std::max(work_tiles(first.schedule), work_tiles(last.schedule)),
-                          stream.gpu.sms),
-       .threads = kBlockThreads,
-       .shared_bytes = first.schedule.shared_bytes,
-       .pdl = first.gemm.start != SkinnyGemm::Start::kInOrder},
-      params);
-}
-
-template <class Format, class T>
-void launch_pair(const SkinnyPair& p, const Stream& stream) {
-  const GemmParams up = params_of(p.up, p.up_schedule), down = params_of(p.down, p.down_schedule);
-  if (p.down.source != RowSource::kSumToken)
-    return launch_gemms<Format, T, true>({up, down}, stream);
-  launch_gemms<Format, T, false>({up, down}, stream);
-  launch_gemms<Format, T, false>({down}, stream);
-}
-
 // A format's kernels: both activation types. One compiled kernel serves every tile height.
-template <class Format>
-struct RegisterSkinnyFormat {
-  explicit RegisterSkinnyFormat(const char* name) { add<__nv_bfloat16>(name), add<__half>(name); }
+template <WeightFormat Format>
+struct RegisterSkinny {
+  RegisterSkinny() { list<__nv_bfloat16>(), list<__half>(); }
+
+  template <class T, bool Pair>
+  static void add_gemms(const SkinnyKernel& kernel, const Params& params, Plan& plan) {
+    const GemmParams &first = params.gemms[0], &last = params.gemms[Pair];
+    const auto work = [](const SkinnySchedule& s) -> int { return s.groups * s.row_blocks.value; };
+    plan.add(kernel.name.c_str(), skinny_gemm<Format, T, Pair>,
+             {.blocks = std::min(std::max(work(first.schedule), work(last.schedule)), plan.gpu.sms),
+              .threads = kBlockThreads,
+              .shared_bytes = first.schedule.shared_bytes,
+              .pdl = first.gemm.start != SkinnyGemm::Start::kInOrder},
+             params);
+  }
 
   template <class T>
-  static void add(const char* format_name) {
-    for (int weight_rows = 32; weight_rows <= 128; weight_rows *= 2) {
-      const int tokens = skinny_stage::persistent::max_tokens(Format::kFormat, weight_rows);
-      Register<SkinnyKernel>{
-          {concat("layer_", format_name, "_", kDTypeOf<T>, "_", tokens, "x", weight_rows),
-           Format::kFormat, kDTypeOf<T>, tokens, weight_rows,
-           [](const SkinnyGemm& p, const SkinnySchedule& s, const Stream& stream) {
-             launch_gemms<Format, T, false>({params_of(p, s)}, stream);
-           },
-           launch_pair<Format, T>}};
+  static void add(const SkinnyKernel& kernel, const SkinnyGemm& p, const SkinnySchedule& s,
+                  Plan& plan) {
+    add_gemms<T, false>(kernel, {params_of(p, s, plan)}, plan);
+  }
+
+  template <class T>
+  static void add_pair(const SkinnyPair& p, Plan& plan) {
+    const Params both{params_of(p.up, p.up_schedule, plan),
+                      params_of(p.down, p.down_schedule, plan)};
+    if (p.down.source != RowSource::kSumToken) return add_gemms<T, true>(p.up_kernel, both, plan);
+    add_gemms<T, false>(p.up_kernel, both, plan);
+    add_gemms<T, false>(p.down_kernel, {both.gemms[1]}, plan);
+  }
+
+  template <class T>
+  static void list() {
+    for (int rows = 32; rows <= 128; rows *= 2) {
+      const int tokens = skinny_stage::persistent::max_tokens(Format::kSpec, rows);
+      const std::string name =
+          kernel_name("skinny_tma", Format::kSpec.name, kDTypeOf<T>, concat(tokens, "x", rows));
+      Register<SkinnyKernel>{{{name, Arch::kSm90, tokens, rows},
+                              kDTypeOf<T>,
+                              Format::kSpec,
+                              true,
+                              add<T>,
+                              add_pair<T>}};
     }
   }
 };

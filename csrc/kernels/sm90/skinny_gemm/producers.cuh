@@ -11,7 +11,7 @@ template <class Format>
 struct Producers : Block<Format> {
   using B = Block<Format>;
   using B::params, B::s, B::tile, B::p, B::w, B::header, B::pipeline, B::advance, B::address,
-      B::kFormat, B::kWarpTileK, B::kPerScale, B::kWeightBytes, B::kWarpgroup;
+      B::kWarpTileK, B::kPerScale, B::kWeightBytes, B::kWarpgroup;
 
   // For the roles that fill stages: calls fill(first, k) with each stage of a work tile, once free.
   template <class Fill>
@@ -49,7 +49,7 @@ struct Producers : Block<Format> {
         if (!cute::elect_one_sync()) return;
         Barrier& full = header.full[at.stage];
         full.arrive_and_expect_tx(kWeightBytes);
-        int byte = k / 8 * bits_of(kFormat);
+        int byte = k / 8 * Format::kBits;
         uint8_t* to = pipeline + at.stage * B::common.stage_bytes;
 #pragma unroll 1
         for (int column = 0; column < tile.across;
@@ -71,16 +71,16 @@ struct Producers : Block<Format> {
   __device__ __forceinline__ void prefetch_down(const PipelineState& end) const {
     constexpr int kBytes = 48 << 10;  // about what memory delivers to an SM meanwhile
     const SkinnySchedule& next = B::all.gemms[1].schedule;
-    const Weights& down = B::all.gemms[1].gemm.weights;
+    const Operand& down = B::all.gemms[1].gemm.weights;
     const int slot = next.row_blocks.divide(blockIdx.x),
               range = next.tiles_per_block * next.tile.rows;
-    const int row_bytes = down.k / 8 * bits_of(kFormat),
+    const int row_bytes = down.k / 8 * Format::kBits,
               first = (blockIdx.x - slot * next.row_blocks.value) * range;
-    if (slot >= next.groups || header.choices[slot].expert < 0 || down.line_stride != row_bytes)
+    if (slot >= next.groups || header.choices[slot].expert < 0 || down.row_stride != row_bytes)
       return;
-    const int64_t bytes = min(int64_t{min(range, down.n - first)} * row_bytes, int64_t{kBytes});
+    const int64_t bytes = min(int64_t{min(range, down.rows - first)} * row_bytes, int64_t{kBytes});
     const uint8_t* from =
-        down.data + header.choices[slot].expert * down.expert_stride + int64_t{first} * row_bytes;
+        down.data + header.choices[slot].expert * down.group_stride + int64_t{first} * row_bytes;
     header.full[(end.stage ? end.stage : s.stages) - 1].wait(end.phase ^ (end.stage == 0));
     if (cute::elect_one_sync()) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
   }
@@ -170,7 +170,7 @@ struct Producers : Block<Format> {
     int slot = 0;
     this->for_each_work_tile(progress, [&](const Work& work, int begin, int end, uint32_t) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
-      const uint8_t* scales = w.scale + int64_t{expert} * w.n * s.scales_of_row;
+      const uint8_t* scales = w.scale + int64_t{expert} * w.rows * s.scales_of_row;
       const auto by_tma = [&](auto load) { for_each_stage_by_tma(work, begin, end, at, load); };
       const auto by_copies = [&](auto copy) {
         for_each_stage(work, begin, end, at, [&](int first, int k) {
@@ -178,7 +178,7 @@ struct Producers : Block<Format> {
           arrive_after_copies(raw(header.full[at.stage]));
         });
       };
-      if constexpr (kFormat == WeightFormat::kFp8) {
+      if constexpr (Format::kBlockScales) {
         by_copies([&](uint32_t to, int first, int k) { copy_block_scales(expert, to, first, k); });
       } else if (s.scale_loads == ScaleLoads::kBoxes) {
         by_tma([&](int first, int k) { load_scale_boxes(expert, at, first, k); });

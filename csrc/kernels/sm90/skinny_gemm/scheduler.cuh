@@ -11,7 +11,7 @@ struct TileScheduler : Block<Format> {
   using B::s, B::p, B::w, B::header, B::kWorkSlots, typename B::Rows;
 
   __device__ int take_number() const {
-    const bool down = p.activation.kind == Activation::Kind::kNone;
+    const bool down = p.activation.is_none();
     return atomicAdd(p.table.counters + counter::kNextTile + down, 1) + 1;
   }
 

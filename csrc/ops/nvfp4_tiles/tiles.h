@@ -1,9 +1,6 @@
-// Validation and kernel choice for the NVFP4 tile GEMM.
+// The NVFP4 tile GEMM.
 #pragma once
 
-#include <optional>
-
-#include "common/tensor.h"
 #include "kernels/nvfp4_tiles.h"
 
 namespace gmg {
@@ -15,9 +12,11 @@ TileProblem validate_tiles(const Tensor& input, const Tensor& weight, const Tens
                            std::optional<int64_t> weight_scale_stride, const Tensor& out,
                            bool zero_skipped);
 
-// Reads only the problem's sizes.
-const TileKernel& select_tile_kernel(const TileProblem& problem, const GpuSpec& gpu);
-
-void run_tiles(const TileProblem& problem, const Stream& stream);
+inline void plan_tiles(const TileProblem& p, Plan& plan) {
+  if (p.tiles == 0 || p.n == 0) return;
+  const TileKernel& kernel =
+      found(cheapest<TileKernel>(plan, [&](const TileKernel& k) { return k.cost(p, plan.gpu); }));
+  kernel.add(kernel, p, plan);
+}
 
 }  // namespace gmg

@@ -1,10 +1,8 @@
-#include "ops/moe/single_kernel.h"
+// Whether a layer runs as the single kernel, and how that cuts it up.
 
-#include <algorithm>
 #include <bit>
-#include <utility>
 
-#include "common/registry.h"
+#include "kernels/single_kernel.h"
 
 namespace gmg {
 namespace {
@@ -20,31 +18,29 @@ constexpr int kMaxTokens = counter::kTiles - counter::kNextTile;
 
 // Whole tiles, loads of 16 bytes, and offsets within an expert of 32 bits.
 bool suits(const SkinnyGemm& gemm) {
-  const Weights& w = gemm.weights;
-  const int64_t row_bytes = int64_t{w.k} * bits_of(w.format) / 8;
-  return w.experts > 0 && w.n > 0 && w.k > 0 && w.n <= 1 << 16 && w.k <= 1 << 16 &&
-         w.n % kRegisterRows == 0 &&
+  const Operand& w = gemm.weights;
+
+  return w.groups > 0 && w.rows > 0 && w.k > 0 && w.rows <= 1 << 16 && w.k <= 1 << 16 &&
+         w.rows % kRegisterRows == 0 &&
          (!gemm.activation.interleaved || w.scale_rows % kRegisterRows == 0) &&
-         std::max(w.expert_stride, w.n * w.line_stride) < int64_t{1} << 32 &&
-         (reinterpret_cast<uintptr_t>(w.data) | w.expert_stride | w.line_stride | row_bytes) % 16 ==
-             0;
+         std::max(w.group_stride, w.rows * w.row_stride) < int64_t{1} << 32 &&
+         w.has_aligned_lines() && w.row_bytes() % 16 == 0;
 }
 
 SingleGemm cut_up(const SkinnyGemm& gemm) {
-  const Weights& w = gemm.weights;
+  const Operand& w = gemm.weights;
   const Activation& activation = gemm.activation;
   SingleGemm cut{};
-  cut.row_bytes = w.k * bits_of(w.format) / 8;
-  cut.tiles = Divisor(w.n / kRegisterRows),
+  cut.row_bytes = w.row_bytes();
+  cut.tiles = Divisor(w.rows / kRegisterRows),
   cut.register_tiles = Divisor(ceil_div(cut.row_bytes, kRegisterBytes));
   cut.tile_step = activation.halves() ? 8 : 16;
   cut.lane_step = activation.interleaved ? 2 : 1;
-  cut.bottom = activation.halves() ? w.n / 2 : activation.interleaved ? 1 : 8;
-  if (const int values = values_per_scale(w.format)) {
-    cut.scale_row_bytes = w.k / values, cut.scale_bytes = w.n * cut.scale_row_bytes;
+  cut.bottom = activation.halves() ? w.rows / 2 : activation.interleaved ? 1 : 8;
+  if (const int values = w.spec.group_k()) {
+    cut.scale_row_bytes = w.k / values, cut.scale_bytes = w.rows * cut.scale_row_bytes;
   } else if (w.scale) {
-    cut.scale_row_bytes = 4 * ceil_div(w.k, kFp8Block);
-    cut.scale_bytes = w.n / w.scale_rows * ceil_div(w.scale_rows, kFp8Block) * cut.scale_row_bytes;
+    cut.scale_row_bytes = 4 * w.scale_row_stride, cut.scale_bytes = 4 * w.scale_group_stride;
   }
   return cut;
 }
@@ -53,8 +49,8 @@ SingleGemm cut_up(const SkinnyGemm& gemm) {
 bool lay_out(const LayerProblem& p, const GpuSpec& gpu, SingleLayer& layer) {
   using namespace single_memory;
   const SlotSource& slots = p.up.slots;
-  const WeightFormat format = p.up.weights.format;
-  if (p.batch > std::min(kMaxTokens, gpu.sms) || format != p.down.weights.format || p.rounded_x ||
+  const QuantSpec& spec = p.up.weights.spec;
+  if (p.batch > std::min(kMaxTokens, gpu.sms) || spec != p.down.weights.spec || p.rounded_x ||
       !suits(p.up) || !suits(p.down))
     return false;
 
@@ -75,8 +71,8 @@ bool lay_out(const LayerProblem& p, const GpuSpec& gpu, SingleLayer& layer) {
   const int up_tiles = up.max_tiles * up.register_tiles.value,
             down_tiles = down.max_tiles * down.register_tiles.value;
   up.table = take(up_tiles * kEntryBytes), down.table = take(down_tiles * kEntryBytes);
-  up.x = take(up.register_tiles.value * x_pitch(format)),
-  down.x = take(top_k * down.register_tiles.value * x_pitch(format));
+  up.x = take(up.register_tiles.value * x_pitch(spec.bits)),
+  down.x = take(top_k * down.register_tiles.value * x_pitch(spec.bits));
   layer.sums = take(std::max(up_tiles, down_tiles) * kSumsPitch);
   layer.selection = take(slots.logits ? slots.rule.selection_bytes() : 0);
   layer.shared_bytes = used, layer.share_counters = p.up.table.counters;
@@ -85,24 +81,18 @@ bool lay_out(const LayerProblem& p, const GpuSpec& gpu, SingleLayer& layer) {
 
 }  // namespace
 
-const SingleKernel* plan_single_kernel(const LayerProblem& p, const GpuSpec& gpu,
-                                       SingleLayer& layer) {
-  for (const SingleKernel& kernel : kernels<SingleKernel>()) {
-    const bool runs = kernel.format == p.up.weights.format && kernel.dtype == p.up.dtype &&
-                      lay_out(p, gpu, layer);
-    if (kernel.name == forced_kernel) {
-      require(runs, "forced kernel", kernel.name, " cannot run this problem");
-      return &kernel;
-    }
-    if (!runs || is_forced<SkinnyKernel>()) continue;
-    const auto register_tiles = [](const SingleGemm& cut) {
+const SingleKernel* select_single_kernel(const LayerProblem& p, SingleLayer& layer, Plan& plan) {
+  return cheapest<SingleKernel>(plan, [&](const SingleKernel& kernel) {
+    if (kernel.dtype != p.up.dtype || kernel.spec != p.up.weights.spec ||
+        !lay_out(p, plan.gpu, layer))
+      return kUnsupported;
+    const auto count = [](const SingleGemm& cut) {
       return cut.max_tiles * cut.register_tiles.value;
     };
-    if (!is_forced<SingleKernel>() &&
-        register_tiles(layer.up_cut) + register_tiles(layer.down_cut) <= max_register_tiles(gpu))
-      return &kernel;
-  }
-  return nullptr;
+    const bool faster = count(layer.up_cut) + count(layer.down_cut) <= max_register_tiles(plan.gpu);
+    return plan.forces(kernel.name) || (faster && !is_forced<SkinnyKernel>(plan)) ? 0
+                                                                                  : kUnsupported;
+  });
 }
 
 }  // namespace gmg

@@ -1,11 +1,8 @@
 // Validation and kernel choice for the router's GEMM and for selection.
 #pragma once
 
-#include <optional>
-#include <tuple>
-
 #include "kernels/gradient.h"
-#include "kernels/routing.h"
+#include "ops/weights.h"
 
 namespace gmg {
 
@@ -14,19 +11,17 @@ struct RoutingArguments {
   int64_t top_k, scoring;
   bool renormalize;
   double scale;
-  std::optional<Tensor> expert_scale;
+  OptionalTensor expert_scale;
   int64_t num_groups, top_groups;
-  std::optional<Tensor> selection_bias, logit_bias;
+  OptionalTensor selection_bias, logit_bias;
 
   auto fields() {
     return std::tie(top_k, scoring, renormalize, scale, expert_scale, num_groups, top_groups,
                     selection_bias, logit_bias);
   }
 
-  // Checks all but the layout. `source` is the argument that gives the number of experts.
+  // `source` is the argument that gives the number of experts.
   RoutingRule check(int64_t experts, const Tensor& source) const;
-  void check_layout() const;
-  void check_no_overlap(const Tensor& written) const;
 };
 
 struct RouteProblem {
@@ -36,7 +31,7 @@ struct RouteProblem {
 
 // Checks activations [..., H], and returns the number of their rows.
 int check_hidden(const Tensor& hidden);
-// Checks all but the layout and the result.
+// Checks all but the result.
 RouterProblem check_router(const Tensor& hidden, const Tensor& weight);
 
 struct SelectionGradientProblem {
@@ -45,14 +40,11 @@ struct SelectionGradientProblem {
   float* workspace;
 };
 
-SelectionGradientProblem validate_selection_gradient(const Tensor& gradient, const Tensor& logits,
-                                                     const RoutingArguments& routing,
-                                                     const Tensor& ids,
-                                                     const std::optional<Tensor>& workspace,
-                                                     const std::optional<Tensor>& for_logits,
-                                                     const std::optional<Tensor>& for_scale,
-                                                     const std::optional<Tensor>& for_bias);
-void run_selection_gradient(const SelectionGradientProblem& problem, const Stream& stream);
+SelectionGradientProblem validate_selection_gradient(
+    const Tensor& gradient, const Tensor& logits, const RoutingArguments& routing,
+    const Tensor& ids, const OptionalTensor& workspace, const OptionalTensor& for_logits,
+    const OptionalTensor& for_scale, const OptionalTensor& for_bias);
+void plan_selection_gradient(const SelectionGradientProblem& problem, Plan& plan);
 
 RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out);
 SelectProblem validate_select(const Tensor& logits, const RoutingArguments& routing,
@@ -61,8 +53,10 @@ RouteProblem validate_route(const Tensor& hidden, const Tensor& weight,
                             const RoutingArguments& routing, const Tensor& logits,
                             const Tensor& topk_weights, const Tensor& topk_ids);
 
-void run_router(const RouterProblem& problem, const Stream& stream);
-void run_select(const SelectProblem& problem, const Stream& stream);
-void run_route(const RouteProblem& problem, const Stream& stream);
+void plan_router(const RouterProblem& problem, Plan& plan);
+inline void plan_select(const SelectProblem& problem, Plan& plan) {
+  add_select(problem, false, plan);
+}
+void plan_route(const RouteProblem& problem, Plan& plan);
 
 }  // namespace gmg

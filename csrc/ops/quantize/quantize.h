@@ -1,8 +1,7 @@
 // Validation for the quantisers.
 #pragma once
 
-#include <optional>
-
+#include "common/check.h"
 #include "kernels/quantize.h"
 
 namespace gmg {
@@ -14,6 +13,6 @@ Nvfp4QuantizeProblem validate_quantize_nvfp4(const Tensor& x, const Tensor& pack
 Fp8QuantizeProblem validate_quantize_fp8(const Tensor& x, std::optional<int64_t> block,
                                          const Tensor& data, const Tensor& scales, bool saturate);
 
-Fp8RoundProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out);
+Fp8QuantizeProblem validate_round_through_fp8(const Tensor& x, int64_t block, const Tensor& out);
 
 }  // namespace gmg

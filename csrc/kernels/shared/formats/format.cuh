@@ -1,0 +1,44 @@
+// All that device code knows of a weight format is one struct, in a header of its own.
+//
+// With 4 bits, it has:
+//
+//   scale<T>(bytes, index)     one of the two scales in the low 16 bits, ready to multiply by; with
+//                              one scale for 32 values there is only that one. T may be float
+//   dequantize(codes, scale)   eight values, as e2m1::Pairs
+//   scale_selector(offset), scale_pair<T>(low, high, selector, pair)    see fragment.cuh
+//
+// warp_tile.cuh lists what the skinny GEMM needs beside.
+#pragma once
+
+#include <concepts>
+
+#include "common/operand.h"
+#include "kernels/shared/device/elements.cuh"
+
+namespace gmg {
+
+// The format's row of the table, as constants that device code can use.
+template <int Number>
+struct FormatOf {
+  static constexpr QuantSpec kSpec = kQuantSpecs[Number];
+  static constexpr int kBits = kSpec.bits, kGroupK = kSpec.group_k();
+  static constexpr bool kBlockScales = kSpec.has_block_scales(), kTransposed = false;
+  // No 16-bit type holds the range of such scales beside a dequantisation factor, nor FP16 alone.
+  static constexpr bool kWideScales = kSpec.scale == DType::kE8M0;
+
+  // The dequantisation factor: what sums of values of type T must be multiplied by.
+  template <class T>
+  static constexpr float kFactor = 1.f;
+};
+
+template <class F>
+concept WeightFormat =
+    requires {
+      { F::kSpec } -> std::same_as<const QuantSpec&>;
+      F::template kFactor<__half>;
+    } && (F::kGroupK == 0 || requires(uint32_t word) {
+      F::dequantize(word, F::template scale<__nv_bfloat16>(word, 0));
+      F::template scale_pair<__nv_bfloat16>(word, word, F::scale_selector(word), 0);
+    });
+
+}  // namespace gmg

@@ -1,0 +1,139 @@
+// What each instance of Hopper's GEMM can run, with which schedule, and at what cost.
+
+#include <numeric>
+
+#include "kernels/gemm_model.h"
+
+namespace gmg {
+namespace {
+
+// A line of stride 0 must be the only one.
+bool suits_tma(const Operand& of) {
+  return of.has_aligned_lines() && (of.line_stride() > 0 || (of.k_major ? of.rows : of.k) <= 1);
+}
+
+bool stores_boxes(const GemmProblem& p) {
+  return size_of(p.out.dtype) == 2 && p.out_n_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(p.out.data) | 2 * p.out_row_stride) % 16 == 0;
+}
+
+bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
+  if (kernel.fuses() != p.fused) return false;
+  if (p.fused) {
+    return (kernel.producer == Producer::kGatherK) == (p.split == Split::kK) && suits_fusion(p) &&
+           (!kernel.needs_aligned_scales || p.w.has_aligned_scales());
+  }
+  if (kernel.promotes != p.promotes) return false;
+  if (kernel.consumers == Consumers::kUnswapped &&
+      (!p.x.scale || p.x.scale_row_stride > UINT32_MAX / 4 || !stores_boxes(p) ||
+       p.epilogue.bias.data || p.w.row_scale))
+    return false;
+  if (kernel.producer == Producer::kElements) return true;
+  return suits_tma(p.x) &&
+         (kernel.producer == Producer::kTma ? suits_tma(p.w)
+                                            : p.w.has_aligned_lines() && p.w.row_bytes() % 16 == 0);
+}
+
+// Whether L2 should give up the weights first, in a layer's GEMM, whose result the next one reads.
+bool streams_weights(const GemmProblem& p, int tile_rows) {
+  // About what L2 holds of data that all SMs use.
+  constexpr int64_t kKeptBytes = 24 << 20;
+  // Weights must not leave before all of their readers have come, as they would among many stores.
+  // With 4 bits that is several stages, whose lines are fetched together.
+  return p.pdl && p.split == Split::kRows &&
+         p.out_rows() * p.n * size_of(p.out.dtype) < kKeptBytes && p.w.spec.bits > 4 &&
+         RowLoad{p.rows, p.groups, p.rows}.likely_max <= tile_rows;
+}
+
+int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
+  if (p.split != Split::kRows || p.groups < 2 || !p.x.k_major || s.clusters == 0) return 0;
+  const int size = std::gcd(s.clusters, s.n_blocks);
+  const int64_t stages = int64_t{p.k} * size_of(p.dtype) / kGemmStageK;
+  // Taking tiles in turn lets clusters drift apart, the more so the coarser the widths. That costs
+  // most where k is long, since L2 then loses what they share. With few rows, widths do not set
+  // the time.
+  const bool coarse = step >= 64;
+  const bool gains = p.rows / p.groups >= (coarse ? 256 : 640) && stages >= (coarse ? 16 : 40) &&
+                     int64_t{p.rows} / s.tokens * s.n_blocks >= 3 * s.clusters;
+  // The scheduler must assign a round in the time of a tile.
+  return gains && s.clusters / size <= std::min<int64_t>(kMaxClusterGroups, 2 * stages) ? size : 0;
+}
+
+// The tile's tokens and the cluster. Narrow tiles leave room for more stages.
+GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const GroupLoad& load) {
+  const int n_tiles = ceil_div(p.n, kernel.weight_rows);
+  int64_t tokens;
+  bool pairs;
+  if (kernel.producer == Producer::kGatherK) {
+    tokens = round_up(p.rows, 64);
+    pairs = p.w.gather ? n_tiles % 2 == 0 || n_tiles > 8 : p.rows > kernel.tokens;
+  } else if (kernel.producer == Producer::kGather) {
+    const int wanted = kernel.needs_aligned_scales ? 2 * load.rows : load.likely_max_rows * 5 / 4;
+    tokens = round_up(wanted, kernel.step);
+    // Two blocks that share the weights move in step, so their tiles are cut more coarsely.
+    pairs = !p.dequantizes() && p.dependency.awaited_tiles == 0 && load.rows >= kernel.tokens;
+  } else {
+    // Where x's rows are contiguous, boxes are 64 of them wide and start up to seven early.
+    tokens = p.x.k_major
+                 ? round_up(std::min(p.rows, std::max(2 * load.likely_max_rows, 64)), kernel.step)
+                 : round_up(2 * int64_t{load.likely_max_rows} + 7, 64);
+    // Two blocks that share x move in step, which costs more than it saves where tiles are short,
+    // unless the result is very wide. With an odd number of tiles one idles now and then, which
+    // shows where reading w binds.
+    const bool short_tiles = p.split == Split::kRows && p.k <= 1024 && n_tiles <= 32;
+    pairs = kernel.producer != Producer::kElements && tokens > 64 && !short_tiles &&
+            (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64));
+  }
+  const bool shares_w = p.fused && !p.w.gather;
+  return {.tokens = int(std::min<int64_t>(kernel.tokens, tokens)),
+          .cluster = 1 + pairs,
+          .shares_w = shares_w,
+          .n_blocks = shares_w ? n_tiles : ceil_div(n_tiles, 1 + pairs)};
+}
+
+// An atomic counter evens out the SMs only if each draws several tiles. A cluster cannot share a
+// draw, so 16-bit weights with many rows and a long k gain more from clusters that share loads.
+bool gains_by_overlap(const GemmProblem& p, const GroupLoad& load, const GemmSchedule& s, int sms) {
+  return (p.dequantizes() || p.k <= 512 || p.rows <= 64 * load.groups) &&
+         std::max<double>(load.groups, p.rows / s.tokens) * s.n_blocks >= 2 * sms;
+}
+
+}  // namespace
+
+GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu) {
+  if (!can_run(kernel, p)) return {};
+  const GroupLoad load(p);
+  GemmSchedule s = tiling_of(kernel, p, load);
+  s.clusters = gpu.sms / s.cluster;
+  if (!p.fused) s.clusters = std::min<int64_t>(s.clusters, p.max_row_tiles(s.tokens) * s.n_blocks);
+  s.stage_bytes = kernel.w_bytes + s.tokens * kernel.token_bytes;
+  s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMaxStages);
+  s.stores_boxes = !p.fused && stores_boxes(p), s.loads_scales = p.w.has_aligned_scales();
+  s.streams_w = streams_weights(p, s.tokens);
+  s.cluster_group = cluster_group_for(p, s, kernel.step);
+  if (p.fused) {
+    // The narrowest tile that holds twice the mean of an expert's rows, or else the widest.
+    const double lacking = std::max<int64_t>(2 * int64_t{p.rows} / p.groups - kernel.tokens, 0);
+    return {.cost = lacking + kernel.tokens / 1024.,
+            .schedule = s,
+            .gains_by_overlap = gains_by_overlap(p, load, s, gpu.sms)};
+  }
+  return timed(kernel, p, load, s, gpu, [&](double width, double stages) {
+    constexpr double kL2BytesPerClock = 42;  // to one SM
+    const bool column_scales = p.x.scale && kernel.consumers != Consumers::kUnswapped;
+    const double tensor = kernel.weight_rows / 32. * std::max(width, 64.) *
+                          (size_of(p.dtype) == 1 ? 1.07 : 1) *
+                          (column_scales     ? 1.4
+                           : kernel.promotes ? 1.1
+                                             : 1);
+    const double from_l2 =
+        (kernel.weight_rows + width / s.cluster) * kGemmStageK / kL2BytesPerClock;
+    const double converting = kernel.producer == Producer::kElements
+                                  ? 30 * (kernel.weight_rows + width)
+                              : kernel.producer == Producer::kDequantized ? 700
+                                                                          : 0;
+    return stages * std::max({tensor + 0.25 * from_l2, from_l2, converting});
+  });
+}
+
+}  // namespace gmg

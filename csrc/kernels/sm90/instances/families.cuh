@@ -1,0 +1,49 @@
+// The ways in which Hopper's GEMM is put together. `T` is x's type, and `F` the format of w.
+#pragma once
+
+#include "kernels/shared/formats/dense.cuh"
+#include "kernels/shared/formats/fp8.cuh"
+#include "kernels/sm90/gemm/epilogue_deferred.cuh"
+#include "kernels/sm90/gemm/epilogue_fp8.cuh"
+#include "kernels/sm90/gemm/epilogue_linear.cuh"
+#include "kernels/sm90/gemm/epilogue_silu_gradient.cuh"
+#include "kernels/sm90/gemm/kernel.cuh"
+#include "kernels/sm90/gemm/mainloop_dense.cuh"
+#include "kernels/sm90/gemm/mainloop_dequant.cuh"
+#include "kernels/sm90/gemm/mainloop_fp8_block.cuh"
+#include "kernels/sm90/gemm/mainloop_fp8_gather.cuh"
+#include "kernels/sm90/gemm/producer_convert.cuh"
+#include "kernels/sm90/gemm/producer_gather.cuh"
+#include "kernels/sm90/gemm/producer_gather_k.cuh"
+#include "kernels/sm90/gemm/scheduler_dependent.cuh"
+
+namespace gmg::sm90::gemm {
+
+using enum Consumers;
+using Bf16 = __nv_bfloat16;
+using E4m3 = __nv_fp8_e4m3;
+
+template <class T, class F, int Tokens, Consumers C, bool Promotes = false>
+using Plain =
+    Gemm<TileShape<T, F, Tokens, 128, C, Promotes>, TmaProducer, DenseMainloop, LinearEpilogue>;
+using BlockScaled = Gemm<TileShape<E4m3, Fp8, 192, 128, kUnswapped, true>, TmaProducer,
+                         Fp8BlockMainloop, DeferredEpilogue>;
+// For unaligned operands, and for quantised weights by an x that is not K-permuted.
+template <class T, class F, int Tokens, bool Promotes = false>
+using Converting = Gemm<TileShape<T, F, Tokens, 128, kCooperative, Promotes>, ConvertProducer,
+                        DenseMainloop, LinearEpilogue>;
+
+// A layer's GEMMs.
+template <class T>
+using Fused = Gemm<TileShape<T, Dense, 160, 256, kCooperative>, GatherProducer, DenseMainloop,
+                   TrainingEpilogue, DependentScheduler>;
+template <class T, class F, int Tokens>
+using FusedDequant = Gemm<TileShape<T, F, Tokens, 256, kCooperative>, GatherProducer,
+                          DequantMainloop, FusedEpilogue, DependentScheduler>;
+using FusedFp8 = Gemm<TileShape<E4m3, Fp8, 128, 256, kUnswapped>, GatherProducer, Fp8GatherMainloop,
+                      Fp8Epilogue>;
+template <class T>
+using WeightGradient =
+    Gemm<TileShape<T, Dense, 192, 128, kPingPong>, GatherKProducer, DenseMainloop, FusedEpilogue>;
+
+}  // namespace gmg::sm90::gemm

@@ -1,0 +1,121 @@
+// The MoE layer: its arguments, its two paths, and training.
+#pragma once
+
+#include "kernels/layer.h"
+#include "kernels/rows.h"
+#include "ops/gemm/gemm.h"
+#include "ops/routing/routing.h"
+
+namespace gmg {
+
+// What can be forced beside kernels. The last two say how the backward pass gets a token's row.
+inline constexpr const char *kDecode = "decode", *kPrefill = "prefill",
+                            *kGatheredRows = "gathered_rows", *kCopiedRows = "copied_rows";
+
+// Ten arguments of the layer's raw ops, and the workspace. Only a direct call may lack that.
+struct LayerOptions {
+  int64_t activation;
+  double limit, alpha, up_offset;
+  OptionalTensor w13_bias, w2_bias;
+  bool interleaved, apply_router_weight_on_input;
+  OptionalTensor expert_map;
+  std::optional<bool> quantize_activations;
+  OptionalTensor workspace;
+
+  auto fields() {
+    return std::tie(activation, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
+                    apply_router_weight_on_input, expert_map, quantize_activations, workspace);
+  }
+};
+
+// The inputs of fused_experts, which its backward pass has too.
+struct ExpertsArguments {
+  Tensor hidden;
+  WeightArguments w13, w2;
+  Tensor weights, ids;
+  LayerOptions options;
+
+  auto fields() { return std::tie(hidden, w13, w2, weights, ids, options); }
+};
+
+// The gradients to write. The work for an absent one is skipped.
+struct GradientArguments {
+  OptionalTensor hidden, w13, w2, weights, w13_bias, w2_bias;
+
+  auto fields() { return std::tie(hidden, w13, w2, weights, w13_bias, w2_bias); }
+};
+
+struct WeightGradient {
+  Array matrices;
+  bool transposed;
+};
+
+struct BackwardProblem {
+  LayerProblem layer;
+  const void* dy;
+  Array for_hidden, for_weights, for_w13_bias, for_w2_bias;
+  WeightGradient for_w13, for_w2;
+};
+
+LayerProblem validate_fused_experts(const ExpertsArguments& arguments, const Tensor& out);
+LayerProblem validate_fused_moe(const Tensor& hidden, const Tensor& router_weight,
+                                const WeightArguments& w13, const WeightArguments& w2,
+                                const RoutingArguments& routing, const LayerOptions& options,
+                                const Tensor& out);
+// For training, the forward pass keeps the preactivation, with a row for each slot that is not
+// empty, in the order of the stable sort. The backward pass sorts again, and needs nothing else.
+LayerProblem validate_saving_layer(const ExpertsArguments& arguments, const Tensor& out,
+                                   const Tensor& preactivation);
+BackwardProblem validate_backward(const Tensor& gradient, const Tensor& preactivation,
+                                  const ExpertsArguments& arguments,
+                                  const GradientArguments& gradients);
+
+void plan_layer(LayerProblem problem, Plan& plan);
+void plan_backward(const BackwardProblem& problem, Plan& plan);
+
+int64_t saving_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden, int64_t intermediate,
+                               int experts);
+int64_t backward_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden,
+                                 int64_t intermediate, int64_t w13_rows, int experts,
+                                 bool quantized);
+
+// The two paths. `ops.moe_workspace_bytes` bounds their bytes, and their planners return where
+// later kernels find the routing.
+int64_t decode_bytes(LayerProblem problem, int tokens);
+int64_t prefill_bytes(const LayerProblem& problem, int tokens);
+SlotSource plan_decode(LayerProblem problem, Plan& plan);
+SlotSource plan_prefill(const LayerProblem& problem, Plan& plan);
+// Sets `prefill` and `quantizes_x`.
+void choose_path(LayerProblem& problem, Plan& plan);
+
+// A layer's GEMM over its sorted rows.
+GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,
+                      Array out, int64_t out_stride);
+
+// Hands out parts of a workspace, each at a multiple of 128 bytes from its start. Without memory it
+// only counts.
+class Arena {
+ public:
+  explicit Arena(void* memory = nullptr) : start_(reinterpret_cast<uintptr_t>(memory)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const int64_t offset = used_;
+    used_ = round_up(used_ + count * static_cast<int64_t>(sizeof(T)), 128);
+    return reinterpret_cast<T*>(start_ + offset);
+  }
+
+  SortedRows sorted_rows(int64_t slots, int experts) {
+    return {take<int>(experts), take<int>(experts),
+            take<int>(slots),   take<float>(slots),
+            take<int>(slots),   take<int>(ceil_div(slots, kSortSection) * experts)};
+  }
+
+  int64_t used() const { return used_; }
+
+ private:
+  uintptr_t start_;
+  int64_t used_ = 0;
+};
+
+}  // namespace gmg
