@@ -10,18 +10,17 @@ from ._gemm.scaled import scaled_grouped_mm
 from ._gemm.tiles import grouped_nvfp4_gemm_bf16
 from ._module import MoE
 from ._moe import SwiGLU, fused_experts, fused_moe
-from ._parameter import PackedParameter as _PackedParameter
 from ._quantize import quantize_fp8, quantize_nvfp4, swizzle_scales
 from ._routing import Routing, dsv3_router_gemm, route, select_experts
 from ._runtime.support import is_supported
+from ._weights import FORMATS as _FORMATS
 from ._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
+from ._weights.tensor import PackedParameter as _PackedParameter
 
 __version__ = "0.1.0"
 
 # They hold only tensors and numbers, so `torch.load` may open them by default.
-_torch.serialization.add_safe_globals(
-    [Fp8Weight, Mxfp4Weight, Nvfp4Weight, _PackedParameter, MoE, Routing, SwiGLU]
-)
+_torch.serialization.add_safe_globals([*_FORMATS.values(), _PackedParameter, MoE, Routing, SwiGLU])
 
 __all__ = [
     "Explanation",

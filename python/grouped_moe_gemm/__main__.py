@@ -12,9 +12,10 @@ from torch import Tensor
 import grouped_moe_gemm as gmg
 
 from ._diagnostics import check_mode, info
-from ._formats import nvfp4
-from ._formats.operand import Operand
 from ._runtime import support
+from ._weights import expert_values
+from ._weights.nvfp4 import dequantize_nvfp4
+from ._weights.swizzle import unswizzle
 
 TOLERANCE = 0.0025
 LAYER_TOLERANCE = 0.008
@@ -56,8 +57,8 @@ def _run_tiles(name: str, tiles: int, n: int, k: int, device: torch.device) -> b
             x_codes, w_codes, x_scale, w_scale, alpha, experts, tile_rows=64
         )
 
-    x_values = nvfp4.decode(x_codes, nvfp4.unswizzle(x_scale, len(x), k)).view(tiles, 64, k)
-    w_values = nvfp4.decode(w_codes, nvfp4.unswizzle(w_scale, n, k))
+    x_values = dequantize_nvfp4(x_codes, unswizzle(x_scale, len(x), k)).view(tiles, 64, k)
+    w_values = dequantize_nvfp4(w_codes, unswizzle(w_scale, n, k))
     reference = (x_values.double() @ w_values.double().mT * alpha[:, None, None]).flatten(0, 1)
     result = call()
     error = _error(result, reference.bfloat16())
@@ -79,7 +80,7 @@ def _random_nvfp4(experts: int, n: int, k: int, device: torch.device) -> gmg.Nvf
 
 
 def _expert_values(weight: gmg.Nvfp4Weight, expert: int) -> Tensor:
-    return Operand(*weight.raw_arguments).expert(expert).double()
+    return expert_values(weight.raw_arguments, expert).double()
 
 
 def _run_layer(experts: int, device: torch.device) -> bool:

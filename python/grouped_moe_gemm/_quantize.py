@@ -8,9 +8,9 @@ from torch import Tensor
 from . import ops
 from ._autograd.function import refuse_tangents
 from ._autograd.no_gradient import without_gradient
-from ._formats import nvfp4
 from ._runtime.library import any_layout, require_tensor
 from ._runtime.limits import is_large, require_rows, require_size
+from ._weights.swizzle import swizzle, swizzled_bytes
 
 _quantize_fp8 = any_layout(ops.quantize_fp8_out)
 _quantize_nvfp4 = any_layout(ops.quantize_nvfp4_out)
@@ -88,7 +88,7 @@ def quantize_nvfp4(
     else:
         raise ValueError(f"global_scale: must be positive and finite; got {global_scale}")
     packed = x.new_empty((*stack, rows, k // 2), dtype=torch.uint8)
-    scales = x.new_empty((*stack, nvfp4.swizzled_bytes(rows, k)), dtype=torch.uint8)
+    scales = x.new_empty((*stack, swizzled_bytes(rows, k)), dtype=torch.uint8)
     scale = scale.detach()
     _quantize_nvfp4(False, x, packed, scales, scale, global_scale is None)
     return packed, scales, without_gradient(scale, x, global_scale)
@@ -103,4 +103,4 @@ def swizzle_scales(linear: Tensor) -> Tensor:
         raise ValueError(f"linear: dtype must be uint8 or float8_e4m3fn; got {linear.dtype}")
     if linear.dim() < 2:
         raise ValueError(f"linear: shape must be [..., rows, K/16]; got {list(linear.shape)}")
-    return nvfp4.swizzle(linear.view(torch.uint8)).view(linear.dtype)
+    return swizzle(linear.view(torch.uint8)).view(linear.dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, ops
-from .._formats.fp16 import Term, term_of
+from .._fp16 import Term, term_of
 from .._runtime.arguments import DIFFERENTIABLE, RELU2, Layer
 from .._runtime.library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._formats.fp16 import range_factors
+from .._fp16 import range_factors
 from .._runtime.arguments import Rule
 from .._runtime.library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order

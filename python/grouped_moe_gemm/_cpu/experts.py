@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._formats.operand import FP8_BLOCK, Operand
 from .._runtime.arguments import GELU_TANH, RELU2, Layer, Rule
+from .._weights import RawWeight, expert_values, format_of
+from .._weights.fp8 import FP8_BLOCK
 from .quantize import rounded_through_fp8
 from .routing import logits_of, selection
 
 
 def moe_group_gemm(input: Tensor, *rest: Any) -> None:
-    weight, (expert_counts, out) = Operand(*rest[:3]), rest[3:]
+    weight, (expert_counts, out) = rest[:3], rest[3:]
     rows, first = input.shape[-2], 0
     counts = [rows] * len(input) if expert_counts is None else expert_counts.tolist()
     out.zero_()
@@ -22,7 +23,7 @@ def moe_group_gemm(input: Tensor, *rest: Any) -> None:
         x, y = (input[expert], out[expert]) if input.dim() == 3 else (input[first:], out[first:])
         count = min(max(count, 0), len(x))
         if count:
-            y[:count] = x[:count].float() @ weight.expert(expert).T
+            y[:count] = x[:count].float() @ expert_values(weight, expert).T
         first += count
 
 
@@ -68,12 +69,12 @@ def slots_by_expert(
         first += len(slots)
 
 
-def split_layer(arguments: tuple[Any, ...]) -> tuple[Layer, Operand, Operand, tuple[Any, ...]]:
+def split_layer(arguments: tuple[Any, ...]) -> tuple[Layer, RawWeight, RawWeight, tuple[Any, ...]]:
     """The layer, its w13 and w2, and the outputs, which follow the workspace."""
     count = len(Layer._fields)
     layer = Layer(*arguments[:count])
-    w13 = Operand(layer.w13, layer.w13_scale, layer.w13_row_scale)
-    w2 = Operand(layer.w2, layer.w2_scale, layer.w2_row_scale)
+    w13 = layer.w13, layer.w13_scale, layer.w13_row_scale
+    w2 = layer.w2, layer.w2_scale, layer.w2_row_scale
     return layer, w13, w2, arguments[count + 1 :]
 
 
@@ -82,16 +83,16 @@ def fused_experts(*arguments: Any) -> None:
     layer, w13, w2, (out, *saved) = split_layer(arguments)
     hidden, topk_weights, topk_ids = layer.hidden, layer.topk_weights, layer.topk_ids
 
-    def product(x: Tensor, weight: Operand, expert: int) -> Tensor:
-        if layer.quantize_activations and weight.data.dtype == torch.float8_e4m3fn:
-            block = x.shape[-1] if weight.scale is None else FP8_BLOCK
+    def product(x: Tensor, weight: RawWeight, expert: int) -> Tensor:
+        if layer.quantize_activations and (format := format_of(weight)) and format._fp8_activations:
+            block = x.shape[-1] if weight[1] is None else FP8_BLOCK
             x = rounded(rounded_through_fp8(x.float(), block), hidden.dtype)
-        return x.float() @ weight.expert(expert).T
+        return x.float() @ expert_values(weight, expert).T
 
     top_k = topk_ids.shape[-1]
     x, weights = hidden.view(topk_ids.numel() // top_k, hidden.shape[-1]), topk_weights.flatten()
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, slots, rows in slots_by_expert(topk_ids, layer.expert_map, len(w13.data)):
+    for expert, slots, rows in slots_by_expert(topk_ids, layer.expert_map, len(layer.w13)):
         token, weight = slots // top_k, weights[slots, None].float()
         y = product(x[token], w13, expert)
         for preactivation in saved:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.arguments import GELU_TANH, RELU2, Layer, Rule
+from .._weights import expert_values
 from .experts import activate, gate_and_up, rounded, slots_by_expert, split_layer
 from .routing import biased, scores_of
 
@@ -42,21 +43,22 @@ def fused_experts_backward(gradient: Tensor, preactivation: Tensor, *rest: Any) 
     top_k, weights = topk_ids.shape[-1], topk_weights.flatten()
     x, dy = (t.view(topk_ids.numel() // top_k, hidden.shape[-1]) for t in (hidden, gradient))
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, slots, rows in slots_by_expert(topk_ids, layer.expert_map, len(w13.data)):
+    for expert, slots, rows in slots_by_expert(topk_ids, layer.expert_map, len(layer.w13)):
         token, weight = slots // top_k, weights[slots, None].float()
         one, on_input = torch.ones_like(weight), layer.apply_router_weight_on_input
         before, after = (weight, one) if on_input else (one, weight)
         product, d_out = preactivation[rows].float(), dy[token].float()
         if (overflowed := product.isinf()).any():
-            product = torch.where(overflowed, x[token].float() @ w13.expert(expert).T, product)
+            again = x[token].float() @ expert_values(w13, expert).T
+            product = torch.where(overflowed, again, product)
         y = product * before
         y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
-        active, d_active = activate(y, layer), d_out @ w2.expert(expert)
+        active, d_active = activate(y, layer), d_out @ expert_values(w2, expert)
         d_y = _through_activation(d_active * after, y, layer)
         d_product = rounded(d_y * before, x.dtype)
 
         if for_hidden is not None:
-            total.index_add_(0, token, d_product @ w13.expert(expert))
+            total.index_add_(0, token, d_product @ expert_values(w13, expert))
         if for_w13 is not None:
             for_w13[expert] = d_product.T @ x[token].float()
         if for_w2 is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._formats.operand import FP8_BLOCK
+from .._weights.fp8 import FP8_BLOCK
 
 
 def _fp32(tensor: Tensor) -> Tensor:

@@ -4,7 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._formats import nvfp4
+from .._weights.fp4 import MAX_E2M1, to_e2m1
+from .._weights.fp8 import MAX_E4M3, NAN_E4M3_BYTE
+from .._weights.nvfp4 import NVFP4_BLOCK
+from .._weights.swizzle import swizzle
 
 
 def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
@@ -13,7 +16,7 @@ def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
         return x
     runs = F.pad(x.float(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
     largest = runs.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
-    scale = torch.where(largest > 0, largest / nvfp4.LARGEST_E4M3, 1.0)
+    scale = torch.where(largest > 0, largest / MAX_E4M3, 1.0)
     values = (runs / scale).to(torch.float8_e4m3fn).float() * scale
     return values.flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
@@ -33,29 +36,29 @@ def quantize_fp8(
     run = k if block is None else min(block, k)
     runs = F.pad(x.float(), (0, -k % run)).unflatten(-1, (-1, run))
     largest = runs.abs().nan_to_num(0.0, 0.0 if saturate else torch.inf).amax(-1, keepdim=True)
-    scale = (largest / nvfp4.LARGEST_E4M3).clamp_min(least)
-    values = (runs / scale).flatten(-2)[..., :k].clamp(-nvfp4.LARGEST_E4M3, nvfp4.LARGEST_E4M3)
+    scale = (largest / MAX_E4M3).clamp_min(least)
+    values = (runs / scale).flatten(-2)[..., :k].clamp(-MAX_E4M3, MAX_E4M3)
     codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
-    data.view(torch.uint8).copy_(codes.masked_fill(values.isnan(), nvfp4.NAN_E4M3_BYTE))
+    data.view(torch.uint8).copy_(codes.masked_fill(values.isnan(), NAN_E4M3_BYTE))
     scales.copy_(scale.view(scales.shape))
 
 
 def quantize_nvfp4(
     x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, find_global_scale: bool
 ) -> None:
-    blocks = x.float().unflatten(-1, (x.shape[-1] // nvfp4.BLOCK, nvfp4.BLOCK))
+    blocks = x.float().unflatten(-1, (x.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
     magnitudes = blocks.abs()
     if find_global_scale:
         finite = F.pad(magnitudes.nan_to_num(0.0, 0.0).flatten(-3), (0, 1))
-        found = finite.amax(-1) / (nvfp4.LARGEST_CODE * nvfp4.LARGEST_E4M3)
+        found = finite.amax(-1) / (MAX_E2M1 * MAX_E4M3)
         global_scale.copy_(found.clamp_min(torch.finfo(torch.float32).tiny))
     factor = global_scale.view(*x.shape[:-2], 1, 1)
 
     largest = magnitudes.amax(-1)
-    wanted = torch.where(largest == 0, 0.0, largest / (nvfp4.LARGEST_CODE * factor)).abs()
-    scale = wanted.clamp_max(nvfp4.LARGEST_E4M3).to(torch.float8_e4m3fn)
+    wanted = torch.where(largest == 0, 0.0, largest / (MAX_E2M1 * factor)).abs()
+    scale = wanted.clamp_max(MAX_E4M3).to(torch.float8_e4m3fn)
     unit = (scale.float() * factor)[..., None]
     values = torch.where(unit.abs() > 0, blocks / unit, 0.0)
-    packed.view(torch.uint8).copy_(nvfp4.encode_codes(values.flatten(-2)))
-    scale_bytes = scale.view(torch.uint8).masked_fill(wanted.isnan(), nvfp4.NAN_E4M3_BYTE)
-    scales.view(torch.uint8).copy_(nvfp4.swizzle(scale_bytes))
+    packed.view(torch.uint8).copy_(to_e2m1(values.flatten(-2)))
+    scale_bytes = scale.view(torch.uint8).masked_fill(wanted.isnan(), NAN_E4M3_BYTE)
+    scales.view(torch.uint8).copy_(swizzle(scale_bytes))

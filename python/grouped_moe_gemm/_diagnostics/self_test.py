@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._formats import nvfp4
 from .._gemm.experts import moe_group_gemm
 from .._gemm.grouped import grouped_mm
 from .._gemm.scaled import scaled_grouped_mm
@@ -16,17 +15,14 @@ from .._gemm.tiles import grouped_nvfp4_gemm_bf16
 from .._moe import fused_experts, fused_moe
 from .._quantize import quantize_fp8, quantize_nvfp4
 from .._routing import Routing, dsv3_router_gemm, route, select_experts
-from .._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight
+from .._weights import FORMATS
+from .._weights.nvfp4 import dequantize_nvfp4
+from .._weights.swizzle import unswizzle
 
 Results = list[tuple[Tensor, Tensor]]  # what came, and its reference
 _H, _I, _EXPERTS, _TOP_K = 256, 128, 4, 2
 _COUNTS = (3, 0, 150, 39)
-_FORMATS: dict[str, Any] = {
-    "BF16": None,
-    "FP8": Fp8Weight,
-    "NVFP4": Nvfp4Weight,
-    "MXFP4": Mxfp4Weight,
-}
+_FORMATS: dict[str, Any] = {"BF16": None} | {name.upper(): one for name, one in FORMATS.items()}
 
 
 class Case(NamedTuple):
@@ -105,8 +101,8 @@ def _group_gemm(device: torch.device) -> Results:
 
 
 def _nvfp4_values(codes: Tensor, scales: Tensor, overall: Tensor) -> Tensor:
-    linear = nvfp4.unswizzle(scales.cpu(), codes.shape[-2], _H)
-    return nvfp4.decode(codes.cpu(), linear).double() * overall.cpu()[..., None, None]
+    linear = unswizzle(scales.cpu(), codes.shape[-2], _H)
+    return dequantize_nvfp4(codes.cpu(), linear).double() * overall.cpu()[..., None, None]
 
 
 def _tiles(device: torch.device) -> Results:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats import nvfp4
+from .._weights.fp8 import E4M3, MAX_E4M3_BYTE, NAN_E4M3_BYTE
+from .._weights.swizzle import expert_rows, swizzled_bytes, unswizzle
 
 Arguments = dict[str, Any]
-_E4M3 = torch.float8_e4m3fn
 
 
 def _refusal(name: str, need: str, value: object, place: object) -> ValueError:
@@ -30,7 +30,7 @@ def _first(wrong: Tensor) -> list[int] | None:
 
 def _refuse(name: str, need: str, values: Tensor, wrong: Tensor) -> None:
     if (place := _first(wrong)) is not None:
-        value = "nan" if values.dtype == _E4M3 else values[tuple(place)].item()
+        value = "nan" if values.dtype == E4M3 else values[tuple(place)].item()
         raise _refusal(name, need, value, place)
 
 
@@ -39,8 +39,8 @@ def _finite(given: Arguments, name: str, counted: Tensor | None = None) -> None:
     if torch._C._current_graph_task_id() != -1:
         return
     values = given[name]
-    if values.dtype == _E4M3:
-        wrong = values.view(torch.uint8) & nvfp4.NAN_E4M3_BYTE == nvfp4.NAN_E4M3_BYTE
+    if values.dtype == E4M3:
+        wrong = values.view(torch.uint8) & NAN_E4M3_BYTE == NAN_E4M3_BYTE
     else:
         wrong = ~values.isfinite()
     _refuse(name, "must be finite", values, wrong if counted is None else wrong & counted)
@@ -54,16 +54,16 @@ def _not_nan(given: Arguments, *names: str) -> None:
 
 
 def _scale_bytes(name: str, linear: Tensor, axes: str, counted: Tensor | None = None) -> None:
-    wrong = linear > nvfp4.LARGEST_E4M3_BYTE
+    wrong = linear > MAX_E4M3_BYTE
     if (place := _first(wrong if counted is None else wrong & counted)) is not None:
-        need = f"a scale byte must be from 0x00 to 0x{nvfp4.LARGEST_E4M3_BYTE:02X}"
+        need = f"a scale byte must be from 0x00 to 0x{MAX_E4M3_BYTE:02X}"
         raise _refusal(name, need, f"0x{int(linear[tuple(place)]):02X}", f"[{axes}] = {place}")
 
 
 def _weight_scales(given: Arguments, *names: str) -> None:
     """Among the formats, only NVFP4 has scales of type E4M3."""
     for name in names:
-        if (scale := given[name]) is not None and scale.dtype == _E4M3:
+        if (scale := given[name]) is not None and scale.dtype == E4M3:
             _scale_bytes(name, scale.view(torch.uint8), "expert, row, block")
 
 
@@ -78,12 +78,12 @@ def _tiles(given: Arguments) -> None:
     need = f"must be from 0 to E - 1 = {experts - 1}, or -1 for a skipped tile"
     _refuse("tile_expert", need, ids, (ids < -1) | (ids >= experts))
     rows, k = len(given["input"]), 2 * row_bytes
-    linear = nvfp4.unswizzle(given["input_scale"].view(torch.uint8).flatten(), rows, k)
+    linear = unswizzle(given["input_scale"].view(torch.uint8).flatten(), rows, k)
     counted = (ids >= 0)[:, None].expand(-1, given["tile_rows"]).reshape(rows, 1)
     _scale_bytes("input_scale", linear, "row, block", counted)
-    size = nvfp4.swizzled_bytes(n, k)
-    scales = nvfp4.expert_rows(given["weight_scale"], experts, size, given["weight_scale_stride"])
-    _scale_bytes("weight_scale", nvfp4.unswizzle(scales, n, k), "expert, row, block")
+    size = swizzled_bytes(n, k)
+    scales = expert_rows(given["weight_scale"], experts, size, given["weight_scale_stride"])
+    _scale_bytes("weight_scale", unswizzle(scales, n, k), "expert, row, block")
 
 
 def _grouped(given: Arguments) -> None:

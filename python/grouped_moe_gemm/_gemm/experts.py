@@ -8,12 +8,12 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import ops
 from .._autograd.no_gradient import without_gradient
-from .._formats.operand import FP8_BLOCK
 from .._quantize import quantized_fp8
 from .._runtime.library import _operator, any_layout, refused_layout, require_tensor
 from .._runtime.limits import is_large, require_rows, require_weight
 from .._runtime.support import has_fp8_products
 from .._weights import Fp8Weight, QuantizedWeight, RawWeight, Weight, operand_of
+from .._weights.fp8 import FP8_BLOCK
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
 _group_gemm_fp8 = any_layout(ops._moe_group_gemm_fp8_out)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .. import ops
 from .._autograd.no_gradient import without_gradient
-from .._formats import nvfp4
 from .._runtime.library import any_layout, packed
 from .._runtime.limits import is_large, require_rows, require_size
+from .._weights.swizzle import expert_rows, swizzled_bytes
 
 _WEIGHT, _WEIGHT_SCALE = 1, 3
 _STRIDE_OF = {_WEIGHT: 8, _WEIGHT_SCALE: 9}  # places among the raw op's arguments
@@ -20,8 +20,8 @@ def _repack(args: list[Any], index: int) -> None:
     """Packing moves the experts, so their stride is applied first."""
     if index in _STRIDE_OF:
         experts, n, row_bytes = shape = args[_WEIGHT].shape
-        size = n * row_bytes if index == _WEIGHT else nvfp4.swizzled_bytes(n, 2 * row_bytes)
-        rows = nvfp4.expert_rows(args[index], experts, size, args[_STRIDE_OF[index]])
+        size = n * row_bytes if index == _WEIGHT else swizzled_bytes(n, 2 * row_bytes)
+        rows = expert_rows(args[index], experts, size, args[_STRIDE_OF[index]])
         args[index], args[_STRIDE_OF[index]] = rows.view(shape) if index == _WEIGHT else rows, None
     args[index] = packed(args[index])
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._weights import Fp8Weight, QuantizedWeight
+from .._weights import QuantizedWeight
 from ._stored import Stored
 
 
@@ -48,14 +48,10 @@ def interleaved(halves: Tensor) -> Tensor:
 
 def with_scales_interleaved(weight: QuantizedWeight) -> QuantizedWeight:
     """Gate's and up's outer scales become one for each row, and alternate."""
-    data, scale, row_scale = weight.raw_arguments
+    data, _, row_scale = weight.raw_arguments
     if row_scale is not None:
         row_scale = interleaved(row_scale.repeat_interleave(data.shape[1] // row_scale.shape[1], 1))
-    result = weight._part((data, scale, row_scale))
-    result._concatenated = False
-    if isinstance(result, Fp8Weight):
-        result._granularity = "channel"
-    return result
+    return weight._with_scale_per_row(row_scale)
 
 
 def with_rows_interleaved(halves: QuantizedWeight) -> QuantizedWeight:

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._formats import nvfp4
-from .._formats.operand import e8m0_values
-from .._weights import Fp8Weight, QuantizedWeight
+from .._weights import QuantizedWeight
 from ._files import Entry
 
 
@@ -39,12 +37,12 @@ def converted(entry: Entry, values: Tensor, device: torch.device, dtype: torch.d
 
 def require_range(entry: Entry, weight: QuantizedWeight, dtype: torch.dtype) -> None:
     """`weight` is one expert. It is dequantised only if its scales leave room for doubt."""
-    _, scale, row_scale = weight.raw_arguments
-    bound = nvfp4.LARGEST_E4M3 if isinstance(weight, Fp8Weight) else nvfp4.LARGEST_CODE
-    if row_scale is not None:
-        bound *= largest_of(row_scale) * (1 if scale is None else nvfp4.LARGEST_E4M3)
-    elif scale is not None:
-        bound *= largest_of(scale if scale.is_floating_point() else e8m0_values(scale))
+    bound = weight._max_code
+    for scale in weight.raw_arguments[1:]:
+        if scale is not None and scale.numel():
+            if scale.element_size() == 1:  # these are never negative, so they sort as bytes
+                scale = scale.view(torch.uint8).amax().view(scale.dtype)
+            bound *= largest_of(weight._scale_values(scale))
     if bound > torch.finfo(dtype).max and not largest_of(weight.dequantize(dtype)) < torch.inf:
         raise _beyond(entry, largest_of(weight.dequantize(torch.float32)), dtype)
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
-from .._formats.operand import FP8_BLOCK, MX_BLOCK
+from .._weights.fp8 import FP8_BLOCK
+from .._weights.mxfp4 import MX_BLOCK
+from .._weights.nvfp4 import NVFP4_BLOCK
 from ._config import check_config
 from ._json import read_json
 

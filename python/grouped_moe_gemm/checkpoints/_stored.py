@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
-from .._formats.operand import FP8_BLOCK, MX_BLOCK
-from .._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight, Weight
+from .._weights import FORMATS, Fp8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight, Weight
+from .._weights.fp8 import FP8_BLOCK
+from .._weights.mxfp4 import MX_BLOCK
+from .._weights.nvfp4 import NVFP4_BLOCK
 from ._files import Entry, Files
 from ._ranges import converted, dequantized, largest_of
 from ._scheme import CONFIG, MODELOPT_CONFIG, read_config
@@ -28,9 +29,9 @@ _CHUNK = 1 << 20
 class Stored:
     """A tensor, or a quantised matrix or stack of matrices, not yet read.
 
-    `format` is "plain", "nvfp4", "mxfp4", or FP8's "tensor", "channel" or "block". A `transposed`
-    stack lies in its file as [E, K, N]. With `halves`, gate and up are joined but have a tensor or
-    global scale each.
+    `format` is "plain", a key of `FORMATS`, or FP8's "tensor", "channel" or "block". A
+    `transposed` stack lies in its file as [E, K, N]. With `halves`, gate and up are joined but have
+    a tensor or global scale each.
     """
 
     data: Entry
@@ -57,7 +58,8 @@ class Stored:
     def shape(self) -> tuple[int, ...]:
         """In values, and as [..., N, K] even if it is `transposed`."""
         shape = self._oriented(self.data)
-        return (*shape[:-1], 2 * shape[-1]) if self.format in ("nvfp4", "mxfp4") else shape
+        format = FORMATS.get(self.format)
+        return (*shape[:-1], format._values_per_byte * shape[-1]) if format else shape
 
     def _oriented(self, entry: Entry) -> tuple[int, ...]:
         shape = entry.shape
@@ -88,8 +90,8 @@ class Stored:
                 f"{f', or {[*stack, 2]}, for gate and up' if pair else ''}; "
                 f"got {list(self.global_scale.shape)}"
             )
-        if block := {"nvfp4": NVFP4_BLOCK, "mxfp4": MX_BLOCK}.get(self.format):
-            if k % block:
+        if self.format in FORMATS:
+            if k % (block := FORMATS[self.format]._block_k):
                 raise self.data.error(f"K must be a multiple of {block}; got K = {k}")
             forms = {self.format: [(*stack, n, k // block)]}
         else:

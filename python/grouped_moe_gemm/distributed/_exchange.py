@@ -6,7 +6,7 @@ Each of `spread` and `collect` is the other's transpose, so a backward pass uses
 import torch
 from torch import Tensor
 
-from .._formats.fp16 import Term
+from .._fp16 import Term
 from .._runtime.arguments import Layer
 from ._group import Group
 from ._placement import share

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._autograd.common import in_places, refuse_second_order
 from .._autograd.layer import hidden_term, layer_gradients, save_layer, saved_layer, saving_forward
-from .._formats.fp16 import Term
+from .._fp16 import Term
 from .._runtime.arguments import DIFFERENTIABLE, Layer
 from ._agreement import Gradients
 from ._exchange import Replicated, Sharded

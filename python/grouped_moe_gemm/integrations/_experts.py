@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._autograd.common import any_autocast
 from .._moe import fused_experts
-from .._parameter import PackedParameter
 from .._runtime.library import require_tensor
 from .._weights import Weight
+from .._weights.tensor import PackedParameter
 from ._activation import activation_of, own_activation, prepare_for_compile
 from ._families import refuse_other_families
 from ._unfused import unfused_experts

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats.nvfp4 import BLOCK as NVFP4_BLOCK
-from .._formats.operand import FP8_BLOCK, MX_BLOCK
-from .._parameter import PackedParameter
-from .._weights import Fp8Weight, Nvfp4Weight
+from .._weights.fp8 import FP8_BLOCK
+from .._weights.mxfp4 import MX_BLOCK
+from .._weights.nvfp4 import NVFP4_BLOCK
+from .._weights.tensor import PackedParameter
 from ._plan import is_experts
 
 DIVISOR = "weight_global_scale"  # the end of a name under which a file holds a scale's reciprocal
 _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _COMPRESSED = "compressed-tensors"
-# For each kind of weight: compressed-tensors' name for the format, and its arguments.
+# For each weight's `_scheme`: compressed-tensors' name for the format, and its arguments.
 _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
     "nvfp4": (
         "nvfp4-pack-quantized",
@@ -33,13 +33,6 @@ _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
         {"num_bits": 8, "strategy": "block", "block_structure": [FP8_BLOCK, FP8_BLOCK]},
     ),
 }
-
-
-def _kind(weight: PackedParameter) -> str:
-    """A key of `_FORMATS`."""
-    if isinstance(weight.quantized, Fp8Weight):
-        return weight.quantized.granularity
-    return "nvfp4" if isinstance(weight.quantized, Nvfp4Weight) else "mxfp4"
 
 
 def projections_of(model: Any) -> dict[str, Any]:
@@ -67,7 +60,7 @@ class Layout:
             one for one in get_model_conversion_mapping(model) if hasattr(one, "operations")
         ]
         self._packed = {
-            key: _kind(state[key])
+            key: state[key].quantized._scheme
             for key in self._modules
             if isinstance(state[key], PackedParameter)
         }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._weights import Fp8Weight, QuantizedWeight, Weight
+from .._weights import QuantizedWeight, Weight, takes_fp8_activations
 from ..checkpoints._stacks import QUANTIZERS, quantized, read_stack, stack
 from ..checkpoints._stored import Catalogue
 from . import _experts, _packed
@@ -79,7 +79,7 @@ def from_pretrained(
     _packed.install(model, packed)
     for target, module in plan.experts.items():
         # True is refused by a layer that has no FP8 weight, as some of a mixed checkpoint's do not.
-        if quantize_activations is False or isinstance(packed.get(target), Fp8Weight):
+        if quantize_activations is False or takes_fp8_activations(packed.get(target)):
             module.quantize_activations = quantize_activations
     return model.eval()
 

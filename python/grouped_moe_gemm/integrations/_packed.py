@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .._casting import Conversion, sparing
-from .._parameter import PackedParameter, register_packed
 from .._storage import with_own_storage
 from .._weights import QuantizedWeight
+from .._weights.tensor import PackedParameter, register_packed
 from ._export import projections_of
 from ._extension import Extension, extend
 from ._plan import is_experts

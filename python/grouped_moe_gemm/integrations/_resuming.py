@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._parameter import PackedParameter
+from .._weights.tensor import PackedParameter
 from ._export import DIVISOR, Layout, projections_of
 
 _REMEDY = "Load the checkpoint with from_pretrained"

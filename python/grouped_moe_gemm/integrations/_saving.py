@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._parameter import PackedParameter, pop_parts
 from .._runtime.library import packed
 from .._storage import with_own_storage
+from .._weights.tensor import PackedParameter, pop_parts
 from ._export import DIVISOR, Layout, projections_of
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from .. import ops
 from .._autograd.common import refuse_second_order
 from .._autograd.function import apply
-from .._formats.fp16 import range_factors
+from .._fp16 import range_factors
 from .._gemm.experts import moe_group_gemm
 from .._gemm.grouped import grouped_mm
 from .._runtime.library import copying, opaque_op
-from .._weights import Fp8Weight, QuantizedWeight, Weight
+from .._weights import QuantizedWeight, Weight, takes_fp8_activations
 
 _group_gemm = copying(ops.moe_group_gemm_out)
 
@@ -117,7 +117,7 @@ def _check(
             f"top_k_weights: shape must be top_k_index's, {list(ids.shape)}; "
             f"got {list(weights.shape)}"
         )
-    if quantize and not (isinstance(w13, Fp8Weight) or isinstance(w2, Fp8Weight)):
+    if quantize and not (takes_fp8_activations(w13) or takes_fp8_activations(w2)):
         raise ValueError("quantize_activations: True needs an FP8 weight; got none")
 
 
@@ -152,7 +152,7 @@ def unfused_experts(
     def project(rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor) and not wide:
             return grouped_mm(rows, weight.mT, ends, bias=bias)
-        quantize = quantize_activations if isinstance(weight, Fp8Weight) else None
+        quantize = quantize_activations if takes_fp8_activations(weight) else None
         rows = apply(_Fp16Product if wide else _QuantizedProduct, rows, ends, weight, quantize)
         return rows if bias is None else (rows + bias.float()[owners]).to(rows.dtype)
 

@@ -8,8 +8,9 @@ from typing import Any
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from torch import Tensor, nn
 
-from ..._formats.operand import FP8_BLOCK, MX_BLOCK
 from ..._weights import Weight
+from ..._weights.fp8 import FP8_BLOCK
+from ..._weights.mxfp4 import MX_BLOCK
 from .._serving.eligibility import Unsupported, require
 from .._serving.layouts import PROJECTIONS, Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout
 

@@ -10,8 +10,9 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from ..._formats.operand import FP8_BLOCK, MX_BLOCK
 from ..._moe import SwiGLU
+from ..._weights.fp8 import FP8_BLOCK
+from ..._weights.mxfp4 import MX_BLOCK
 from .._serving import eligibility
 from .._serving.eligibility import Unsupported, require, require_inherited
 from .._serving.layouts import Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout

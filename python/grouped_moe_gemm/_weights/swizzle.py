@@ -1,14 +1,10 @@
-"""E2M1 codes and NVFP4's swizzled scales, in plain PyTorch."""
+"""NVFP4's swizzled scales, which `quantize_nvfp4` writes and the tile GEMM reads."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 16
-LARGEST_CODE = 6.0
-LARGEST_E4M3 = 448.0
-LARGEST_E4M3_BYTE, NAN_E4M3_BYTE = 0x7E, 0x7F
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+NVFP4_BLOCK = 16
 
 
 def _atoms(rows: int, blocks: int) -> tuple[int, int]:
@@ -17,7 +13,7 @@ def _atoms(rows: int, blocks: int) -> tuple[int, int]:
 
 
 def swizzled_bytes(rows: int, k: int) -> int:
-    down, across = _atoms(rows, k // BLOCK)
+    down, across = _atoms(rows, k // NVFP4_BLOCK)
     return down * across * 512
 
 
@@ -33,10 +29,10 @@ def swizzle(linear: Tensor) -> Tensor:
 def unswizzle(swizzled: Tensor, rows: int, k: int) -> Tensor:
     """uint8 [..., at least bytes] to [..., rows, K/16]."""
     *batch, _ = swizzled.shape
-    down, across = _atoms(rows, k // BLOCK)
+    down, across = _atoms(rows, k // NVFP4_BLOCK)
     atoms = swizzled[..., : down * across * 512].reshape(*batch, down, across, 32, 4, 4)
     linear = atoms.transpose(-2, -4).reshape(*batch, 128 * down, 4 * across)
-    return linear[..., :rows, : k // BLOCK]
+    return linear[..., :rows, : k // NVFP4_BLOCK]
 
 
 def expert_rows(buffer: Tensor, experts: int, size: int, stride: int | None) -> Tensor:
@@ -46,28 +42,3 @@ def expert_rows(buffer: Tensor, experts: int, size: int, stride: int | None) -> 
         return buffer.flatten(1)[:, :size]
     step = size if stride is None or experts <= 1 else stride
     return buffer.contiguous().as_strided((experts, size), (step, 1))
-
-
-def decode_codes(packed: Tensor) -> Tensor:
-    """Bytes [..., K/2] to FP32 [..., K]."""
-    values = torch.tensor(
-        [*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=torch.float32, device=packed.device
-    )
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], -1)
-    return pairs[packed.view(torch.uint8).int()].flatten(-2)
-
-
-def encode_codes(values: Tensor) -> Tensor:
-    """FP32 [..., K] to the nearest codes, ties to even, as uint8 [..., K/2]."""
-    magnitude = values.abs()
-    codes = values.signbit().to(torch.uint8) * 8
-    for upper in range(1, len(_MAGNITUDES)):
-        middle = (_MAGNITUDES[upper - 1] + _MAGNITUDES[upper]) / 2
-        codes += magnitude > middle if upper % 2 else magnitude >= middle
-    return codes[..., 0::2] | codes[..., 1::2] << 4
-
-
-def decode(packed: Tensor, linear_scales: Tensor) -> Tensor:
-    """Code times block scale, exactly, in FP32."""
-    scales = linear_scales.view(torch.float8_e4m3fn).float()
-    return decode_codes(packed) * scales.repeat_interleave(BLOCK, -1)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._runtime.library import packed
-from ._weights import QuantizedWeight
+from .._runtime.library import packed
+from .base import QuantizedWeight
 
 aten = torch.ops.aten
 _DATA: Any = Tensor.data

@@ -1,1 +1,0 @@
-"""Quantised formats in plain PyTorch. Nothing here calls an operator."""
