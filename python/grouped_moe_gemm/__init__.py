@@ -3,13 +3,14 @@
 import torch as _torch
 
 from . import checkpoints, compat, distributed, integrations, ops
+from ._activations import SwiGLU
 from ._explain import Explanation, explain
 from ._gemm.experts import moe_group_gemm
 from ._gemm.grouped import grouped_mm
 from ._gemm.scaled import scaled_grouped_mm
 from ._gemm.tiles import grouped_nvfp4_gemm_bf16
 from ._module import MoE
-from ._moe import SwiGLU, fused_experts, fused_moe
+from ._moe import fused_experts, fused_moe
 from ._quantize import quantize_fp8, quantize_nvfp4, swizzle_scales
 from ._routing import Routing, dsv3_router_gemm, route, select_experts
 from ._runtime.support import is_supported

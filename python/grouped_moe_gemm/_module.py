@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._activations import ACTIVATIONS, SwiGLU, activation_arguments
 from ._casting import Conversion, sparing
-from ._moe import SwiGLU, activation_arguments, fused_moe, moe_and_logits
+from ._moe import fused_moe, moe_and_logits
 from ._routing import Routing, arguments_of
 
 _NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
@@ -67,7 +68,7 @@ class MoE(nn.Module):
         ):
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"{name}: must be a positive integer; got {size!r}")
-        activation_arguments(activation)
+        gated = ACTIVATIONS[activation_arguments(activation)[0]].gated
         _, _, _, scale, expert_scale, _, _, selection_bias, logit_bias = arguments_of(routing)
         vectors = dict(zip(_NEUTRAL, (expert_scale, selection_bias, logit_bias), strict=True))
         _check_routing(routing, vectors, num_experts)
@@ -77,7 +78,7 @@ class MoE(nn.Module):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
 
-        rows = intermediate_size if activation == "relu2" else 2 * intermediate_size
+        rows = 2 * intermediate_size if gated else intermediate_size
         self.router_weight = parameter(hidden_size)
         self.w13 = parameter(rows, hidden_size)
         self.w2 = parameter(hidden_size, intermediate_size)
@@ -91,16 +92,16 @@ class MoE(nn.Module):
             if vector is not None and not vector.is_meta
         }
         # Not the parameters' device: accelerate's `init_empty_weights` moves those alone to meta.
-        home = torch.empty(0, device=device).device
+        target = torch.empty(0, device=device).device
         for name, vector in vectors.items():
             if vector is None:
                 self.register_buffer(name, None)
             elif not isinstance(vector, nn.Parameter):
-                self.register_buffer(name, torch.empty_like(vector, device=home))
-            elif vector.device == home:
+                self.register_buffer(name, torch.empty_like(vector, device=target))
+            elif vector.device == target:
                 self.register_parameter(name, vector)
             else:
-                moved = torch.empty_like(vector, device=home)
+                moved = torch.empty_like(vector, device=target)
                 self.register_parameter(name, nn.Parameter(moved, vector.requires_grad))
         self.reset_parameters()
 

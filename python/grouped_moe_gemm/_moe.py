@@ -1,20 +1,18 @@
 """The MoE layer."""
 
 import math
-from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from . import ops
+from ._activations import RAW_BY_NAME, SwiGLU, activation_arguments, unknown_activation
 from ._autograd.common import any_autocast, autocast, wants_gradient
 from ._autograd.function import apply, sample
 from ._autograd.layer import Experts
 from ._autograd.shares import SharingExperts, SharingRoute, SharingRouterGemm, has_fp16_shares
 from ._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
-from ._runtime.arguments import GELU_TANH, RELU2, SWIGLU
 from ._runtime.library import _operator, any_layout, refused_layout, require_tensor
 from ._runtime.limits import is_large, require_layer
 from ._weights import QuantizedWeight, Weight, operand_of
@@ -25,46 +23,6 @@ _plan_fused_moe = _operator("_plan_fused_moe_out")
 torch.library.register_vmap(  # one sample has the shapes of all
     _plan_fused_moe, lambda _, axes, *args: (_plan_fused_moe(*sample(args, axes, 0)), None)
 )
-
-# As the raw ops take them: (kind, limit, alpha, up_offset).
-_NAMED = {
-    "silu": (SWIGLU, math.inf, 1.0, 0.0),
-    "gelu_tanh": (GELU_TANH, math.inf, 1.0, 0.0),
-    "relu2": (RELU2, math.inf, 1.0, 0.0),
-}
-
-
-@dataclass(frozen=True)
-class SwiGLU:
-    """g * sigmoid(alpha * g) * (u + up_offset), after clamping to g <= limit and |u| <= limit."""
-
-    limit: float | None = None
-    alpha: float = 1.0
-    up_offset: float = 0.0
-    _activation: tuple[int, float, float, float] = field(init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        if self.limit is not None and not (isinstance(self.limit, Real) and self.limit > 0):
-            raise ValueError(f"limit: must be a positive number or None; got {self.limit!r}")
-        for name in ("alpha", "up_offset"):
-            value = getattr(self, name)
-            if not (isinstance(value, Real) and -math.inf < float(value) < math.inf):
-                raise ValueError(f"{name}: must be a finite number; got {value!r}")
-        limit = math.inf if self.limit is None else float(self.limit)
-        object.__setattr__(
-            self, "_activation", (SWIGLU, limit, float(self.alpha), float(self.up_offset))
-        )
-
-
-def _unknown(activation: object) -> ValueError:
-    return ValueError(f"activation: must be one of {tuple(_NAMED)} or a SwiGLU; got {activation!r}")
-
-
-def activation_arguments(activation: str | SwiGLU) -> tuple[int, float, float, float]:
-    try:
-        return _NAMED[activation] if isinstance(activation, str) else activation._activation
-    except (KeyError, AttributeError):
-        raise _unknown(activation) from None
 
 
 def check_interleavable(w13: Weight) -> None:
@@ -208,10 +166,10 @@ def fused_experts(
     )
     try:
         kind, limit, alpha, up_offset = (
-            _NAMED[activation] if isinstance(activation, str) else activation._activation
+            RAW_BY_NAME[activation] if isinstance(activation, str) else activation._activation
         )
     except (KeyError, AttributeError):
-        raise _unknown(activation) from None
+        raise unknown_activation(activation) from None
     if interleaved:
         check_interleavable(w13)
     if (
@@ -284,10 +242,10 @@ def fused_moe(
     )
     try:
         kind, limit, alpha, up_offset = (
-            _NAMED[activation] if isinstance(activation, str) else activation._activation
+            RAW_BY_NAME[activation] if isinstance(activation, str) else activation._activation
         )
     except (KeyError, AttributeError):
-        raise _unknown(activation) from None
+        raise unknown_activation(activation) from None
     if interleaved:
         check_interleavable(w13)
     if (

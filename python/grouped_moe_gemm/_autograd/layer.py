@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _C, ops
+from .._activations import ACTIVATIONS
 from .._fp16 import Term, term_of
-from .._runtime.arguments import DIFFERENTIABLE, RELU2, Layer
+from .._runtime.arguments import DIFFERENTIABLE, Layer
 from .._runtime.library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order
 
@@ -29,7 +30,7 @@ def sizes_of(layer: tuple[Any, ...]) -> tuple[int, int, int, int, int, int]:
     """T, k, H, I, the rows of w13 and E. An absent axis counts as 0, for the operator to refuse."""
     hidden, w13 = layer[_HIDDEN].shape, layer[_W13].shape
     top_k, rows = sum(layer[_IDS].shape[-1:]), sum(w13[1:2])
-    intermediate = rows if layer[_ACTIVATION] == RELU2 else rows // 2
+    intermediate = rows // 2 if ACTIVATIONS[layer[_ACTIVATION]].gated else rows
     return math.prod(hidden[:-1]), top_k, sum(hidden[-1:]), intermediate, rows, sum(w13[:1])
 
 

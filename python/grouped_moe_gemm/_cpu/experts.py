@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.arguments import GELU_TANH, RELU2, Layer, Rule
+from .._activations import ACTIVATIONS
+from .._runtime.arguments import Layer, Rule
 from .._weights import RawWeight, expert_values, format_of
 from .._weights.fp8 import FP8_BLOCK
 from .quantize import rounded_through_fp8
@@ -41,18 +41,16 @@ def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(narrow.isinf(), values, narrow)
 
 
-def gate_and_up(y: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
-    return (y[:, 0::2], y[:, 1::2]) if interleaved else y.tensor_split(2, -1)
+def activation_inputs(y: Tensor, layer: Layer) -> tuple[Tensor, ...]:
+    """Views of gate and up, or of up alone."""
+    if not ACTIVATIONS[layer.activation].gated:
+        return (y,)
+    return (y[:, 0::2], y[:, 1::2]) if layer.interleaved else y.tensor_split(2, -1)
 
 
 def activate(y: Tensor, layer: Layer) -> Tensor:
-    if layer.activation == RELU2:
-        return y.relu().square()
-    gate, up = gate_and_up(y, layer.interleaved)
-    if layer.activation == GELU_TANH:
-        return F.gelu(gate, approximate="tanh") * up
-    gate, up = gate.clamp_max(layer.limit), up.clamp(-layer.limit, layer.limit)
-    return gate * (layer.alpha * gate).sigmoid() * (up + layer.up_offset)
+    inputs = activation_inputs(y, layer)
+    return ACTIVATIONS[layer.activation].value(*inputs, *layer.activation_parameters)
 
 
 def slots_by_expert(

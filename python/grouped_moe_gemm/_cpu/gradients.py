@@ -1,34 +1,22 @@
 """The backward passes of the layer and of selection on the CPU."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.arguments import GELU_TANH, RELU2, Layer, Rule
+from .._activations import ACTIVATIONS
+from .._runtime.arguments import Layer, Rule
 from .._weights import expert_values
-from .experts import activate, gate_and_up, rounded, slots_by_expert, split_layer
+from .experts import activate, activation_inputs, rounded, slots_by_expert, split_layer
 from .routing import biased, scores_of
 
 
 def _through_activation(gradient: Tensor, y: Tensor, layer: Layer) -> Tensor:
-    """As in torch, a value that equals the limit still has a gradient."""
-    if layer.activation == RELU2:
-        return gradient * 2 * y.relu()
-    limit, (gate, up) = layer.limit, gate_and_up(y, layer.interleaved)
-    g = gate.clamp_max(limit)
-    # Both gates are g * sigmoid(z), for a z that depends on g.
-    if layer.activation == GELU_TANH:
-        factor = 2 * math.sqrt(2 / math.pi)
-        z, slope = factor * (g + 0.044715 * g**3), factor * (1 + 3 * 0.044715 * g**2)
-    else:
-        z, slope = layer.alpha * g, torch.full_like(g, layer.alpha)
-    s, result = z.sigmoid(), torch.empty_like(y)
-    for_gate, for_up = gate_and_up(result, layer.interleaved)
-    for_g = gradient * (up.clamp(-limit, limit) + layer.up_offset) * s * (1 + g * slope * (1 - s))
-    for_gate.copy_(for_g.masked_fill(gate > limit, 0))
-    for_up.copy_((gradient * g * s).masked_fill(up.abs() > limit, 0))
+    inputs, result = activation_inputs(y, layer), torch.empty_like(y)
+    found = ACTIVATIONS[layer.activation].gradients(gradient, *inputs, *layer.activation_parameters)
+    for place, one in zip(activation_inputs(result, layer), found, strict=True):
+        place.copy_(one)
     return result
 
 

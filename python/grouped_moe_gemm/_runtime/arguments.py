@@ -1,4 +1,4 @@
-"""The two runs of arguments that several raw ops share, by name and in the ops' order.
+"""The two groups of arguments that several raw ops share, by name and in the ops' order.
 
 The public wrappers spell them out instead, since making a tuple would exceed their allowance.
 """
@@ -6,8 +6,6 @@ The public wrappers spell them out instead, since making a tuple would exceed th
 from typing import NamedTuple
 
 from torch import Tensor
-
-SWIGLU, GELU_TANH, RELU2 = range(3)  # the values of `Layer.activation`
 
 
 class Layer(NamedTuple):
@@ -32,6 +30,10 @@ class Layer(NamedTuple):
     apply_router_weight_on_input: bool
     expert_map: Tensor | None
     quantize_activations: bool | None
+
+    @property
+    def activation_parameters(self) -> tuple[float, float, float]:
+        return self.limit, self.alpha, self.up_offset
 
 
 # In the order of the backward op's results.

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._activations import describe_activation
 from .._autograd.common import wants_gradient
 from .._autograd.function import apply, refuse_tangents, transforms_active
 from .._autograd.no_gradient import mark_written
-from .._runtime.arguments import SWIGLU, Layer
+from .._runtime.arguments import Layer
 from .._weights import Weight
 from ._agreement import Gradients, agree, refuse
 from ._exchange import Destinations, Replicated, Sharded, local_map
@@ -96,9 +97,6 @@ def _check_placement(layer: Layer, group: Group, split: tuple[int, ...]) -> None
 def _facts(layer: Layer, tokens: str, split: tuple[int, ...]) -> list[tuple[str, str]]:
     """What must be alike on all ranks. The first two settle which others there are."""
     *leading, width = layer.hidden.shape
-    activation = ("SwiGLU", "gelu_tanh", "relu2")[layer.activation]
-    if layer.activation == SWIGLU:
-        activation += str((layer.limit, layer.alpha, layer.up_offset))
     facts = [
         ("the function", "expert_parallel" if split else "tensor_parallel"),
         ("tokens", tokens),
@@ -106,7 +104,7 @@ def _facts(layer: Layer, tokens: str, split: tuple[int, ...]) -> list[tuple[str,
         ("hidden", f"H = {width}"),
         ("topk_ids", f"k = {layer.topk_ids.shape[-1]}"),
         ("num_experts", str(split[0])) if split else ("w13", f"E = {len(layer.w13)}"),
-        ("activation", activation),
+        ("activation", describe_activation(layer.activation, *layer.activation_parameters)),
         ("apply_router_weight_on_input", str(bool(layer.apply_router_weight_on_input))),
     ]
     if tokens == "replicated":

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._moe import SwiGLU
+from .._activations import SwiGLU
 from ._activation_fit import fit_gated, fit_ungated
 
 # What an attribute turned out to be: a kind, and a constant that goes with it.

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._moe import SwiGLU
+from .._activations import ACTIVATIONS, NO_PARAMETERS, SwiGLU, activation_arguments
 
 Function = Callable[[Tensor], Tensor]
 _HUGE = 2.0**16  # past any limit in use, and past FP16's range
@@ -49,19 +48,21 @@ def fit_gated(apply_gate: Function, interleaved: bool) -> str | SwiGLU | None:
     # Every pair of points, placed so that both gate and up change along each row.
     gate, up = points.expand(len(points), -1), points[(steps[:, None] + steps) % len(points)]
     got, size = function(gate, up), up.abs() + 1
-    if _agree(got, F.silu(gate) * up, size):
-        return "silu"
-    if _agree(got, F.gelu(gate, approximate="tanh") * up, size):
-        return "gelu_tanh"
+    for row in ACTIVATIONS.values():
+        if row.gated and _agree(got, row.value(gate, up, *NO_PARAMETERS), size):
+            return row.name
     swiglu = _fitted_swiglu(function)
     if swiglu is None:
         return None
-    limit = swiglu.limit or math.inf
-    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    want = gate * torch.sigmoid(swiglu.alpha * gate) * (up + swiglu.up_offset)
-    return swiglu if _agree(got, want, up.abs() + 1) else None
+    kind, limit, alpha, up_offset = activation_arguments(swiglu)
+    want = ACTIVATIONS[kind].value(gate, up, limit, alpha, up_offset)
+    return swiglu if _agree(got, want, up.abs().clamp_max(limit) + 1) else None
 
 
 def fit_ungated(act_fn: Function) -> str | None:
     points = _points().view(2, -1)
-    return "relu2" if _agree(act_fn(points.clone()), points.relu().square()) else None
+    got = act_fn(points.clone())
+    for row in ACTIVATIONS.values():
+        if not row.gated and _agree(got, row.value(points, *NO_PARAMETERS)):
+            return row.name
+    return None

@@ -14,7 +14,8 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from torch import Tensor
 
-from ..._moe import SwiGLU, fused_experts
+from ..._activations import SwiGLU
+from ..._moe import fused_experts
 from ..._weights import Weight
 from .._serving import eligibility
 from .._serving.eligibility import Unsupported, require, require_inherited

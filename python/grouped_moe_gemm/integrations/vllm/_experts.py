@@ -10,7 +10,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from ..._moe import SwiGLU
+from ..._activations import SwiGLU
 from ..._weights.fp8 import FP8_BLOCK
 from ..._weights.mxfp4 import MX_BLOCK
 from .._serving import eligibility
