@@ -25,13 +25,13 @@ def new_fp8(x: Tensor, block: int | None) -> tuple[Tensor, Tensor]:
         raise ValueError(f"block: must be a positive integer or None; got {block!r}")
     if is_large(x.numel()):
         require_rows("x", x, "K")
-    runs = () if block is None else ((x.shape[-1] + block - 1) // block,)
+    groups = () if block is None else ((x.shape[-1] + block - 1) // block,)
     data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    return data, x.new_empty((*x.shape[:-1], *runs), dtype=torch.float32)
+    return data, x.new_empty((*x.shape[:-1], *groups), dtype=torch.float32)
 
 
 def quantized_fp8(x: Tensor, block: int | None, saturate: bool) -> tuple[Tensor, Tensor]:
-    """`quantize_fp8` outside autograd. Unless it is to `saturate`, an infinity spoils its run."""
+    """`quantize_fp8` outside autograd. Unless it is to `saturate`, an infinity spoils its group."""
     data, scales = new_fp8(x, block)
     _quantize_fp8(False, x, block, data, scales, saturate)
     return data, scales

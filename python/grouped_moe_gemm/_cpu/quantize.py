@@ -11,13 +11,13 @@ from .._weights.swizzle import swizzle
 
 
 def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
-    """Each run of `block` values as the nearest E4M3 values times amax / 448."""
+    """Each scale group of `block` values as the nearest E4M3 values times amax / 448."""
     if x.numel() == 0:
         return x
-    runs = F.pad(x.float(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
-    largest = runs.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
-    scale = torch.where(largest > 0, largest / MAX_E4M3, 1.0)
-    values = (runs / scale).to(torch.float8_e4m3fn).float() * scale
+    groups = F.pad(x.float(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
+    amax = groups.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
+    scale = torch.where(amax > 0, amax / MAX_E4M3, 1.0)
+    values = (groups / scale).to(torch.float8_e4m3fn).float() * scale
     return values.flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
 
@@ -28,16 +28,16 @@ def round_through_fp8(input: Tensor, block: int, out: Tensor) -> None:
 def quantize_fp8(
     x: Tensor, block: int | None, data: Tensor, scales: Tensor, saturate: bool = True
 ) -> None:
-    least = torch.finfo(torch.float32).tiny
+    min_scale = torch.finfo(torch.float32).tiny
     if x.numel() == 0:
-        scales.fill_(least)
+        scales.fill_(min_scale)
         return
     k = x.shape[-1]
-    run = k if block is None else min(block, k)
-    runs = F.pad(x.float(), (0, -k % run)).unflatten(-1, (-1, run))
-    largest = runs.abs().nan_to_num(0.0, 0.0 if saturate else torch.inf).amax(-1, keepdim=True)
-    scale = (largest / MAX_E4M3).clamp_min(least)
-    values = (runs / scale).flatten(-2)[..., :k].clamp(-MAX_E4M3, MAX_E4M3)
+    size = k if block is None else min(block, k)
+    groups = F.pad(x.float(), (0, -k % size)).unflatten(-1, (-1, size))
+    amax = groups.abs().nan_to_num(0.0, 0.0 if saturate else torch.inf).amax(-1, keepdim=True)
+    scale = (amax / MAX_E4M3).clamp_min(min_scale)
+    values = (groups / scale).flatten(-2)[..., :k].clamp(-MAX_E4M3, MAX_E4M3)
     codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
     data.view(torch.uint8).copy_(codes.masked_fill(values.isnan(), NAN_E4M3_BYTE))
     scales.copy_(scale.view(scales.shape))
@@ -54,8 +54,8 @@ def quantize_nvfp4(
         global_scale.copy_(found.clamp_min(torch.finfo(torch.float32).tiny))
     factor = global_scale.view(*x.shape[:-2], 1, 1)
 
-    largest = magnitudes.amax(-1)
-    wanted = torch.where(largest == 0, 0.0, largest / (MAX_E2M1 * factor)).abs()
+    amax = magnitudes.amax(-1)
+    wanted = torch.where(amax == 0, 0.0, amax / (MAX_E2M1 * factor)).abs()
     scale = wanted.clamp_max(MAX_E4M3).to(torch.float8_e4m3fn)
     unit = (scale.float() * factor)[..., None]
     values = torch.where(unit.abs() > 0, blocks / unit, 0.0)

@@ -11,7 +11,7 @@ from .._autograd.common import autocast_dtype
 from .._autograd.function import transforms_active
 from .._gemm.grouped import grouped_mm
 from .._routing import Routing, dsv3_router_gemm, select_experts
-from .._runtime.limits import MOST_EXPERTS, MOST_TOP_K
+from .._runtime.limits import MAX_EXPERTS, MAX_TOP_K
 from .stacked import stack_in_place, stacked_experts
 
 _PROJECTIONS = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # gate, up, down
@@ -126,8 +126,8 @@ def _parameters(hidden: Tensor, experts: Any) -> tuple[str, list[list[Tensor]]]:
             f"experts: must have num_experts or a length; got {type(experts).__name__}"
         )
     count = experts.num_experts if hasattr(experts, "num_experts") else len(experts)
-    if not 1 <= count <= MOST_EXPERTS:
-        raise ValueError(f"experts: there must be from 1 to {MOST_EXPERTS}; got {count}")
+    if not 1 <= count <= MAX_EXPERTS:
+        raise ValueError(f"experts: there must be from 1 to {MAX_EXPERTS}; got {count}")
     first: list[nn.Linear] = []
     second: list[nn.Linear] = []
     activations = set()
@@ -185,9 +185,9 @@ def linear_moe(hidden: Tensor, gate: nn.Module, experts: Any, top_k: int) -> tup
         )
     routing, (activation, lists) = Routing(top_k), _parameters(hidden, experts)
     count = len(lists[1])
-    if top_k > min(count, MOST_TOP_K):
+    if top_k > min(count, MAX_TOP_K):
         raise ValueError(
-            f"top_k: must be at most {MOST_TOP_K}, and at most the {count} experts; got {top_k}"
+            f"top_k: must be at most {MAX_TOP_K}, and at most the {count} experts; got {top_k}"
         )
     _check_gate(gate, hidden, count)
     if not torch.compiler.is_compiling() and not transforms_active():

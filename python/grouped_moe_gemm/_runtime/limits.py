@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-_MOST_SIZE, MOST_EXPERTS, MOST_TOP_K = 1_000_000_000, 4096, 32
+_MAX_SIZE, MAX_EXPERTS, MAX_TOP_K = 1_000_000_000, 4096, 32
 _SMALL = 1 << 22
 
 
@@ -24,13 +24,13 @@ def is_large(elements: int) -> bool:
 
 
 def require_size(name: str, what: str, size: int) -> None:
-    if _exceeds(size, _MOST_SIZE):
-        raise ValueError(f"{name}: {what} must be at most {_MOST_SIZE}; got {size}")
+    if _exceeds(size, _MAX_SIZE):
+        raise ValueError(f"{name}: {what} must be at most {_MAX_SIZE}; got {size}")
 
 
 def require_experts(name: str, count: int, what: str = "experts") -> None:
-    if _exceeds(count, MOST_EXPERTS):
-        raise ValueError(f"{name}: at most {MOST_EXPERTS} {what} are supported; got {count}")
+    if _exceeds(count, MAX_EXPERTS):
+        raise ValueError(f"{name}: at most {MAX_EXPERTS} {what} are supported; got {count}")
 
 
 def require_rows(name: str, tensor: Tensor, width: str) -> None:
@@ -49,8 +49,8 @@ def require_weight(name: str, weight: Any) -> None:
 
 def require_choice(source: str, experts: int, top_k: int) -> None:
     require_experts(source, experts)
-    if _exceeds(top_k, MOST_TOP_K):
-        raise ValueError(f"top_k: must be from 1 to {MOST_TOP_K}; got {top_k}")
+    if _exceeds(top_k, MAX_TOP_K):
+        raise ValueError(f"top_k: must be from 1 to {MAX_TOP_K}; got {top_k}")
 
 
 def require_layer(hidden: Tensor, w13: Any, w2: Any, top_k: int, router_rows: int | None) -> None:
@@ -58,8 +58,8 @@ def require_layer(hidden: Tensor, w13: Any, w2: Any, top_k: int, router_rows: in
     require_rows("hidden", hidden, "H")
     if router_rows is not None:
         require_choice("router_weight", router_rows, top_k)
-    elif _exceeds(top_k, MOST_TOP_K):
-        raise ValueError(f"topk_ids: k must be from 1 to {MOST_TOP_K}; got {top_k}")
+    elif _exceeds(top_k, MAX_TOP_K):
+        raise ValueError(f"topk_ids: k must be from 1 to {MAX_TOP_K}; got {top_k}")
     require_weight("w13", w13)
     require_weight("w2", w2)
     require_size("hidden", "tokens times top_k", math.prod(hidden.shape[:-1]) * top_k)

@@ -7,25 +7,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._runtime.limits import MOST_EXPERTS, MOST_TOP_K
+from .._runtime.limits import MAX_EXPERTS, MAX_TOP_K
 
-_MOST_LAYERS = 512
-_MOST_VALUES = 50_000  # transformers copies a config many times
-_MOST_NAME_LENGTH = 1000
-_MOST_SIZE = 1_000_000_000
+_MAX_LAYERS = 512
+_MAX_VALUES = 50_000  # transformers copies a config many times
+_MAX_NAME_LENGTH = 1000
+_MAX_SIZE = 1_000_000_000
 _EXPERTS = "num_experts|num_local_experts|n_routed_experts"
 _TOP_K = "num_experts_per_tok(en)?|experts_per_token|top_k_experts|moe_(k|top_?k)"
 _GROUPS = "n_group|num_expert_group"
 # Keys whose values are numbers from 0 to a limit, or lists with one for each layer. They are whole
 # numbers if the limit is.
 _LIMITS = {
-    f"{_EXPERTS}|moe_num_experts|{_GROUPS}|topk_group": MOST_EXPERTS,
-    _TOP_K: MOST_TOP_K,
-    "num_hidden_layers": _MOST_LAYERS,
+    f"{_EXPERTS}|moe_num_experts|{_GROUPS}|topk_group": MAX_EXPERTS,
+    _TOP_K: MAX_TOP_K,
+    "num_hidden_layers": _MAX_LAYERS,
     "num_labels": 20_000,
-    "(hidden|intermediate|moe_intermediate|vocab)_size": _MOST_SIZE,
+    "(hidden|intermediate|moe_intermediate|vocab)_size": _MAX_SIZE,
     r"\w*norm_eps(ilon)?|partial_rotary_factor": 1.0,
-    r"routed_scaling_factor|(attention|embedding|residual)_multiplier": float(_MOST_SIZE),
+    r"routed_scaling_factor|(attention|embedding|residual)_multiplier": float(_MAX_SIZE),
 }
 _OTHER_LAYERS = r"(num|n)_(\w+_)?layers|depth"
 _PARTS = ("text_config", "vision_config")
@@ -42,13 +42,13 @@ def _need(key: str, value: Any) -> str | None:
         return "a JSON object"
     if isinstance(value, list):
         return None
-    for keys, most in _LIMITS.items():
+    for keys, limit in _LIMITS.items():
         if re.fullmatch(keys, key) and not (
-            type(value) in (int, type(most)) and 0 <= value <= most
+            type(value) in (int, type(limit)) and 0 <= value <= limit
         ):
-            return f"a {'whole ' * isinstance(most, int)}number from 0 to {most}"
-    if isinstance(value, int) and value > _MOST_LAYERS and re.fullmatch(_OTHER_LAYERS, key):
-        return f"at most {_MOST_LAYERS}"
+            return f"a {'whole ' * isinstance(limit, int)}number from 0 to {limit}"
+    if isinstance(value, int) and value > _MAX_LAYERS and re.fullmatch(_OTHER_LAYERS, key):
+        return f"at most {_MAX_LAYERS}"
     if isinstance(value, int) and value.bit_length() > 64:
         return "a number that fits in 64 bits"
     return "a number" if isinstance(value, float) and math.isnan(value) else None
@@ -67,11 +67,11 @@ def _values(content: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def check_config(path: Path, config: dict[str, Any]) -> None:
     for count, (name, value) in enumerate(_values(config, "")):
-        if count == _MOST_VALUES:
-            raise ValueError(f"{path}: must hold at most {_MOST_VALUES} settings; got more")
-        if len(name) > _MOST_NAME_LENGTH:
+        if count == _MAX_VALUES:
+            raise ValueError(f"{path}: must hold at most {_MAX_VALUES} settings; got more")
+        if len(name) > _MAX_NAME_LENGTH:
             raise ValueError(
-                f"{path}: a key must be at most {_MOST_NAME_LENGTH} characters; got {len(name)}"
+                f"{path}: a key must be at most {_MAX_NAME_LENGTH} characters; got {len(name)}"
             )
         if value is not None and (need := _need(name.rpartition(".")[2], value)):
             raise ValueError(f"{path}: {name} must be {need}; got {reprlib.repr(value)}")
@@ -80,13 +80,13 @@ def check_config(path: Path, config: dict[str, Any]) -> None:
 def check_routing(path: Path, config: dict[str, Any]) -> None:
     """Whether a router can choose as the checked config of a language model says."""
     experts, groups = _first(config, f"{_EXPERTS}|moe_num_experts"), _first(config, _GROUPS)
-    for what, count, most in (
+    for what, count, limit in (
         ("a token's experts", _first(config, _TOP_K), experts),
         ("the groups of experts", groups or None, experts),
         ("a token's groups", _first(config, "topk_group") or None, groups),
     ):
-        if most and count is not None and not 1 <= count <= most:
-            raise ValueError(f"{path}: {what} must number from 1 to {most}; got {count}")
+        if limit and count is not None and not 1 <= count <= limit:
+            raise ValueError(f"{path}: {what} must number from 1 to {limit}; got {count}")
 
 
 def declared_experts(config: dict[str, Any], layer: str) -> int:

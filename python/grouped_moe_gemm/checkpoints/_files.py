@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._json import MOST_HEADER_BYTES, MOST_INDEX_BYTES, read_json
+from ._json import MAX_HEADER_BYTES, MAX_INDEX_BYTES, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _LENGTH_BYTES = 8
-_MOST_NAME_BYTES = 255
-_MOST_KEY_LENGTH = 1000
-_MOST_AXES = 16
+_MAX_NAME_BYTES = 255
+_MAX_KEY_LENGTH = 1000
+_MAX_AXES = 16
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -40,17 +40,17 @@ class Index(NamedTuple):
 
 def read_index(path: Path) -> Index:
     """Only the shards' names are checked: a hub's cache links its files elsewhere."""
-    content = read_json(path, MOST_INDEX_BYTES)
+    content = read_json(path, MAX_INDEX_BYTES)
     shards = content.get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
         raise ValueError(f'{path}: "weight_map" must map the names of tensors to those of files')
     for shard in set(shards.values()):
         name = PurePath(shard)
-        usable = shard.isprintable() and len(shard.encode()) <= _MOST_NAME_BYTES
+        usable = shard.isprintable() and len(shard.encode()) <= _MAX_NAME_BYTES
         if not usable or name.anchor or ".." in name.parts or name.suffix != ".safetensors":
             raise ValueError(
                 f"{path}: a shard must be a .safetensors file inside the folder; "
-                f"got {shard[:_MOST_NAME_BYTES]!r}"
+                f"got {shard[:_MAX_NAME_BYTES]!r}"
             )
     return Index(shards, content.get("metadata"))
 
@@ -69,7 +69,7 @@ class Entry(NamedTuple):
         return ValueError(f"{self.file}: {self.key}: {cause}")
 
     def read(self, rows: range | None = None) -> Tensor:
-        """The tensor, or a run along its first axis, on the CPU.
+        """The tensor, or a range of its first axis, on the CPU.
 
         The file is not mapped, so only these bytes take memory, and the result outlives the file.
         """
@@ -113,7 +113,7 @@ def _entries(path: Path) -> dict[str, Entry]:
         start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
     if start > size:
         raise ValueError(f"{unreadable}: its header would end at byte {start}")
-    header = read_json(path, MOST_HEADER_BYTES, range(_LENGTH_BYTES, start))
+    header = read_json(path, MAX_HEADER_BYTES, range(_LENGTH_BYTES, start))
     metadata = header.pop("__metadata__", None)
     entries = {}
     while header:  # emptied as it goes, since a large one takes much memory
@@ -150,10 +150,10 @@ class Files:
         single = self.listing.name == SINGLE
         self.entries = _entries(self.listing) if single else self._sharded(folder)
         for key, entry in self.entries.items():
-            if len(key) > _MOST_KEY_LENGTH or len(entry.shape) > _MOST_AXES:
+            if len(key) > _MAX_KEY_LENGTH or len(entry.shape) > _MAX_AXES:
                 raise ValueError(
-                    f"{entry.file}: {reprlib.repr(key)}: a tensor may have {_MOST_AXES} axes and a "
-                    f"name of {_MOST_KEY_LENGTH} characters; got {len(entry.shape)} and {len(key)}"
+                    f"{entry.file}: {reprlib.repr(key)}: a tensor may have {_MAX_AXES} axes and a "
+                    f"name of {_MAX_KEY_LENGTH} characters; got {len(entry.shape)} and {len(key)}"
                 )
 
     def _sharded(self, folder: Path) -> dict[str, Entry]:

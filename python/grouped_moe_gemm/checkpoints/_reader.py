@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.limits import MOST_EXPERTS
+from .._runtime.limits import MAX_EXPERTS
 from .._weights import Weight
 from ._config import declared_experts
 from ._layout import Stack, oriented
@@ -85,8 +85,8 @@ class Checkpoint:
         else:
             entry = self._catalogue.entry(f"{layer}.{self._stacked[layer][0]}")
             count = sum(entry.shape[:1])
-        if not 1 <= count <= MOST_EXPERTS:
-            raise entry.error(f"a layer must have from 1 to {MOST_EXPERTS} experts; got {count}")
+        if not 1 <= count <= MAX_EXPERTS:
+            raise entry.error(f"a layer must have from 1 to {MAX_EXPERTS} experts; got {count}")
         if count < declared:
             raise entry.error(
                 f"must hold the {declared} experts of {self._catalogue.config_file}; got {count}"

@@ -116,10 +116,10 @@ class Stored:
         n, k = self.shape[-2:]
         rows = range(n) if rows is None else rows
 
-        def read(entry: Entry, run: range | None) -> Tensor:
+        def read(entry: Entry, span: range | None) -> Tensor:
             if math.prod(entry.shape) == 1:
                 return entry.read()
-            tensor = entry.read(range(expert, expert + 1) if stacked else run)
+            tensor = entry.read(range(expert, expert + 1) if stacked else span)
             return tensor.mT if self.transposed and tensor.dim() == 3 else tensor
 
         data = read(self.data, rows).reshape(1, len(rows), -1)
@@ -168,13 +168,15 @@ class Stored:
         elif self.quantized:
             step = shape[0] if self.halves else -(-step // FP8_BLOCK) * FP8_BLOCK
         for first in range(0, shape[0], step):
-            run = range(first, min(first + step, shape[0]))
+            span = range(first, min(first + step, shape[0]))
             if not self.quantized:
-                values[first : run.stop] = converted(self.data, self.data.read(run), device, dtype)
+                values[first : span.stop] = converted(
+                    self.data, self.data.read(span), device, dtype
+                )
                 continue
-            weight = self.matrix(first) if len(shape) == 3 else self.matrix(rows=run)
+            weight = self.matrix(first) if len(shape) == 3 else self.matrix(rows=span)
             assert isinstance(weight, QuantizedWeight)
-            values[first : run.stop] = dequantized(self.data, weight.to(device), dtype)[0]
+            values[first : span.stop] = dequantized(self.data, weight.to(device), dtype)[0]
         wiped = self.quantized and dtype != torch.float32 and largest_of(values) == 0
         if wiped and (largest := largest_of(self.expanded(device, torch.float32))):
             raise self.data.error(

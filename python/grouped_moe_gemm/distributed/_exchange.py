@@ -28,12 +28,12 @@ class Replicated:
         """The FP32 sum of each over the ranks, in one all-reduce."""
         sizes = [part.values.numel() for part in parts]
         total = parts[0].values.new_empty(sum(sizes), dtype=torch.float32)
-        pieces = [
-            piece.view(part.values.shape).copy_(part.whole())
-            for piece, part in zip(total.split(sizes), parts, strict=True)
+        chunks = [
+            chunk.view(part.values.shape).copy_(part.whole())
+            for chunk, part in zip(total.split(sizes), parts, strict=True)
         ]
         self._group.all_reduce(total)
-        return pieces
+        return chunks
 
 
 class Destinations:

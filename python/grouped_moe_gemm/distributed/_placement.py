@@ -27,7 +27,7 @@ def rank_and_size(group: ProcessGroup, rank: int | None, world_size: int | None)
 
 
 def share(count: int, rank: int, world_size: int) -> range:
-    """A rank's run of `count` things. Where they do not divide, the first ranks get one more."""
+    """A rank's range of `count` things. Where they do not divide, the first ranks get one more."""
     each, spare = divmod(count, world_size)
     first = rank * each + min(rank, spare)
     return range(first, first + each + (rank < spare))
@@ -42,7 +42,7 @@ def local_experts(
 ) -> range:
     """The experts that a rank holds in `expert_parallel`, which may be none.
 
-    Ranks hold consecutive runs, and the first `num_experts % world_size` hold one more. The rank
+    Ranks hold consecutive ranges, and the first `num_experts % world_size` hold one more. The rank
     is this process's in `group`, unless `rank` and `world_size` are given.
     """
     require_int("num_experts", num_experts, 0)

@@ -33,7 +33,7 @@ _NEVER_NEEDED = (
     r"(^|\.)position_ids$",
 )
 # Of tensors that only the config sizes. Larger checkpoints may have as many bytes as they store.
-_MOST_UNSTORED_BYTES = 64 << 20
+_MAX_UNSTORED_BYTES = 64 << 20
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -260,11 +260,11 @@ class Plan:
         made = dict(self._model.named_non_persistent_buffers(True, False))
         made |= {name: self.state[name] for name in self.absent - self.tied.keys()}
         stored = sum(entry.nbytes for entry in self._catalogue.files.entries.values())
-        if sum(one.nbytes for one in made.values()) > (most := max(stored, _MOST_UNSTORED_BYTES)):
+        if sum(one.nbytes for one in made.values()) > (limit := max(stored, _MAX_UNSTORED_BYTES)):
             name = max(made, key=lambda name: made[name].nbytes)
             raise ValueError(
                 f"{self._catalogue.config_file}: tensors that no file holds must take at most "
-                f"{most} bytes; it gives {name} the shape {list(made[name].shape)}"
+                f"{limit} bytes; it gives {name} the shape {list(made[name].shape)}"
             )
 
     def dtype_of(self, target: str, dtype: torch.dtype) -> torch.dtype:

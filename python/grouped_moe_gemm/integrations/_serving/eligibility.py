@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ... import _C
-from ..._runtime.limits import MOST_EXPERTS, MOST_TOP_K
+from ..._runtime.limits import MAX_EXPERTS, MAX_TOP_K
 from ..._runtime.support import refusal
 
 SWITCH = "GMG_SERVE"
@@ -47,8 +47,8 @@ def require_hopper(device: torch.device) -> None:
 
 def require_within_limits(dtype: torch.dtype, experts: int, top_k: int) -> None:
     require(dtype in (torch.bfloat16, torch.float16), f"the activations are {dtype}")
-    require(0 < experts <= MOST_EXPERTS, f"there are {experts} experts")
-    require(0 < top_k <= MOST_TOP_K, f"a token visits {top_k} experts")
+    require(0 < experts <= MAX_EXPERTS, f"there are {experts} experts")
+    require(0 < top_k <= MAX_TOP_K, f"a token visits {top_k} experts")
 
 
 def require_inherited(instance: object, base: type, names: Iterable[str]) -> None:
