@@ -122,3 +122,13 @@ def test_inference_mode_autocast_and_default_dtypes_change_nothing(function, dev
             assert_same_results(call(function, given), want)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("function", ["select_experts", "route"])
+def test_compiled_routing_follows_a_changed_scale(function, device):
+    given, call = arguments(function, device), getattr(gmg, function)
+    graph = compiled(call)
+    for scale in (1.5, 2.5):
+        given["routing"] = gmg.Routing(2, scale=scale)
+        for got, want in zip(graph(**given), call(**given), strict=True):
+            assert_same_bits(got, want)

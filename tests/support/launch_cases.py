@@ -8,7 +8,7 @@ from routing_cases import MODELS
 from weight_cases import DTYPES, E4M3, FORMATS, k_step
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm._formats.nvfp4 import swizzled_bytes
+from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
 ACTIVATIONS = ["silu", "silu", "gelu_tanh", "relu2"]
 VIEWS = {"padded": (0, 16), "ragged": (0, 1), "shifted": (1, 15), "repeated": None}

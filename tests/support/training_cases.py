@@ -8,7 +8,7 @@ from layer_cases import Layer
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._moe import activation_arguments
+from grouped_moe_gemm._activations import activation_arguments
 
 LIMIT, FP8_LIMIT, GRADIENT_LIMIT = 0.01, 0.1, 0.025
 DIFFERENTIABLE = ("hidden", "w13", "w2", "topk_weights", "w13_bias", "w2_bias")
