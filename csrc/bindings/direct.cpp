@@ -80,7 +80,8 @@ struct Direct {
     if (result.is_none() && op.parameters[last - 1].is_workspace() &&
         arguments[0].tensor.is_contiguous())
       result = py::reinterpret_steal<py::object>(PyObject_CallOneArg(empty_like.ptr(), given[0]));
-    if (!result || !read(result.ptr(), op.parameters[last], arguments[last])) return {};
+    if (!result || result.is_none() || !read(result.ptr(), op.parameters[last], arguments[last]))
+      return {};
     try {
       const py::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
       Call(op, {arguments, given.size()}, false).run();

@@ -58,6 +58,8 @@ void define_ops() {
   define_op<validate_group_gemm, plan_group_gemm>(
       "moe_group_gemm_out",
       concat("Tensor input, ", weight("weight"), "Tensor? expert_counts, Tensor(a!) out"));
+  define_op<validate_matmul, plan_group_gemm>(
+      "_matmul_out", "Tensor a, Tensor b, bool transposed, Tensor(a!) out");
   define_op<validate_selection_gradient, plan_selection_gradient>(
       "_select_experts_backward_out",
       concat("Tensor gradient, Tensor logits, ", kRouting,

@@ -99,17 +99,13 @@ class SwiGLU:
 SwiGLU.__module__ = "grouped_moe_gemm._moe"  # the path by which saved files name it
 
 
-def unknown_activation(activation: object) -> ValueError:
-    return ValueError(
-        f"activation: must be one of {tuple(RAW_BY_NAME)} or a SwiGLU; got {activation!r}"
-    )
-
-
 def activation_arguments(activation: str | SwiGLU) -> RawActivation:
     try:
         return RAW_BY_NAME[activation] if isinstance(activation, str) else activation._activation
     except (KeyError, AttributeError):
-        raise unknown_activation(activation) from None
+        raise ValueError(
+            f"activation: must be one of {tuple(RAW_BY_NAME)} or a SwiGLU; got {activation!r}"
+        ) from None
 
 
 def describe_activation(kind: int, *parameters: float) -> str:

@@ -1,16 +1,23 @@
-"""Asks the planner which kernel a call would run, and why."""
+"""Asks the planner what a call would launch, and why."""
 
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _C
+from . import _C, _moe
+from ._activations import activation_arguments
+from ._autograd.common import autocast
 from ._gemm import experts, grouped, scaled
 from ._quantize import new_fp8
+from ._routing import arguments_of
+from ._runtime.arguments import Rule
 from ._runtime.library import _operator, pack_one, refused_layout, require_tensor
 from ._weights import Fp8Weight, Weight, operand_of
 
@@ -28,22 +35,47 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One kernel launch. With `pdl` it may start before the previous kernel has ended."""
+
+    kernel: str
+    blocks: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    cluster: int
+    pdl: bool
+
+    def __str__(self) -> str:
+        parts = [f"{math.prod(self.blocks):,} x {self.threads} threads"]
+        parts += [f"{self.shared_bytes:,} shared bytes"] * (self.shared_bytes > 0)
+        parts += [f"clusters of {self.cluster}"] * (self.cluster > 1) + ["PDL"] * self.pdl
+        return f"{self.kernel}: {', '.join(parts)}"
+
+
+@dataclass(frozen=True)
 class Explanation:
-    """What `explain` found. `steps` is the work before the kernel; `candidates` are best first."""
+    """What `explain` found.
+
+    `steps` is the wrapper's work before the raw op, and `launches` are that op's. For a GEMM,
+    `candidates` are the kernels that can run it, best first.
+    """
 
     problem: str
     gpu: str
     steps: tuple[str, ...]
     candidates: tuple[Candidate, ...]
+    launches: tuple[Launch, ...] = ()
 
     @property
     def kernel(self) -> str | None:
-        """The kernel that runs, or None where there is no work."""
+        """The kernel of a GEMM. None for a layer, and where there is no work."""
         return self.candidates[0].kernel if self.candidates else None
 
     def __str__(self) -> str:
         lines = [f"Problem: {self.problem}", f"GPU: {self.gpu}"]
         lines += [f"First: {step}" for step in self.steps]
+        if self.launches and not self.candidates:
+            return "\n".join([*lines, "Launches:", *(f"  {launch}" for launch in self.launches)])
         if not self.candidates:
             return "\n".join([*lines, "Kernel: none, since there is no work"])
         count, shown = len(self.candidates), self.candidates[: 1 + _RUNNERS_UP]
@@ -79,7 +111,7 @@ def _plan(
     names, args, steps = [argument.name for argument in op._schema.arguments], [*given], [*steps]
     while True:
         try:
-            op(*starmap(_with_address, enumerate(args)))
+            (plan,) = _C.explain(partial(op, *starmap(_with_address, enumerate(args))))
             break
         except ValueError as error:
             refused = refused_layout(error)
@@ -87,9 +119,21 @@ def _plan(
                 raise
         repack(args, names.index(refused))
         steps.append(f"{refused} is copied, since the kernels do not take its layout")
-    plan = _C.last_plan()
-    candidates = tuple(Candidate(c.kernel, c.microseconds, c.detail) for c in plan.candidates)
-    return Explanation(plan.problem, plan.gpu, tuple(steps), candidates)
+    problem, gpu, candidates, launches = plan
+    return Explanation(
+        problem,
+        gpu,
+        tuple(steps),
+        (*starmap(Candidate, candidates),),
+        (*starmap(Launch, launches),),
+    )
+
+
+def _conversions(names: Sequence[str], given: Sequence[Any], cast: Sequence[Any]) -> list[str]:
+    changes = zip(names, given, cast, strict=True)
+    return [
+        f"autocast converts {name} to {new.dtype}" for name, old, new in changes if new is not old
+    ]
 
 
 def _plan_grouped_mm(
@@ -105,9 +149,7 @@ def _plan_grouped_mm(
     if out is None:
         given = a, b, bias
         a, b, bias = grouped.autocast(*given)
-        for name, before, after in zip(("a", "b", "bias"), given, (a, b, bias), strict=True):
-            if after is not None and after is not before:
-                steps.append(f"autocast converts {name} to {after.dtype}")
+        steps = _conversions(("a", "b", "bias"), given, (a, b, bias))
         out = grouped.new_result(a, b, offs, grouped.result_dtype(a, out_dtype))
     elif out_dtype is not None:
         grouped.require_out_dtype(out, out_dtype)
@@ -159,22 +201,46 @@ def _plan_moe_group_gemm(
     return _plan("moe_group_gemm_out", (input.new_empty(input.shape), *rest), [step])
 
 
+def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Explanation:
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    given, name, steps = call.arguments, f"{function.__name__}_out", []
+    if given["out"] is None:
+        operands = [key for key in ("hidden", "router_weight", "w13", "w2") if key in given]
+        before = [given[key] for key in operands]
+        after = autocast(*before)
+        steps = _conversions(operands, before, after)
+        given |= zip(operands, after, strict=True)
+        given["out"] = _moe.new_result(given["hidden"])
+    if given["interleaved"]:
+        _moe.check_interleavable(given["w13"])
+    for key in ("w13", "w2"):
+        parts = key, f"{key}_scale", f"{key}_row_scale"
+        given |= zip(parts, operand_of(key, given[key]), strict=True)
+    fields = "activation", "limit", "alpha", "up_offset"
+    given |= zip(fields, activation_arguments(given["activation"]), strict=True)
+    if "routing" in given:
+        given |= zip(Rule._fields, arguments_of(given["routing"]), strict=True)
+    return _plan(name, [given[each.name] for each in _operator(name)._schema.arguments], steps)
+
+
 _PLANNERS: dict[Callable[..., Tensor], Callable[..., Explanation]] = {
     grouped.grouped_mm: _plan_grouped_mm,
     scaled.scaled_grouped_mm: _plan_scaled_grouped_mm,
     experts.moe_group_gemm: _plan_moe_group_gemm,
+    _moe.fused_experts: partial(_plan_layer, _moe.fused_experts),
+    _moe.fused_moe: partial(_plan_layer, _moe.fused_moe),
 }
 
 
 def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Says which kernel `function(*args, **kwargs)` would run, and why. It multiplies nothing.
+    """Says what `function(*args, **kwargs)` would launch without gradients. It multiplies nothing.
 
-    `function` is `grouped_mm`, `scaled_grouped_mm` or `moe_group_gemm`. The answer is for the
-    tensors' GPU, or for an H100 if they are CPU or meta tensors.
+    `function` is `grouped_mm`, `scaled_grouped_mm`, `moe_group_gemm`, `fused_experts` or
+    `fused_moe`. The answer is for the tensors' GPU, or for an H100 if they are CPU or meta tensors.
     """
     if not callable(function) or function not in _PLANNERS:
-        raise ValueError(
-            f"function: must be grouped_mm, scaled_grouped_mm or moe_group_gemm; got {function!r}"
-        )
+        names = ", ".join(known.__name__ for known in _PLANNERS)
+        raise ValueError(f"function: must be one of {names}; got {function!r}")
     with torch.no_grad():
         return _PLANNERS[function](*args, **kwargs)

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from ._activations import ACTIVATIONS, SwiGLU, activation_arguments
 from ._casting import Conversion, sparing
-from ._moe import fused_moe, moe_and_logits
+from ._moe import moe, moe_and_logits
 from ._routing import Routing, arguments_of
 
 _NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
+_TENSORS = "router_weight", "w13", "w2", "w13_bias", "w2_bias", *_NEUTRAL
 
 
 def _check_routing(routing: Routing, vectors: dict[str, Tensor | None], experts: int) -> None:
@@ -142,11 +143,21 @@ class MoE(nn.Module):
         With `return_router_logits`, also FP32 logits [..., E], before any `logit_bias`. They have a
         gradient, for a balancing loss.
         """
-        layer: Any = moe_and_logits if return_router_logits else fused_moe
-        return layer(
-            hidden, self.router_weight, self.w13, self.w2, self.routing,
-            activation=self.activation, w13_bias=self.w13_bias, w2_bias=self.w2_bias,
+        # nn.Module's own lookups take as long as a launch. Parametrizations and pruning need them.
+        held: dict[str, Any] = {**self._parameters, **self._buffers}
+        router_weight, w13, w2, w13_bias, w2_bias, expert_scale, selection_bias, logit_bias = [
+            held[name] if name in held else getattr(self, name) for name in _TENSORS
+        ]
+        activation = activation_arguments(self.activation)
+        options = *activation, w13_bias, w2_bias, False, False, None, False
+        if return_router_logits:
+            return moe_and_logits(hidden, router_weight, w13, w2, self.routing, options)
+        top_k, scoring, renormalize, scale, _, groups, top_groups, _, _ = self._rule._arguments
+        rule = (
+            top_k, scoring, renormalize, scale if expert_scale is None else 1.0, expert_scale,
+            groups, top_groups, selection_bias, logit_bias,
         )  # fmt: skip
+        return moe(hidden, router_weight, w13, w2, rule, options)
 
     def extra_repr(self) -> str:
         return (

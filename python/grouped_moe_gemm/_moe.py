@@ -5,20 +5,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from . import ops
-from ._activations import RAW_BY_NAME, SwiGLU, activation_arguments, unknown_activation
+from ._activations import SwiGLU, activation_arguments
 from ._autograd.common import any_autocast, autocast, wants_gradient
 from ._autograd.function import apply, sample
 from ._autograd.layer import Experts
+from ._autograd.routing import Route
 from ._autograd.shares import SharingExperts, SharingRoute, SharingRouterGemm, has_fp16_shares
-from ._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
-from ._runtime.library import _operator, any_layout, refused_layout, require_tensor
+from ._routing import Routing, arguments_of, dsv3_router_gemm, select_experts
+from ._runtime.arguments import EXPERT_SCALE, LOGIT_BIAS
+from ._runtime.library import (
+    _operator,
+    any_layout,
+    direct_call,
+    mark_changed,
+    refused_layout,
+    require_tensor,
+)
 from ._runtime.limits import is_large, require_layer
-from ._weights import QuantizedWeight, Weight, operand_of
+from ._weights import Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
 _fused_moe = any_layout(ops.fused_moe_out)
+_BIASES = slice(4, 6)  # among the options, after the activation
+# These allocate a `workspace` or an `out` that is None.
+_direct_experts, _direct_moe = direct_call(ops.fused_experts_out), direct_call(ops.fused_moe_out)
 _plan_fused_moe = _operator("_plan_fused_moe_out")
 torch.library.register_vmap(  # one sample has the shapes of all
     _plan_fused_moe, lambda _, axes, *args: (_plan_fused_moe(*sample(args, axes, 0)), None)
@@ -44,26 +57,18 @@ def _require_limits(
 def _new_workspace(
     hidden: Tensor, w13: Weight, w2: Weight, top_k: int, router_rows: int | None
 ) -> Tensor:
+    require_tensor("hidden", hidden)
+    # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
+    *leading, width = hidden.shape or (0,)
     experts = 0 if router_rows is None else router_rows
-    try:
-        width = hidden.shape[-1]
-        sizes = hidden.numel() // width, top_k, width, w2.shape[2], experts
-    except (AttributeError, IndexError, ZeroDivisionError):
-        require_tensor("hidden", hidden)
-        operand_of("w13", w13), operand_of("w2", w2)
-        # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
-        *leading, width = hidden.shape or (0,)
-        sizes = math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts
-    size = ops.moe_workspace_bytes(*sizes)
+    size = ops.moe_workspace_bytes(math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts)
     if is_large(size):  # as it is wherever the result is large
         require_layer(hidden, w13, w2, top_k, router_rows)
     return hidden.new_empty(size, dtype=torch.uint8)
 
 
-def _new_result(hidden: Tensor) -> Tensor:
+def new_result(hidden: Tensor) -> Tensor:
     require_tensor("hidden", hidden)
-    if hidden.is_contiguous():  # quicker than naming the format
-        return torch.empty_like(hidden)
     return torch.empty_like(hidden, memory_format=torch.contiguous_format)
 
 
@@ -72,21 +77,20 @@ def _check_moe(
     router_weight: Tensor,
     w13: Weight,
     w2: Weight,
-    routing: Routing,
+    rule: tuple[Any, ...],
     options: tuple[Any, ...],
     workspace: Tensor | None,
 ) -> None:
     """The whole layer's checks, for a call in steps, whose later checks would follow a launch."""
     if torch.compiler.is_compiling():
         return
-    _require_limits(hidden, w13, w2, router_weight, arguments_of(routing)[0])
-    out = _new_result(hidden)
+    _require_limits(hidden, w13, w2, router_weight, rule[0])
+    out = new_result(hidden)
     require_tensor("router_weight", router_weight)
     try:
         _plan_fused_moe(
             hidden, router_weight, *operand_of("w13", w13), *operand_of("w2", w2),
-            *arguments_of(routing), *options,
-            out.new_empty(0, dtype=torch.uint8) if workspace is None else workspace, out,
+            *rule, *options, workspace, out,
         )  # fmt: skip
     except ValueError as error:
         if refused_layout(error) is None:
@@ -155,47 +159,46 @@ def fused_experts(
         workspace: uint8 scratch memory of at least `ops.moe_workspace_bytes`, to use instead of
             allocating.
     """
-    if out is None and any_autocast():
-        hidden, w13, w2 = autocast(hidden, w13, w2)
-    # Spelled out here and in `fused_moe`: calls of helpers would exceed the wrapper's allowance.
-    first, first_scale, first_row_scale = (
-        w13._arguments if isinstance(w13, QuantizedWeight) else (w13, None, None)
-    )
-    second, second_scale, second_row_scale = (
-        w2._arguments if isinstance(w2, QuantizedWeight) else (w2, None, None)
-    )
-    try:
-        kind, limit, alpha, up_offset = (
-            RAW_BY_NAME[activation] if isinstance(activation, str) else activation._activation
-        )
-    except (KeyError, AttributeError):
-        raise unknown_activation(activation) from None
+    options = (
+        *activation_arguments(activation), w13_bias, w2_bias, interleaved,
+        apply_router_weight_on_input, expert_map, quantize_activations,
+    )  # fmt: skip
     if interleaved:
         check_interleavable(w13)
+    return _experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, out)
+
+
+def _experts(
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    options: tuple[Any, ...],
+    workspace: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    if out is None and any_autocast():
+        hidden, w13, w2 = autocast(hidden, w13, w2)
+    args = hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options
     if (
         out is None
         and is_grad_enabled()
-        and wants_gradient(hidden, w13, w2, topk_weights, w13_bias, w2_bias)
+        and wants_gradient(hidden, w13, w2, topk_weights, *options[_BIASES])
     ):
-        options = (
-            kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
-            apply_router_weight_on_input, expert_map, quantize_activations,
-        )  # fmt: skip
         _require_limits(hidden, w13, w2, topk_ids)
         return _experts_with_gradients(hidden, w13, w2, topk_weights, topk_ids, options, workspace)
+    if not is_dynamo_compiling() and (result := _direct_experts(*args, workspace, out)) is not None:
+        if out is not None:
+            mark_changed((out,))
+        return result
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
-        shape = topk_ids.shape
-        workspace = _new_workspace(hidden, w13, w2, shape[-1] if shape else 0, None)
-    elif out is None and isinstance(hidden, Tensor) and is_large(hidden.numel()):
+        workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), None)
+    elif out is None:
         _require_limits(hidden, w13, w2, topk_ids)
-    result = _new_result(hidden) if out is None else out
-    _fused_experts(
-        out is not None,
-        hidden, first, first_scale, first_row_scale, second, second_scale, second_row_scale,
-        topk_weights, topk_ids, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
-        apply_router_weight_on_input, expert_map, quantize_activations, workspace, result,
-    )  # fmt: skip
+    result = new_result(hidden) if out is None else out
+    _fused_experts(out is not None, *args, workspace, result)
     return result
 
 
@@ -220,66 +223,51 @@ def fused_moe(
 
     `router_weight` is [all experts, H], of `hidden`'s type. The options are `fused_experts`'s.
     """
-    if out is None and any_autocast():
-        hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
-    rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
-    (
-        top_k,
-        scoring,
-        renormalize,
-        scale,
-        expert_scale,
-        groups,
-        top_groups,
-        selection_bias,
-        logit_bias,
-    ) = rule
-    first, first_scale, first_row_scale = (
-        w13._arguments if isinstance(w13, QuantizedWeight) else (w13, None, None)
-    )
-    second, second_scale, second_row_scale = (
-        w2._arguments if isinstance(w2, QuantizedWeight) else (w2, None, None)
-    )
-    try:
-        kind, limit, alpha, up_offset = (
-            RAW_BY_NAME[activation] if isinstance(activation, str) else activation._activation
-        )
-    except (KeyError, AttributeError):
-        raise unknown_activation(activation) from None
+    options = (
+        *activation_arguments(activation), w13_bias, w2_bias, interleaved,
+        apply_router_weight_on_input, expert_map, quantize_activations,
+    )  # fmt: skip
     if interleaved:
         check_interleavable(w13)
+    return moe(hidden, router_weight, w13, w2, arguments_of(routing), options, workspace, out)
+
+
+def moe(
+    hidden: Tensor,
+    router_weight: Tensor,
+    w13: Weight,
+    w2: Weight,
+    rule: tuple[Any, ...],
+    options: tuple[Any, ...],
+    workspace: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`fused_moe`, with the routing and the options as the raw op takes them."""
+    if out is None and any_autocast():
+        hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
+    args = hidden, router_weight, *operand_of("w13", w13), *operand_of("w2", w2), *rule, *options
     if (
         out is None
         and is_grad_enabled()
         and wants_gradient(
-            hidden, router_weight, w13, w2, w13_bias, w2_bias, expert_scale, logit_bias
+            hidden, router_weight, w13, w2, *options[_BIASES], rule[EXPERT_SCALE], rule[LOGIT_BIAS]
         )
     ):
-        options = (
-            kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
-            apply_router_weight_on_input, expert_map, quantize_activations,
-        )  # fmt: skip
-        _check_moe(hidden, router_weight, w13, w2, routing, options, workspace)
-        if has_fp16_shares(hidden):
-            wide = hidden.float()
-            weights, ids = apply(SharingRoute, hidden, router_weight, *rule, wide)
-            return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace, wide)
-        weights, ids = route(hidden, router_weight, routing)
-        return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace)
+        _check_moe(hidden, router_weight, w13, w2, rule, options, workspace)
+        wide = (hidden.float(),) if has_fp16_shares(hidden) else ()
+        weights, ids = apply(SharingRoute if wide else Route, hidden, router_weight, *rule, *wide)
+        return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace, *wide)
+    if not is_dynamo_compiling() and (result := _direct_moe(*args, workspace, out)) is not None:
+        if out is not None:
+            mark_changed((out,))
+        return result
     if workspace is None:
         require_tensor("router_weight", router_weight)
-        shape = router_weight.shape
-        workspace = _new_workspace(hidden, w13, w2, top_k, shape[0] if shape else 0)
-    elif out is None and isinstance(hidden, Tensor) and is_large(hidden.numel()):
-        _require_limits(hidden, w13, w2, router_weight, top_k)
-    result = _new_result(hidden) if out is None else out
-    _fused_moe(
-        out is not None,
-        hidden, router_weight, first, first_scale, first_row_scale, second, second_scale,
-        second_row_scale, top_k, scoring, renormalize, scale, expert_scale, groups, top_groups,
-        selection_bias, logit_bias, kind, limit, alpha, up_offset, w13_bias, w2_bias, interleaved,
-        apply_router_weight_on_input, expert_map, quantize_activations, workspace, result,
-    )  # fmt: skip
+        workspace = _new_workspace(hidden, w13, w2, rule[0], sum(router_weight.shape[:1]))
+    elif out is None:
+        _require_limits(hidden, w13, w2, router_weight, rule[0])
+    result = new_result(hidden) if out is None else out
+    _fused_moe(out is not None, *args, workspace, result)
     return result
 
 
@@ -289,23 +277,15 @@ def moe_and_logits(
     w13: Tensor,
     w2: Tensor,
     routing: Routing,
-    *,
-    activation: str | SwiGLU,
-    w13_bias: Tensor | None,
-    w2_bias: Tensor | None,
+    options: tuple[Any, ...],
 ) -> tuple[Tensor, Tensor]:
-    """`fused_moe`'s result, and its FP32 logits, which have a gradient too."""
+    """`moe`'s result, and its FP32 logits, which have a gradient too."""
     hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
-    options = *activation_arguments(activation), w13_bias, w2_bias, False, False, None, False
-    _check_moe(hidden, router_weight, w13, w2, routing, options, None)
+    _check_moe(hidden, router_weight, w13, w2, routing._arguments, options, None)
     if has_fp16_shares(hidden):
         wide = hidden.float()
         logits = apply(SharingRouterGemm, hidden, router_weight, torch.float32, wide)
         weights, ids = select_experts(logits, routing)
         return _experts_with_gradients(hidden, w13, w2, weights, ids, options, None, wide), logits
     logits = dsv3_router_gemm(hidden, router_weight, torch.float32)
-    weights, ids = select_experts(logits, routing)
-    y = fused_experts(
-        hidden, w13, w2, weights, ids, activation=activation, w13_bias=w13_bias, w2_bias=w2_bias
-    )
-    return y, logits
+    return _experts(hidden, w13, w2, *select_experts(logits, routing), options, None, None), logits

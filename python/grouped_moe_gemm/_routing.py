@@ -12,13 +12,11 @@ from . import ops
 from ._autograd.common import any_autocast, autocast, wants_gradient
 from ._autograd.function import apply, detached
 from ._autograd.routing import Route, RouterGemm, Select, new_choice, new_logits
-from ._runtime.arguments import Rule
+from ._runtime.arguments import EXPERT_SCALE
 from ._runtime.library import any_layout, require_tensor
 from ._runtime.limits import is_large, require_choice, require_rows, require_size
 
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
-# `Routing.scale` may be a float, which torch.compile cannot ask for `requires_grad` once symbolic.
-_EXPERT_SCALE = Rule._fields.index("expert_scale")
 _router_gemm = any_layout(ops.dsv3_router_gemm_out)
 _select = any_layout(ops.select_experts_out)
 _route = any_layout(ops.route_out)
@@ -134,7 +132,7 @@ def select_experts(
         if is_large(logits.numel() * routing.top_k):
             require_choice("logits", sum(logits.shape[-1:]), routing.top_k)
             require_rows("logits", logits, "E")
-        if is_grad_enabled() and wants_gradient(logits, rule[_EXPERT_SCALE], routing.logit_bias):
+        if is_grad_enabled() and wants_gradient(logits, rule[EXPERT_SCALE], routing.logit_bias):
             return apply(Select, logits, *rule)
     weights, ids = new_choice(logits, routing.top_k) if out is None else out
     _select(out is not None, logits, *rule, weights, ids)
@@ -165,7 +163,7 @@ def route(
             if any_autocast():
                 hidden, router_weight = autocast(hidden, router_weight)
             if is_grad_enabled() and wants_gradient(
-                hidden, router_weight, rule[_EXPERT_SCALE], routing.logit_bias
+                hidden, router_weight, rule[EXPERT_SCALE], routing.logit_bias
             ):
                 if given:  # an operator with a gradient cannot write there, so it routes twice
                     inputs = detached(hidden, router_weight, *rule)

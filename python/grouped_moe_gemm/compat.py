@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import ops
+from ._autograd.no_gradient import without_gradient
 from ._gemm.experts import moe_group_gemm as _moe_group_gemm
 from ._linear_experts.block import linear_moe
 from ._moe import fused_experts
-from ._runtime.library import require_tensor
+from ._runtime.library import any_layout, require_tensor
+from ._runtime.limits import is_large, require_rows, require_size
 from ._runtime.support import is_supported
 from ._weights import Weight
+
+_matmul = any_layout(ops._matmul_out)
 
 
 def moe_decode_fused(
@@ -66,7 +71,9 @@ moe_expert_gemm = group_gemm = moe_group_gemm
 
 
 def _product(a: Tensor, name: str, given: Tensor, k_axis: int) -> Tensor:
-    if given.dim() != 2 or a.shape[-1:] != (given.shape[k_axis],):
+    shape: Any = a.shape
+    sizes = given.shape
+    if len(sizes) != 2 or not shape or shape[-1] != sizes[k_axis]:
         form = "[N, K]" if k_axis else "[K, N]"
         raise ValueError(
             f"{name}: shape must be {form}, to match a {list(a.shape)}; got {list(given.shape)}"
@@ -75,9 +82,13 @@ def _product(a: Tensor, name: str, given: Tensor, k_axis: int) -> Tensor:
         raise ValueError(
             f"a and {name}: dtypes must both be BF16 or FP16; got {a.dtype} and {given.dtype}"
         )
-    weight = given if k_axis else given.T
-    rows = a.reshape(1, math.prod(a.shape[:-1]), a.shape[-1])
-    return _moe_group_gemm(rows, weight[None], None).view(*a.shape[:-1], len(weight))
+    shape = (*shape[:-1], sizes[1 - k_axis])
+    if is_large(math.prod(shape)):
+        require_rows("a", a, "K")
+        require_size(name, "N", shape[-1])
+    out = a.new_empty(shape)
+    _matmul(False, a, given, k_axis == 1, out)
+    return without_gradient(out, a, given)
 
 
 def hgemm(a: Tensor, b: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def test_batch_invariance(monkeypatch):
 
 
 def test_other_devices(monkeypatch):
-    from grouped_moe_gemm._runtime.library import portable_kernels
+    from grouped_moe_gemm._runtime.forcing import portable_kernels
 
     config = engine_config()
     monkeypatch.setattr(eligibility, "require_hopper", real_require_hopper)

@@ -8,7 +8,7 @@ from weight_cases import E4M3, check_group_gemm, random_weight
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 # For each format: the least K, one whose rows are not 16-byte aligned, and an aligned one with a
 # tail. The last also leaves a part of a stage unused in every kernel.

@@ -9,7 +9,7 @@ from weight_cases import DTYPES, E4M3, check_group_gemm, random_weight
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 WIDTH_STEP, STAGE_BYTES, MOST_STAGES, BAND, SCAN = 16, 128, 8, 16, 32
 

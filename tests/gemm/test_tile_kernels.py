@@ -7,7 +7,7 @@ from nvfp4_cases import TileCase
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 every_kernel = pytest.mark.parametrize("kernel", _C.tile_kernels(), ids=lambda kernel: kernel.name)
 

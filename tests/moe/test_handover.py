@@ -9,7 +9,7 @@ from training_cases import check_result, layer_of, with_counts, with_strays
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 pytestmark = pytest.mark.gpu
 FORMATS = ["dense", "fp8", "nvfp4", "mxfp4"]

@@ -10,7 +10,7 @@ from weight_cases import E4M3, both_dtypes
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 
 def ones(*shape, device, dtype=torch.bfloat16):

@@ -31,7 +31,7 @@ from weight_cases import (
 )
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 
 @pytest.fixture(

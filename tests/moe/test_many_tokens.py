@@ -29,7 +29,7 @@ from weight_cases import (
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 FP8 = ["fp8", "fp8_channel", "fp8_tensor"]
 # (format, quantize_activations): one case for each way of multiplying.

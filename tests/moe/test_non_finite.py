@@ -8,7 +8,7 @@ from weight_cases import both_dtypes, random_weight
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 fp8_formats = pytest.mark.parametrize("format", ["fp8", "fp8_channel", "fp8_tensor"])
 hostile_values = pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])

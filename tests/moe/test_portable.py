@@ -7,7 +7,7 @@ from training_cases import OPTIONS, check_result, check_routed_result, layer_of,
 from weight_cases import both_dtypes, every_format
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm._runtime.library import portable_kernels
+from grouped_moe_gemm._runtime.forcing import portable_kernels
 
 pytestmark = pytest.mark.gpu
 

@@ -13,7 +13,7 @@ from weight_cases import mxfp4_values
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 pytestmark = pytest.mark.gpu
 KERNELS = [kernel.name for kernel in _C.token_kernels()]

@@ -10,7 +10,7 @@ from weight_cases import E4M3, every_format, random_weight
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 KERNELS = {kernel.name: kernel for kernel in _C.gemm_kernels()}
 

@@ -7,7 +7,7 @@ from weight_cases import both_dtypes
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 
 def check(tokens, h, experts, dtype, device):

@@ -15,7 +15,7 @@ from training_cases import gradients_of, named
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._runtime.library import forced_kernel
+from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 
 def current_context():

@@ -9,7 +9,7 @@ import torch
 from checking import misaligned, strided
 from torch import Tensor
 
-from grouped_moe_gemm._runtime.library import forced_kernel, portable_kernels
+from grouped_moe_gemm._runtime.forcing import forced_kernel, portable_kernels
 
 from .memory import Memory
 

@@ -58,8 +58,8 @@ template <class T, int Width>
 __global__ void __launch_bounds__(kThreads)
     quantize_groups(const Fp8QuantizeProblem p, int log_threads) {
   __shared__ float of_warp[kThreads / 32];
-  if (p.scales)
-    launch_dependents();  // the kernel after a rounding may read its result before it waits
+  // The kernel after a rounding may read its result before it waits.
+  if (p.scales) launch_dependents();
   const int threads = 1 << log_threads, first = (threadIdx.x & (threads - 1)) * Width,
             step = threads * Width;
   const int64_t group =
@@ -127,7 +127,7 @@ void add_quantize_fp8(const Fp8QuantizeProblem& p, Plan& plan) {
   const bool aligned = (p.k | p.block) % 8 == 0 && reinterpret_cast<uintptr_t>(p.x) % 16 == 0 &&
                        reinterpret_cast<uintptr_t>(p.out) % (p.scales ? 8 : 16) == 0;
   with_float_type(p.dtype, [&]<class T>() {
-    aligned ? add_quantize<T, 8>(p, stream) : add_quantize<T, 1>(p, plan);
+    aligned ? add_quantize<T, 8>(p, plan) : add_quantize<T, 1>(p, plan);
   });
 }
 

@@ -15,6 +15,8 @@ GemmProblem validate_scaled_grouped_mm(const Tensor& a, const Tensor& b, const T
                                        const Tensor& out);
 SkinnyGemm validate_group_gemm(const Tensor& input, const WeightArguments& weight,
                                const OptionalTensor& expert_counts, const Tensor& out);
+// One group: `a` [..., K] times `b`, which is [K, N] or, if `transposed`, [N, K].
+SkinnyGemm validate_matmul(const Tensor& a, const Tensor& b, bool transposed, const Tensor& out);
 // For an input that quantize_fp8 made to match the weight's scales.
 GemmProblem validate_fp8_group_gemm(const Tensor& input, const Tensor& input_scale,
                                     const WeightArguments& weight,

@@ -151,6 +151,22 @@ SkinnyGemm validate_group_gemm(const Tensor& input, const WeightArguments& weigh
   return check_group_gemm(input, weight, counts, out);
 }
 
+SkinnyGemm validate_matmul(const Tensor& a, const Tensor& b, bool transposed, const Tensor& out) {
+  const int64_t m = require_rows(a, "[..., K]"), k = a.size(-1);
+  require(b.dim() == 2, b.name, "must be a matrix; got shape ", b.sizes);
+  const int64_t n = b.size(!transposed), across = b.stride(!transposed);
+  require_shape_like(out, a, n, "[..., N]");
+  require_contiguous(a), require_contiguous(out, 1);
+  // Three sizes, and then their strides.
+  const auto view = [](Tensor tensor, const int64_t (&layout)[6]) {
+    return tensor.sizes = Shape(layout, 3), tensor.strides = Shape(layout + 3, 3), tensor;
+  };
+  return validate_group_gemm(
+      view(a, {1, m, k, m * k, k, 1}),
+      {view(b, {1, n, b.size(transposed), n * across, across, b.stride(transposed)})}, {},
+      view(out, {1, m, n, m * n, n, 1}));
+}
+
 GemmProblem validate_fp8_group_gemm(const Tensor& input, const Tensor& input_scale,
                                     const WeightArguments& weight, const OptionalTensor& counts,
                                     const Tensor& out) {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from .._fp16 import range_factors
-from .._runtime.arguments import Rule
+from .._runtime.arguments import EXPERT_SCALE, LOGIT_BIAS, Rule
 from .._runtime.library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order
 
@@ -19,11 +19,10 @@ _select_backward = copying(ops._select_experts_backward_out)
 _multiply = copying(ops.grouped_mm_out)
 
 _RULE = declarations(ops.select_experts_out, Rule._fields)
-_EXPERT_SCALE, _LOGIT_BIAS = map(Rule._fields.index, ("expert_scale", "logit_bias"))
 
 
 def new_logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return hidden.new_empty(hidden.shape[:-1] + weight.shape[:1], dtype=dtype)
+    return hidden.new_empty((*hidden.shape[:-1], *weight.shape[:1]), dtype=dtype)
 
 
 def new_choice(like: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
@@ -137,13 +136,13 @@ def _gemm_gradients(
 def _new_select_gradients(
     wanted: list[bool], gradient: Tensor, ids: Tensor, logits: Tensor, *rule: Any
 ) -> list[Tensor]:
-    return present(_new_gradients(wanted, logits, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS]))
+    return present(_new_gradients(wanted, logits, rule[EXPERT_SCALE], rule[LOGIT_BIAS]))
 
 
 def _select_gradients(
     wanted: list[bool], gradient: Tensor, ids: Tensor, logits: Tensor, *rule: Any
 ) -> list[Tensor]:
-    results = _new_gradients(wanted, logits, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS])
+    results = _new_gradients(wanted, logits, rule[EXPERT_SCALE], rule[LOGIT_BIAS])
     for_logits = None if results[0] is None else _matrix(results[0])
     _through_selection(gradient, logits, ids, rule, for_logits, *results[1:])
     return present(results)
@@ -152,7 +151,7 @@ def _select_gradients(
 def _new_route_gradients(
     wanted: list[bool], gradient: Tensor, ids: Tensor, hidden: Tensor, weight: Tensor, *rule: Any
 ) -> list[Tensor]:
-    vectors = rule[_EXPERT_SCALE], rule[_LOGIT_BIAS]
+    vectors = rule[EXPERT_SCALE], rule[LOGIT_BIAS]
     return present(_new_router_gradients(wanted, hidden, weight, *vectors))
 
 
@@ -160,7 +159,7 @@ def _route_gradients(
     wanted: list[bool], gradient: Tensor, ids: Tensor, hidden: Tensor, weight: Tensor, *rule: Any
 ) -> list[Tensor]:
     """The logits are computed again: at many experts they would outweigh all else that is saved."""
-    results = _new_router_gradients(wanted, hidden, weight, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS])
+    results = _new_router_gradients(wanted, hidden, weight, rule[EXPERT_SCALE], rule[LOGIT_BIAS])
     hidden, weight = packed(hidden), packed(weight)
     logits = _logits(hidden, weight, torch.float32)
     dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
@@ -208,15 +207,15 @@ _route_backward = opaque_op(
 
 def _save_choice(ctx: Any, ids: Tensor, sources: tuple[Tensor, ...], rule: tuple[Any, ...]) -> None:
     """Leaves out the selection bias, which a trainer may then update before the backward pass."""
-    ctx.save_for_backward(ids, *sources, rule[_EXPERT_SCALE], rule[_LOGIT_BIAS])
-    ctx.weighting, ctx.groups = rule[:_EXPERT_SCALE], rule[5:7]
+    ctx.save_for_backward(ids, *sources, rule[EXPERT_SCALE], rule[LOGIT_BIAS])
+    ctx.weighting, ctx.groups = rule[:EXPERT_SCALE], rule[5:7]
 
 
 def _choice_backward(ctx: Any, op: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     refuse_second_order(gradient)
     ids, *sources, expert_scale, logit_bias = ctx.saved_tensors
     needs, count = ctx.needs_input_grad, len(sources)
-    wanted = [*needs[:count], needs[count + _EXPERT_SCALE], needs[count + _LOGIT_BIAS]]
+    wanted = [*needs[:count], needs[count + EXPERT_SCALE], needs[count + LOGIT_BIAS]]
     rule = *ctx.weighting, expert_scale, *ctx.groups, None, logit_bias
     *for_sources, for_scale, for_bias = in_places(
         op(wanted, gradient, ids, *sources, *rule), wanted

@@ -27,6 +27,10 @@ def moe_group_gemm(input: Tensor, *rest: Any) -> None:
         first += count
 
 
+def matmul(a: Tensor, b: Tensor, transposed: bool, out: Tensor) -> None:
+    out.copy_(a.float() @ (b if transposed else b.T).float().contiguous().T)
+
+
 def moe_group_gemm_fp8(input: Tensor, input_scale: Tensor, *rest: Any) -> None:
     if input_scale.dim() == input.dim():
         factors = input_scale.repeat_interleave(FP8_BLOCK, -1)[..., : input.shape[-1]]

@@ -9,6 +9,8 @@ from .._weights.fp8 import MAX_E4M3, NAN_E4M3_BYTE
 from .._weights.nvfp4 import NVFP4_BLOCK
 from .._weights.swizzle import swizzle
 
+_MIN_SCALE = torch.finfo(torch.float32).tiny
+
 
 def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
     """Each scale group of `block` values as the nearest E4M3 values times amax / 448."""
@@ -16,7 +18,7 @@ def rounded_through_fp8(x: Tensor, block: int) -> Tensor:
         return x
     groups = F.pad(x.float(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
     amax = groups.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
-    scale = torch.where(amax > 0, amax / MAX_E4M3, 1.0)
+    scale = (amax / MAX_E4M3).clamp_min(_MIN_SCALE)
     values = (groups / scale).to(torch.float8_e4m3fn).float() * scale
     return values.flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
@@ -28,15 +30,14 @@ def round_through_fp8(input: Tensor, block: int, out: Tensor) -> None:
 def quantize_fp8(
     x: Tensor, block: int | None, data: Tensor, scales: Tensor, saturate: bool = True
 ) -> None:
-    min_scale = torch.finfo(torch.float32).tiny
     if x.numel() == 0:
-        scales.fill_(min_scale)
+        scales.fill_(_MIN_SCALE)
         return
     k = x.shape[-1]
     size = k if block is None else min(block, k)
     groups = F.pad(x.float(), (0, -k % size)).unflatten(-1, (-1, size))
     amax = groups.abs().nan_to_num(0.0, 0.0 if saturate else torch.inf).amax(-1, keepdim=True)
-    scale = (amax / MAX_E4M3).clamp_min(min_scale)
+    scale = (amax / MAX_E4M3).clamp_min(_MIN_SCALE)
     values = (groups / scale).flatten(-2)[..., :k].clamp(-MAX_E4M3, MAX_E4M3)
     codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
     data.view(torch.uint8).copy_(codes.masked_fill(values.isnan(), NAN_E4M3_BYTE))
@@ -51,7 +52,7 @@ def quantize_nvfp4(
     if find_global_scale:
         finite = F.pad(magnitudes.nan_to_num(0.0, 0.0).flatten(-3), (0, 1))
         found = finite.amax(-1) / (MAX_E2M1 * MAX_E4M3)
-        global_scale.copy_(found.clamp_min(torch.finfo(torch.float32).tiny))
+        global_scale.copy_(found.clamp_min(_MIN_SCALE))
     factor = global_scale.view(*x.shape[:-2], 1, 1)
 
     amax = magnitudes.amax(-1)

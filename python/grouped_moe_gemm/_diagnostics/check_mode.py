@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.library import NAMESPACE, _operator, checks_of
+from .._runtime.library import NAMESPACE, _operator, checks_of, watchers
 from .value_checks import CHECKS
 
 _registered: list[torch.library.Library] = []
@@ -57,8 +57,10 @@ def _switch(on: bool) -> None:
         _registered.append(library := torch.library.Library(NAMESPACE, "IMPL"))
         for name in CHECKS:
             library.impl(name, _checking_kernel(name), "BackendSelect", with_keyset=True)
+        watchers.append(is_on)
     elif _registered and not on:
         _registered.pop()._destroy()
+        watchers.remove(is_on)
 
 
 def follow_environment() -> None:

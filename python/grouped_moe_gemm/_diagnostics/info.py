@@ -11,7 +11,7 @@ import grouped_moe_gemm as gmg
 
 from .. import _C
 from .._runtime import support
-from .._runtime.library import portable_kernels
+from .._runtime.forcing import portable_kernels
 from . import check_mode, self_test
 
 

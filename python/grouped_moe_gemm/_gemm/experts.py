@@ -12,7 +12,7 @@ from .._quantize import quantized_fp8
 from .._runtime.library import _operator, any_layout, refused_layout, require_tensor
 from .._runtime.limits import is_large, require_rows, require_weight
 from .._runtime.support import has_fp8_products
-from .._weights import Fp8Weight, QuantizedWeight, RawWeight, Weight, operand_of
+from .._weights import Fp8Weight, RawWeight, Weight, operand_of
 from .._weights.fp8 import FP8_BLOCK
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
@@ -111,12 +111,9 @@ def moe_group_gemm(
             on average.
         out: [M, N] or [E, rows, N] to write into.
     """
-    if isinstance(weight, QuantizedWeight):  # spelled out, to stay within the wrapper's allowance
-        data, scale, row_scale = weight._arguments
-        if quantize_activations is None and isinstance(weight, Fp8Weight):
-            quantize_activations = fp8_is_faster(input, weight)
-    else:
-        data, scale, row_scale = operand_of("weight", weight)
+    data, scale, row_scale = operand_of("weight", weight)
+    if quantize_activations is None and isinstance(weight, Fp8Weight):
+        quantize_activations = fp8_is_faster(input, weight)
     result = new_result(input, data) if out is None else out
     if quantize_activations:
         _quantized_gemm(out is not None, input, weight, expert_counts, result)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .. import ops
+from .._autograd.common import any_autocast
 from .._autograd.function import apply, transforms_active
 from .._runtime.library import any_layout, dispatch_modes, opaque_op, require_tensor
 from .._runtime.limits import is_large, require_experts, require_size
@@ -25,20 +26,21 @@ def _require_limits(a: Tensor, b: Tensor, counter: str, groups: int) -> None:
 
 def new_result(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> Tensor:
     """An empty result for operands whose ranks tell the form."""
-    for name, operand, matrix in (("a", a, "M, K"), ("b", b, "K, N")):
-        require_tensor(name, operand)
-        if operand.dim() not in (2, 3):
+    require_tensor("a", a)
+    require_tensor("b", b)
+    left, right = a.shape, b.shape
+    for name, shape, matrix in (("a", left, "M, K"), ("b", right, "K, N")):
+        if len(shape) not in (2, 3):
             raise ValueError(
-                f"{name}: shape must be [{matrix}] or [G, {matrix}]; got {list(operand.shape)}"
+                f"{name}: shape must be [{matrix}] or [G, {matrix}]; got {list(shape)}"
             )
-    m, n = a.shape[-2], b.shape[-1]
-    if a.dim() == 3 and b.dim() == 3:
-        counter, groups = "a", a.shape[0]
+    m, n, stacked = left[-2], right[-1], len(left) == len(right)
+    if stacked and len(left) == 3:
+        counter, groups = "a", left[0]
     else:
         require_tensor("offs", offs)
         assert offs is not None
         counter, groups = "offs", offs.numel()
-    stacked = a.dim() == b.dim()
     if is_large(groups * m * n if stacked else m * n):
         _require_limits(a, b, counter, groups)
     return a.new_empty((groups, m, n) if stacked else (m, n), dtype=dtype)
@@ -176,7 +178,9 @@ def grouped_mm(
         out: to write into. As in torch, that rules out gradients, and autocast does not apply.
     """
     if out is None:
-        a, b, bias = autocast(a, b, bias)
+        require_tensor("a", a)
+        if any_autocast():
+            a, b, bias = autocast(a, b, bias)
         return _product(a, b, offs, bias, result_dtype(a, out_dtype))
     if is_grad_enabled() and _wants_gradient(a, b, bias, out):
         raise RuntimeError(

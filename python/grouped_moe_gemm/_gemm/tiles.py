@@ -64,7 +64,7 @@ def grouped_nvfp4_gemm_bf16(
     """
     fresh = out is None
     if out is None:
-        shape = input.shape[:1] + weight.shape[1:2]  # a wrong rank reaches the operator's check
+        shape = *input.shape[:1], *weight.shape[1:2]  # a wrong rank reaches the operator's check
         if is_large(math.prod(shape)):
             require_rows("input", input, "K/2")
             require_size("weight", "E", sum(weight.shape[:1]))

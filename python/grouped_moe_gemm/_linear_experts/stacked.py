@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._activations import activation_arguments
 from .._autograd.common import in_places, refuse_second_order, wants_gradient
 from .._autograd.function import apply, refuse_tangents, transforms_active
 from .._autograd.layer import layer_gradients, saving_forward
-from .._moe import activation_arguments, fused_experts
+from .._moe import fused_experts
 from .._runtime.library import opaque_op, unrecorded
 from .._storage import buffer_of, with_own_storage
 

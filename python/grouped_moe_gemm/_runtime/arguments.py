@@ -1,7 +1,4 @@
-"""The two groups of arguments that several raw ops share, by name and in the ops' order.
-
-The public wrappers spell them out instead, since making a tuple would exceed their allowance.
-"""
+"""The two groups of arguments that several raw ops share, by name and in the ops' order."""
 
 from typing import NamedTuple
 
@@ -52,3 +49,6 @@ class Rule(NamedTuple):
     top_groups: int
     selection_bias: Tensor | None
     logit_bias: Tensor | None
+
+
+EXPERT_SCALE, LOGIT_BIAS = map(Rule._fields.index, ("expert_scale", "logit_bias"))

@@ -1,7 +1,7 @@
 """Gives the extension's operators their CPU and fake kernels, and holds what wrappers share."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -23,9 +23,18 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 # Takes a tuple of tensors and raises their versions, so that autograd notices a write to one that
 # it has saved. Operators do not do that by themselves.
-_mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 # How many are active in this thread. Selective checkpointing is one.
 dispatch_modes = torch._C._len_torch_dispatch_stack
+# Each returns true while something has to see our operators pass through the dispatcher.
+watchers: list[Callable[[], object]] = [
+    dispatch_modes,
+    transforms_active,
+    torch._C._is_tracing,
+    torch._C._autograd._profiler_enabled,
+    partial(torch._C._dispatch_tls_is_dispatch_key_included, torch.DispatchKey.PreDispatch),
+    lambda: forward_ad._current_level >= 0,
+]
 
 
 @cache
@@ -121,10 +130,18 @@ def packed(tensor: Tensor) -> Tensor:
 def _straight_to_dispatcher(op: Any) -> Callable[..., None]:
     """`op` without its Python frame and its search for `__torch_function__`.
 
-    What that saves pays for a wrapper's own work. Both names are private, so `op` is the fallback.
+    Both names are private, so `op` is the fallback.
     """
     boxed, handle = getattr(torch._C, "_dispatch_call_boxed", None), getattr(op, "_handle", None)
     return op if boxed is None or handle is None else refusing(partial(boxed, handle))
+
+
+def direct_call(op: Any) -> Callable[..., Any]:
+    """Runs `op` on plain CUDA tensors without the dispatcher, and returns its last argument.
+
+    It returns None, having done nothing, for any other call. torch.compile cannot trace it.
+    """
+    return _C.direct(op._opname, watchers)
 
 
 def refused_layout(error: ValueError) -> str | None:
@@ -144,31 +161,25 @@ def _outputs(op: Any) -> list[int]:
     return [i for i, argument in enumerate(op._schema.arguments) if argument.alias_info]
 
 
-def _retry(op: Any, repack: Repack, error: ValueError, args: tuple[Any, ...]) -> None:
-    name = refused_layout(error)
-    if name is None:
-        raise error
-    index, copies = [argument.name for argument in op._schema.arguments].index(name), list(args)
-    given, is_output = args[index], index in _outputs(op)
-    repack(copies, index)
-    copying(op, repack)(*copies)
-    if is_output:
-        given.detach().copy_(copies[index])
-
-
 def copying(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
     """`op` for any views of real tensors.
 
     Where it refuses an argument's layout, `repack(args, index)` puts a copy in that place and the
     call is made again. Results are copied back to outputs that were replaced.
     """
-    call = _straight_to_dispatcher(op)
+    call, names = _straight_to_dispatcher(op), [argument.name for argument in op._schema.arguments]
 
     def run(*args: Any) -> None:
         try:
             call(*args)
         except ValueError as error:
-            _retry(op, repack, error, args)
+            if (name := refused_layout(error)) is None:
+                raise
+            index, copies = names.index(name), list(args)
+            repack(copies, index)
+            run(*copies)
+            if index in _outputs(op):
+                args[index].detach().copy_(copies[index])
 
     return run
 
@@ -178,14 +189,14 @@ def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
 
     A call's first argument tells whether the user gave an output, which autograd may have seen.
     """
-    call, outputs = _straight_to_dispatcher(op), _outputs(op)
+    direct, dispatched, outputs = direct_call(op), copying(op, repack), _outputs(op)
     # The layer's workspace holds nothing that autograd could have saved.
     results = [i for i in outputs if op._schema.arguments[i].name != "workspace"]
     changed = slice(results[0], results[-1] + 1)
 
     # Under torch.compile the retries are one operator, as addresses are only known at run time.
     schema = str(op._schema).removeprefix(f"{NAMESPACE}::")
-    whole = opaque_op(f"_any_layout_{schema}", copying(op, repack))
+    whole = opaque_op(f"_any_layout_{schema}", dispatched)
 
     def transformed(*args: Any) -> None:
         """`op` under `torch.func`, whose tensors have no addresses either."""
@@ -196,9 +207,8 @@ def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
     _library.impl(op, transformed, "FuncTorchDynamicLayerFrontMode")
 
     def run(given: bool, *args: Any) -> None:
-        if forward_ad._current_level >= 0:  # asked here too, which saves a call
-            refuse_tangents(*args)
         if is_dynamo_compiling():
+            refuse_tangents(*args)
             if transforms_active():
                 torch.compiler.disable(run)(given, *args)
                 return
@@ -209,12 +219,11 @@ def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
                 ]
             )
             return
-        try:  # as in `copying`, less one Python call
-            call(*args)
-        except ValueError as error:
-            _retry(op, repack, error, args)
+        if direct(*args) is None:
+            refuse_tangents(*args)
+            dispatched(*args)
         if given:
-            _mark_changed(args[changed])
+            mark_changed(args[changed])
 
     return run
 
@@ -222,23 +231,3 @@ def any_layout(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
 def unrecorded() -> AbstractContextManager[Any]:
     """Hides from selective checkpointing what it must neither skip nor expect a second time."""
     return _disable_current_modes() if dispatch_modes() else nullcontext()
-
-
-@contextmanager
-def forced_kernel(name: str) -> Iterator[None]:
-    """For tests and benchmarks: this thread runs the named kernel in place of the planner's."""
-    _C.force_kernel(name)
-    try:
-        yield
-    finally:
-        _C.force_kernel("")
-
-
-@contextmanager
-def portable_kernels(forced: bool = True) -> Iterator[None]:
-    """For tests and benchmarks: every thread plans for Hopper as for any other GPU."""
-    before = _C.force_portable(forced)
-    try:
-        yield
-    finally:
-        _C.force_portable(before)

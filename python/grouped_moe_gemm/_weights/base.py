@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .slicing import covering_blocks, take
 
-# (data, scale, row scale), as the raw ops take a weight. docs/reference/weights.md lists the forms. A row
+# (data, scale, row scale), as the raw ops take a weight; see docs/reference/weights.md. A row
 # scale is FP32 [E, parts], and each of its values multiplies an equal share of the rows.
 RawWeight = tuple[Tensor, Tensor | None, Tensor | None]
 _Weight = TypeVar("_Weight", bound="QuantizedWeight")

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.func import debug_unwrap
 
 from .. import ops
+from .._activations import activation_arguments
 from .._autograd.common import any_autocast, autocast
 from .._autograd.function import transforms_active
 from .._autograd.layer import is_too_small, sizes_of
 from .._fp16 import Term, term_of
-from .._moe import _fused_experts, activation_arguments, check_interleavable, fused_experts
+from .._moe import _fused_experts, check_interleavable, fused_experts
 from .._runtime.arguments import Layer
 from .._runtime.library import checks_of, refused_layout, require_tensor
 from .._weights import operand_of
