@@ -1,7 +1,8 @@
 """Checks that each wrapper gives its raw op's bits, and costs at most max(0.75 us, 5%) more.
 
 Both run in an eager loop that CUDA events time. They take turns over many rounds, and the extra
-cost is the median of the rounds' differences, so that a drift of the host's speed cancels.
+cost is the median of the rounds' differences, so that a drift of the host's speed cancels. With
+--single-shot, the wrapper is timed once and then the raw op, as a user's own check would do.
 """
 
 import argparse
@@ -33,7 +34,7 @@ def loop_us(call: Callable[[], object], iters: int) -> float:
     return start.elapsed_time(end) * 1e3 / iters
 
 
-def measure(pair: Pair, warmup: int, iters: int) -> dict[str, Any]:
+def in_turns(pair: Pair, warmup: int, iters: int) -> tuple[list[float], list[float]]:
     for _ in range(warmup):
         pair.raw()
         pair.wrapper()
@@ -45,6 +46,21 @@ def measure(pair: Pair, warmup: int, iters: int) -> dict[str, Any]:
         for samples, call in turns:
             samples.append(loop_us(call, iters))
         turns.reverse()
+    return raw, wrapper
+
+
+def single_shot(pair: Pair, warmup: int, iters: int) -> tuple[list[float], list[float]]:
+    def once(call: Callable[[], object]) -> list[float]:
+        for _ in range(warmup):
+            call()
+        torch.cuda.synchronize()
+        return [loop_us(call, iters)]
+
+    wrapper = once(pair.wrapper)
+    return once(pair.raw), wrapper
+
+
+def judge(pair: Pair, raw: list[float], wrapper: list[float]) -> dict[str, Any]:
     raw_us = statistics.median(raw)
     extra_us = statistics.median(w - r for w, r in zip(wrapper, raw, strict=True))
     equal = bytes_of(pair.raw_out) == bytes_of(pair.wrapper_out)
@@ -62,11 +78,14 @@ def measure(pair: Pair, warmup: int, iters: int) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_backend_options(parser)
-    parser.add_argument("--warmup", type=int, default=50, metavar="N", help="calls before timing")
+    parser.add_argument("--single-shot", action="store_true", help="time each loop only once")
+    parser.add_argument("--warmup", type=int, metavar="N", help="calls before timing")
     parser.add_argument("--iters", type=int, default=100, metavar="N", help="calls in each round")
     parser.add_argument("--json-out", type=Path, metavar="FILE")
     args = parser.parse_args()
-    if args.warmup < 0 or args.iters < 1:
+    timed, warmup = (single_shot, 20) if args.single_shot else (in_turns, 50)
+    warmup = warmup if args.warmup is None else args.warmup
+    if warmup < 0 or args.iters < 1:
         parser.error("--warmup must be at least 0, and --iters at least 1")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU, and torch finds none")
@@ -76,7 +95,7 @@ def main() -> int:
     print(f"{'in us':46}{'raw':>9}{'wrapper':>9}{'extra':>8}{'allowed':>9}  bits")
     rows = []
     for pair in pairs(gmg, "cuda"):
-        rows.append(row := measure(pair, args.warmup, args.iters))
+        rows.append(row := judge(pair, *timed(pair, warmup, args.iters)))
         print(
             f"{row['name']:46}{row['raw_us']:9.2f}{row['wrapper_us']:9.2f}{row['extra_us']:8.2f}"
             f"{row['allowance_us']:9.2f}  {'equal' if row['bits_equal'] else 'DIFFER'}"

@@ -56,12 +56,12 @@ def _tiles(gmg: Any, n: int, k: int, device: str) -> Pair:
     )  # fmt: skip
 
 
-def _normal(rows: int, k: int, device: str, deviation: float = 1.0) -> Tensor:
+def normal(rows: int, k: int, device: str, deviation: float = 1.0) -> Tensor:
     return (torch.randn(rows, k, device=device) * deviation).bfloat16()
 
 
 def _router_gemm(gmg: Any, tokens: int, device: str) -> Pair:
-    x, w = _normal(tokens, 7168, device), _normal(256, 7168, device)
+    x, w = normal(tokens, 7168, device), normal(256, 7168, device)
     first, second = _outputs((tokens, 256), torch.bfloat16, device)
     op, function = gmg.ops.dsv3_router_gemm_out, gmg.dsv3_router_gemm
     return Pair(
@@ -75,7 +75,7 @@ def _router_gemm(gmg: Any, tokens: int, device: str) -> Pair:
 
 def _routing(gmg: Any, device: str) -> Iterator[Pair]:
     """DeepSeek-V3's, for one token."""
-    x, w = _normal(1, 7168, device), _normal(256, 7168, device, 7168**-0.5)
+    x, w = normal(1, 7168, device), normal(256, 7168, device, 7168**-0.5)
     logits, bias = torch.randn(1, 256, device=device), torch.randn(256, device=device) / 10
     routing = gmg.Routing(8, "sigmoid", scale=2.5, num_groups=8, top_groups=4, selection_bias=bias)
 
@@ -107,7 +107,7 @@ def _routing(gmg: Any, device: str) -> Iterator[Pair]:
     )
 
 
-def _nvfp4_weight(gmg: Any, experts: int, n: int, k: int, device: str) -> Any:
+def nvfp4_weight(gmg: Any, experts: int, n: int, k: int, device: str) -> Any:
     return gmg.Nvfp4Weight.from_checkpoint(
         torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, device=device),
         torch.randint(48, 64, (experts, n, k // 16), dtype=torch.uint8, device=device),
@@ -117,7 +117,7 @@ def _nvfp4_weight(gmg: Any, experts: int, n: int, k: int, device: str) -> Any:
 
 def _group_gemm(gmg: Any, format: str, weight: Any, device: str) -> Pair:
     experts, n, k = weight.shape
-    x = _normal(8, k, device)
+    x = normal(8, k, device)
     counts = (torch.randperm(experts, device=device) < len(x)).int()
     first, second = _outputs((len(x), n), torch.bfloat16, device)
     arguments = x, *weight.raw_arguments, counts, first
@@ -134,7 +134,7 @@ def _group_gemm(gmg: Any, format: str, weight: Any, device: str) -> Pair:
 def _grouped(gmg: Any, device: str) -> Iterator[Pair]:
     """So small that the host sets the pace, which is where a wrapper's cost shows."""
     groups, m, n, k = 4, 64, 256, 256
-    a, w = _normal(m, k, device), _normal(groups * n, k, device).view(groups, n, k)
+    a, w = normal(m, k, device), normal(groups * n, k, device).view(groups, n, k)
     b, offs = w.mT, torch.tensor([9, 9, 40, m], dtype=torch.int32, device=device)
     raw_plain, plain = _outputs((m, n), torch.bfloat16, device)
     plain_op, grouped_mm = gmg.ops.grouped_mm_out, gmg.grouped_mm
@@ -171,7 +171,7 @@ def _grouped(gmg: Any, device: str) -> Iterator[Pair]:
 
 def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pair]:
     experts, h, i = w2.shape
-    x, router = _normal(tokens, h, device), _normal(experts, h, device, h**-0.5)
+    x, router = normal(tokens, h, device), normal(experts, h, device, h**-0.5)
     routing = gmg.Routing(8)
     weights, ids = gmg.route(x, router, routing)
     size = gmg.ops.moe_workspace_bytes(tokens, 8, h, i, experts)
@@ -212,12 +212,12 @@ def pairs(gmg: Any, device: str) -> Iterator[Pair]:
     yield from _routing(gmg, device)
     experts, h, i = (256, 2048, 512) if device == "cuda" else (12, 256, 64)  # Qwen3.5-35B-A3B
     w13, w2 = (
-        _nvfp4_weight(gmg, experts, 2 * i, h, device),
-        _nvfp4_weight(gmg, experts, h, i, device),
+        nvfp4_weight(gmg, experts, 2 * i, h, device),
+        nvfp4_weight(gmg, experts, h, i, device),
     )
     yield _group_gemm(gmg, "NVFP4", w13, device)
     for tokens in (1, 8):
         yield from _layer(gmg, w13, w2, tokens, device)
     yield from _grouped(gmg, device)
-    small = gmg.Fp8Weight.quantize(_normal(16 * 256, 256, device).view(16, 256, 256))
+    small = gmg.Fp8Weight.quantize(normal(16 * 256, 256, device).view(16, 256, 256))
     yield _group_gemm(gmg, "FP8", small, device)

@@ -100,7 +100,7 @@ def _with_address(index: int, argument: Any) -> Any:
     return argument.new_empty(first + span).as_strided(argument.shape, argument.stride(), first)
 
 
-def _plan(
+def plan_of(
     name: str,
     given: Sequence[Any],
     steps: Sequence[str] = (),
@@ -153,7 +153,7 @@ def _plan_grouped_mm(
         out = grouped.new_result(a, b, offs, grouped.result_dtype(a, out_dtype))
     elif out_dtype is not None:
         grouped.require_out_dtype(out, out_dtype)
-    return _plan("grouped_mm_out", (a, b, offs, bias, out), steps)
+    return plan_of("grouped_mm_out", (a, b, offs, bias, out), steps)
 
 
 def _plan_scaled_grouped_mm(
@@ -173,7 +173,7 @@ def _plan_scaled_grouped_mm(
     elif out_dtype is not torch.bfloat16 and out_dtype is not None:
         grouped.require_out_dtype(out, out_dtype)
     args = a, b, scale_a, scale_b, offs, bias, use_fast_accum, out
-    return _plan("scaled_grouped_mm_out", args, repack=scaled.repack)
+    return plan_of("scaled_grouped_mm_out", args, repack=scaled.repack)
 
 
 def _plan_moe_group_gemm(
@@ -191,14 +191,14 @@ def _plan_moe_group_gemm(
     if quantize_activations is None and isinstance(weight, Fp8Weight):
         quantize_activations = experts.fp8_is_faster(input, weight)
     if not quantize_activations:
-        return _plan("moe_group_gemm_out", (input, *rest))
+        return plan_of("moe_group_gemm_out", (input, *rest))
     block = experts.activation_block(input, weight, out)
     runs = "each row" if block is None else f"each {block} values"
     if experts.multiplies_in_fp8(raw):
         step = f"input is quantised to FP8, with a scale for {runs}"
-        return _plan("_moe_group_gemm_fp8_out", (*new_fp8(input, block), *rest), [step])
+        return plan_of("_moe_group_gemm_fp8_out", (*new_fp8(input, block), *rest), [step])
     step = f"input is rounded through FP8, with a scale for {runs}, and multiplied in 16 bits"
-    return _plan("moe_group_gemm_out", (input.new_empty(input.shape), *rest), [step])
+    return plan_of("moe_group_gemm_out", (input.new_empty(input.shape), *rest), [step])
 
 
 def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Explanation:
@@ -221,7 +221,7 @@ def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> E
     given |= zip(fields, activation_arguments(given["activation"]), strict=True)
     if "routing" in given:
         given |= zip(Rule._fields, arguments_of(given["routing"]), strict=True)
-    return _plan(name, [given[each.name] for each in _operator(name)._schema.arguments], steps)
+    return plan_of(name, [given[each.name] for each in _operator(name)._schema.arguments], steps)
 
 
 _PLANNERS: dict[Callable[..., Tensor], Callable[..., Explanation]] = {

@@ -54,7 +54,7 @@ def quantize_fp8(
     if type(out) not in (tuple, list) or len(out) != 2:
         raise ValueError(f"out: must be the pair (data, scales); got {type(out).__name__}")
     data, scales = out
-    _quantize_fp8(True, x, block, data, scales)
+    _quantize_fp8(True, x, block, data, scales, True)
     return data, scales
 
 

@@ -11,22 +11,24 @@ import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
-WIDTH_STEP, STAGE_BYTES, MOST_STAGES, BAND, SCAN = 16, 128, 8, 16, 32
+WIDTH_STEP, STAGE_BYTES, MAX_STAGES, BAND, SCAN = 16, 128, 8, 16, 32
 
 
 def on(kernels):
-    """Forcing has no effect on the CPU, where one kernel of each kind stands for the others."""
-    one_each = {(k.source, k.dtype == "float8_e4m3fn", k.promotes): k for k in kernels}
+    """On the CPU forcing only plans, so one kernel of each kind stands for the others."""
+    one_each = {
+        (k.name.split("_")[1], k.format, k.dtype == "float8_e4m3fn", k.promotes): k for k in kernels
+    }
     cases = [pytest.param(k, "cuda", marks=pytest.mark.gpu, id=k.name) for k in kernels]
     cases += [pytest.param(k, "cpu", id=f"cpu_{k.name}") for k in one_each.values()]
     return pytest.mark.parametrize(("kernel", "device"), cases)
 
 
-plain_kernels = on(
-    [k for k in _C.gemm_kernels() if k.source in ("tma", "elements") and not k.rows_first]
-)
-rows_first_kernels = on([k for k in _C.gemm_kernels() if k.rows_first])
-decoding_kernels = on([k for k in _C.gemm_kernels() if k.source not in ("tma", "elements")])
+# Hopper's fused kernels serve layers alone.
+GEMMS = [k for k in _C.gemm_kernels() if not (k.fuses and k.needs_hopper)]
+plain_kernels = on([k for k in GEMMS if not k.dequantizes and not k.unswapped])
+unswapped_kernels = on([k for k in GEMMS if k.unswapped])
+dequantizing_kernels = on([k for k in GEMMS if k.dequantizes])
 
 
 def around(*sizes):
@@ -50,7 +52,7 @@ def variants(kernel, form):
     dtype = getattr(torch, kernel.dtype)
     narrow, other = DTYPES if dtype == E4M3 else (dtype, dtype)
     kinds = [{}]
-    lines = ["aligned"] if kernel.source == "tma" else ["odd"]
+    lines = ["aligned"] if kernel.name.startswith("gemm_tma") else ["odd"]
     if not kernel.needs_hopper:
         lines = ["aligned", "aligned", "odd", "aligned", "odd"]
     if dtype == E4M3:
@@ -78,12 +80,12 @@ def test_edges_of_tiles_and_stages_in_every_order(kernel, form, device):
     sizes = {
         "m": [*around(m), 0, 1, 2 * m + 1],
         "n": [*around(n), 0, 1, *around(m), 2 * n + 1],
-        "k": [*around(k), 0, 1, 15, 17, (MOST_STAGES + 1) * k + 1],
+        "k": [*around(k), 0, 1, 15, 17, (MAX_STAGES + 1) * k + 1],
         "batch": [0] * 3,
     }[form]
     shapes = [
         (m - 1, n + 1, k - 1), (m + 1, n - 1, k + 1), (m, n, k), (1, 1, 2),
-        (2 * m + 1, 2 * n + 8, (MOST_STAGES + 1) * k + 8),
+        (2 * m + 1, 2 * n + 8, (MAX_STAGES + 1) * k + 8),
     ]  # fmt: skip
     for orders in orders_of(kernel):
         for shape, spoiled in zip(shapes, [None, 1, None, None, None], strict=True):
@@ -121,7 +123,7 @@ def test_edges_of_bands_and_scans_with_more_tiles_than_sms(kernel, form, device)
         check(kernel, Case.of_groups(form, sizes, m, n, 3 * stage_k(kernel) + 16, device, **given))
 
 
-@rows_first_kernels
+@unswapped_kernels
 def test_edges_of_the_kernel_for_block_scales(kernel, device):
     m, n, k = kernel.tokens, kernel.weight_rows, stage_k(kernel)
     cases = [
@@ -129,7 +131,7 @@ def test_edges_of_the_kernel_for_block_scales(kernel, device):
         ([*around(m), 0, 1, 2 * m + 1], n - 8, k - 1),
         ([3, m + 64], n // 2 + 8, 5 * k),
         ([m], 8, 2),
-        ([m + 1, 5], 4 * n, (MOST_STAGES + 1) * k + 8),
+        ([m + 1, 5], 4 * n, (MAX_STAGES + 1) * k + 8),
         (*crowd(kernel, device), 3 * k + 16),
     ]
     for (sizes, *shape), out_dtype in zip(cases, cycle(DTYPES)):
@@ -139,9 +141,7 @@ def test_edges_of_the_kernel_for_block_scales(kernel, device):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    "kernel", [k for k in _C.gemm_kernels() if k.rows_first], ids=lambda k: k.name
-)
+@pytest.mark.parametrize("kernel", [k for k in GEMMS if k.unswapped], ids=lambda k: k.name)
 @pytest.mark.parametrize("stages", [*range(1, 11), *around(16)])
 def test_block_scales_and_results_stay_with_their_tiles(kernel, stages):
     """A result leaves some stages into the next tile, of which a warpgroup may have no rows."""
@@ -163,9 +163,9 @@ def test_block_scales_whose_rows_are_4_gib_apart():
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize("n_tiles", [12, 14, 16], ids=["crews of 6", "crews of 1", "crews of 2"])
+@pytest.mark.parametrize("n_tiles", [12, 14, 16], ids=["6 clusters", "1 cluster", "2 clusters"])
 @pytest.mark.parametrize("blocks", [False, True])
-def test_long_tiles_that_are_dealt_by_cost_cover_every_row(n_tiles, blocks):
+def test_long_tiles_of_the_greedy_scheduler_cover_every_row(n_tiles, blocks):
     sizes = [3400, 0, *range(1, 1400, 42), 0, 257]
     given = {"dtype": E4M3, "blocks": True} if blocks else {}
     n, k = 128 * n_tiles - 8, 40 * STAGE_BYTES // (1 if blocks else 2)
@@ -173,14 +173,14 @@ def test_long_tiles_that_are_dealt_by_cost_cover_every_row(n_tiles, blocks):
 
 
 def formats_of(kernel):
-    if kernel.source != "fp8":
-        return [kernel.source]
+    if kernel.format != "fp8":
+        return [kernel.format]
     if not kernel.needs_hopper:
         return ["fp8", "fp8_channel", "fp8", "fp8_tensor"]
     return ["fp8"] if kernel.promotes else ["fp8_channel", "fp8_tensor"]
 
 
-def check_decoding(kernel, format, counts, n, k, device, padded):
+def check_dequantizing(kernel, format, counts, n, k, device, padded):
     dtype = getattr(torch, kernel.dtype)
     weight = random_weight(format, len(counts), n, k, device, dtype)
     x = torch.empty(sum(counts), k, dtype=dtype, device=device)
@@ -191,29 +191,22 @@ def check_decoding(kernel, format, counts, n, k, device, padded):
         check_group_gemm(weight, counts, device, dtype, padded)
 
 
-@decoding_kernels
+@dequantizing_kernels
 def test_edges_of_tiles_widths_and_stages_with_quantised_weights(kernel, device):
-    m, n, step = kernel.tokens, kernel.weight_rows, 16 if kernel.source == "fp8" else 32
+    m, n, step = kernel.tokens, kernel.weight_rows, 16 if kernel.format == "fp8" else 32
     ragged = [*around(m), 0, 1, 2 * m + 1]
     cases = [
         (ragged, n - 1, 128 - step, False),
         (ragged, n + 1, 128 + step, True),
         (ragged, n, 256, True),
         ([3, m], 24, step, False),
-        ([m + 1, 5], 2 * n + 8, (MOST_STAGES + 1) * 256 + step, False),
+        ([m + 1, 5], 2 * n + 8, (MAX_STAGES + 1) * 256 + step, False),
         (every_width(kernel), n + 8, 256 + step, False),
     ]
     for format, (counts, *shape, padded) in zip(cycle(formats_of(kernel)), cases):
-        check_decoding(kernel, format, counts, *shape, device, padded)
+        check_dequantizing(kernel, format, counts, *shape, device, padded)
 
 
-@decoding_kernels
+@dequantizing_kernels
 def test_edges_of_bands_and_scans_with_quantised_weights(kernel, device):
-    check_decoding(kernel, formats_of(kernel)[0], *crowd(kernel, device), 160, device, False)
-
-
-@pytest.mark.gpu
-def test_a_forced_kernel_that_cannot_run_the_problem_raises():
-    kernel = next(k for k in _C.gemm_kernels() if k.dtype == "float16")
-    with forced_kernel(kernel.name), pytest.raises(ValueError, match="cannot run"):
-        Case.small("k", "cuda").run()
+    check_dequantizing(kernel, formats_of(kernel)[0], *crowd(kernel, device), 160, device, False)

@@ -7,7 +7,9 @@ from nvfp4_cases import TileCase
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
+from grouped_moe_gemm._explain import plan_of
 from grouped_moe_gemm._runtime.forcing import forced_kernel
+from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
 every_kernel = pytest.mark.parametrize("kernel", _C.tile_kernels(), ids=lambda kernel: kernel.name)
 
@@ -75,10 +77,27 @@ def test_offsets_past_32_bits():
     assert_rows_close(gmg.grouped_nvfp4_gemm_bf16(**case.arguments())[-64:], last.exact())
 
 
+def planned(tiles, tile_rows, n, k, experts):
+    def meta(*shape, dtype=torch.uint8):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    rows = tiles * tile_rows
+    plan = plan_of(
+        "grouped_nvfp4_gemm_bf16_out",
+        [
+            meta(rows, k // 2), meta(experts, n, k // 2), meta(swizzled_bytes(rows, k)),
+            meta(experts, swizzled_bytes(n, k)), meta(experts, dtype=torch.float32),
+            meta(tiles, dtype=torch.int32), tile_rows, 0, None, None,
+            meta(rows, n, dtype=torch.bfloat16),
+        ],
+    )  # fmt: skip
+    return next(kernel for kernel in _C.tile_kernels() if kernel.name == plan.launches[-1].kernel)
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("tile_rows", [16, 64])
 def test_the_planner_spreads_little_work_and_widens_for_much(tile_rows):
-    one, many = (_C.select_tile_kernel(tiles, tile_rows, 1024, 2048, 256) for tiles in (1, 4096))
+    one, many = (planned(tiles, tile_rows, 1024, 2048, 256) for tiles in (1, 4096))
     assert one.tokens == many.tokens == tile_rows
     assert one.splits > 1 and many.splits == 1
     assert one.weight_rows < many.weight_rows
@@ -86,7 +105,7 @@ def test_the_planner_spreads_little_work_and_widens_for_much(tile_rows):
 
 def test_every_kernel_is_chosen_for_some_problem():
     chosen = {
-        _C.select_tile_kernel(tiles, tile_rows, n, k, 8).name
+        planned(tiles, tile_rows, n, k, 8).name
         for tile_rows in (16, 64)
         for tiles in (1, 4, 16, 1024)
         for n in (512, 1024, 2048)

@@ -5,7 +5,7 @@ import torch
 from checking import assert_rows_close, assert_same_bits, dirty_allocator, misaligned, poisoned
 from layer_cases import LIMIT, Layer
 from routing_cases import assert_distinct_and_in_range
-from test_expert_kernels import ones as weight_of_ones
+from test_skinny_kernels import ones as weight_of_ones
 from weight_cases import E4M3, both_dtypes
 
 import grouped_moe_gemm as gmg
@@ -186,7 +186,7 @@ def assert_the_limit_holds(format, dtype, width, tokens, device, trains=False, *
     assert_rows_close(got, torch.full(got.shape, 100.0))
 
 
-@pytest.mark.parametrize("kernel", [kernel.name for kernel in _C.token_kernels()])
+@pytest.mark.parametrize("kernel", [kernel.name for kernel in _C.single_kernels()])
 def test_the_limit_holds_in_each_kernel_for_one_token(kernel, device):
     _, format, dtype = kernel.split("_")
     with forced_kernel(kernel):

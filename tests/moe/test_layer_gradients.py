@@ -1,6 +1,7 @@
 """`fused_experts`'s gradients, against a per-expert loop in float64."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ from weight_cases import (
 )
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm import _C
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 
@@ -42,7 +44,7 @@ from grouped_moe_gemm._runtime.forcing import forced_kernel
 )
 def each_way(request):
     """The device, and on the GPU each way in which backward reads x and dy."""
-    with forced_kernel("" if request.param == "cpu" else request.param):
+    with nullcontext() if request.param == "cpu" else forced_kernel(request.param):
         yield "cpu" if request.param == "cpu" else "cuda"
 
 
@@ -178,11 +180,20 @@ def test_4096_experts_and_top_32(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["gathered_rows", "copied_rows", "few_tokens"])
+@pytest.mark.parametrize("kernel", ["gathered_rows", "copied_rows", "decode"])
 def test_a_block_that_takes_many_tiles_gets_each_right(kernel):
     layer = layer_of("dense", 1056, 640, 24, "cuda")
     with forced_kernel(kernel):
         check_gradients(layer, *with_strays(layer, 2100, 4))
+
+
+@pytest.mark.parametrize(
+    "kernel", [k for k in _C.gemm_kernels() if "gather_k" in k.name], ids=lambda kernel: kernel.name
+)
+def test_each_kernel_for_weight_gradients(kernel, device):
+    layer = layer_of("dense", 264, 136, 4, device, getattr(torch, kernel.dtype))
+    with forced_kernel(kernel.name):
+        check_gradients(layer, *with_counts(layer, [63, 0, 1, 130]))
 
 
 @pytest.mark.gpu

@@ -43,6 +43,16 @@ def test_a_row_stays_visible_through_a_group_gemms_fp8_activations(value, format
     assert_same_bits(got[1:], want[1:])
 
 
+@fp8_formats
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_a_token_of_zeros_gives_zeros_through_fp8_activations(tokens, format, device):
+    layer = layer_of(format, 256, 128, 4, device, quantize_activations=True)
+    hidden, *slots = layer.inputs(tokens, 2)
+    hidden[0], hidden[1, :128] = 0, 0
+    got = layer.experts(hidden, *slots)
+    assert not got[0].any() and got[1].any() and got.isfinite().all()
+
+
 def spoil(weight):
     """Gives each even row one NaN byte, each in another place, as a reload in place might."""
     data, scale, _ = weight.raw_arguments
@@ -63,13 +73,15 @@ def assert_even_columns_alone_are_spoilt(got):
     assert not got[:, 0::2].isfinite().any() and got[:, 1::2].isfinite().all()
 
 
-def with_nan(*kernels):
-    """One compiled kernel serves several heights of tile."""
-    cases = [pytest.param("", format, "cpu", id=f"cpu_{format}") for format in ("fp8", "nvfp4")]
-    for name in (kernel.name for family in kernels for kernel in family):
+def with_nan(*families):
+    """One compiled skinny GEMM serves several heights of tile."""
+    cases = []
+    for name in (kernel.name for family in families for kernel in family):
         for format in {"fp8", "nvfp4"} & set(name.split("_")):
-            if not name.endswith(("x32", "x64")):
+            if not name.endswith(("x32", "x64")) and "float8" not in name:
                 cases.append(pytest.param(name, format, "cuda", marks=pytest.mark.gpu, id=name))
+    on_cpu = {case.values[1]: case.values[0] for case in cases}
+    cases += [pytest.param(name, f, "cpu", id=f"cpu_{f}") for f, name in on_cpu.items()]
     return pytest.mark.parametrize(("kernel", "format", "device"), cases)
 
 
@@ -77,9 +89,12 @@ def dtype_of(kernel):
     return torch.float16 if "_float16" in kernel else torch.bfloat16
 
 
-@with_nan(_C.gemm_kernels(), [k for k in _C.expert_kernels() if not k.persistent])
+@with_nan(
+    [k for k in _C.gemm_kernels() if not (k.fuses and k.needs_hopper)],
+    [k for k in _C.skinny_kernels() if not k.needs_hopper],
+)
 def test_a_nan_byte_spoils_its_column_of_a_group_gemm(kernel, format, device):
-    unscaled = format == "fp8" and kernel.startswith("gemm_fp8") and "promoting" not in kernel
+    unscaled = kernel.startswith("gemm_convert_fp8") and "promoting" not in kernel
     weight = random_weight("fp8_channel" if unscaled else format, 2, 512, 256, device).given
     largest_everywhere(weight), spoil(weight)
     x, counts = torch.randn(40, 256).to(device, dtype_of(kernel)), torch.tensor([3, 37]).to(device)
@@ -87,13 +102,12 @@ def test_a_nan_byte_spoils_its_column_of_a_group_gemm(kernel, format, device):
         assert_even_columns_alone_are_spoilt(gmg.moe_group_gemm(x, weight, counts))
 
 
-@with_nan(_C.token_kernels(), _C.expert_kernels(), _C.fused_kernels())
+@with_nan(_C.single_kernels(), _C.skinny_kernels(), [k for k in _C.gemm_kernels() if k.fuses])
 def test_a_nan_byte_spoils_its_column_of_a_layer(kernel, format, device):
     layer = layer_of(format, 512, 256, 2, device, dtype_of(kernel))
     largest_everywhere(layer.w2.given), spoil(layer.w2.given)
-    fused = kernel.startswith("fused")
-    inputs = layer.inputs(2 if not fused else 20 if kernel.endswith("_64") else 200, 2)
-    with forced_kernel("many_tokens" if fused else kernel):
+    inputs = layer.inputs(200 if kernel.startswith("gemm") else 2, 2)
+    with forced_kernel(kernel):
         assert_even_columns_alone_are_spoilt(layer.experts(*inputs))
         layer.w13.given.raw_arguments[format == "nvfp4"].view(torch.uint8)[:, 300, 9] = 0x7F
         assert not layer.experts(*inputs).isfinite().any()

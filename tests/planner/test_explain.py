@@ -31,7 +31,7 @@ def test_meta_tensors_are_planned_for_an_h100_and_the_text_gives_the_reason():
     plan = gmg.explain(gmg.grouped_mm, *llama(16640), OFFS)
     best, times = plan.candidates[0], [candidate.microseconds for candidate in plan.candidates]
     assert times == sorted(times) and times[0] > 0 and len(times) > 1
-    assert plan.kernel == best.kernel and KERNELS[plan.kernel].source == "tma"
+    assert plan.kernel == best.kernel and plan.kernel.startswith("gemm_tma")
     assert all(text in str(plan) for text in ("H100", "5120", "least", best.kernel, best.detail))
     assert plan == gmg.explain(gmg.grouped_mm, *llama(16640), offs=OFFS)
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -40,9 +40,7 @@ def test_meta_tensors_are_planned_for_an_h100_and_the_text_gives_the_reason():
 
 def test_few_rows_an_expert_take_a_few_row_kernel():
     weight = random_weight("nvfp4", 16, 1024, 1024, "meta").given
-    assert gmg.explain(gmg.moe_group_gemm, meta(8, 1024), weight, OFFS).kernel.startswith(
-        "experts_"
-    )
+    assert gmg.explain(gmg.moe_group_gemm, meta(8, 1024), weight, OFFS).kernel.startswith("skinny_")
 
 
 def test_no_work_has_no_kernel():
@@ -65,16 +63,16 @@ def test_sums_are_promoted_unless_fast_accumulation_is_asked_for(fast):
 def test_block_scales_with_a_short_k_take_the_kernel_that_stores_while_it_multiplies(rows):
     a, b = meta(16 * rows, 256, dtype=E4M3), meta(16, 7168, 256, dtype=E4M3).mT
     scales = meta(16 * rows, 2, dtype=torch.float32), meta(16, 2, 56, dtype=torch.float32)
-    assert KERNELS[gmg.explain(gmg.scaled_grouped_mm, a, b, *scales, OFFS).kernel].rows_first
+    assert KERNELS[gmg.explain(gmg.scaled_grouped_mm, a, b, *scales, OFFS).kernel].unswapped
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("stride", "fits"), [((1 << 30) - 1, True), (1 << 30, False)])
-def test_rows_first_needs_a_stride_of_block_scales_that_fits_32_bits(stride, fits):
+def test_the_unswapped_kernel_needs_a_stride_of_block_scales_that_fits_32_bits(stride, fits):
     a, b = meta(2, 256, dtype=E4M3), meta(16, 128, 256, dtype=E4M3).mT
     scale_a = torch.empty_strided((2, 2), (stride, 1), device="meta")
     plan = gmg.explain(gmg.scaled_grouped_mm, a, b, scale_a, scale_a.new_empty(16, 2, 1), OFFS)
-    assert any(KERNELS[candidate.kernel].rows_first for candidate in plan.candidates) == fits
+    assert any(KERNELS[candidate.kernel].unswapped for candidate in plan.candidates) == fits
 
 
 @both_functions
@@ -125,6 +123,34 @@ def test_meta_tensors_get_the_plan_of_real_ones(format, shape):
     given = torch.empty(shape, dtype=torch.bfloat16), weight, torch.ones(4, dtype=torch.int32)
     plan = gmg.explain(gmg.moe_group_gemm, *given)
     assert plan == gmg.explain(gmg.moe_group_gemm, *(x.to("meta") for x in given))
+
+
+@every_format
+@pytest.mark.parametrize(("tokens", "path"), [(1, "decode"), (4096, "prefill")])
+def test_a_layers_plan_names_its_path_and_every_launch(format, tokens, path):
+    w13, w2 = (random_weight(format, 8, n, k, "meta").given for n, k in [(512, 1024), (1024, 256)])
+    hidden = meta(tokens, 1024)
+    whole = gmg.explain(gmg.fused_moe, hidden, meta(8, 1024), w13, w2, gmg.Routing(2))
+    slots = meta(tokens, 2, dtype=torch.float32), meta(tokens, 2, dtype=torch.int32)
+    experts = gmg.explain(gmg.fused_experts, hidden, w13, w2, *slots, activation="gelu_tanh")
+    for plan in (whole, experts):
+        assert f"{path} path" in plan.problem and plan.kernel is None and plan.launches
+        assert all(str(launch) in str(plan) for launch in plan.launches)
+    routers = {kernel.name for kernel in _C.router_kernels()}
+    assert not routers & {launch.kernel for launch in experts.launches}
+    assert whole.launches[-1].kernel == experts.launches[-1].kernel
+
+
+def test_a_layers_casts_copies_and_faults_are_reported():
+    x, w13, w2 = torch.randn(3, 64), torch.randn(2, 64, 64), torch.randn(2, 64, 32)
+    given = x, x[:2], w13, w2, gmg.Routing(1)
+    with torch.autocast("cpu"):
+        assert len(gmg.explain(gmg.fused_moe, *given).steps) == 4
+    with pytest.raises(ValueError, match=r"^hidden: dtype"):
+        gmg.explain(gmg.fused_moe, *given)
+    x, router, w13, w2 = (tensor.bfloat16() for tensor in given[:4])
+    plan = gmg.explain(gmg.fused_moe, strided(x), router, w13, w2, gmg.Routing(1))
+    assert "hidden is copied" in str(plan)
 
 
 def test_bad_arguments_and_other_functions_are_refused():

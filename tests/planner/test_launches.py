@@ -33,6 +33,11 @@ def test_hoppers_kernels_run_on_hopper_alone(sweep, gpu):
     assert any("sm90" in kernel for kernel in launched) == (GPUS[gpu][0] == 90)
 
 
+@pytest.mark.parametrize("gpu", GPUS)
+def test_explain_lists_the_launches_that_a_layer_makes(sweep, gpu):
+    assert sweep["gpus"][gpu]["unexplained"] == []
+
+
 def test_the_planner_picks_every_compiled_kernel_for_some_call(sweep):
     launched = {kernel for gpu in sweep["gpus"].values() for kernel in gpu["launched"]}
     assert set(sweep["compiled"]) - launched == set()

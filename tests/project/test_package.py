@@ -93,11 +93,21 @@ def test_our_declarations_of_the_stable_abi_agree_with_torchs(tmp_path):
         "UInt16": "UInt16", "UInt32": "UInt32", "UInt64": "UInt64",
     }  # fmt: skip
     headers = ["torch/csrc/stable/c/shim.h", "torch/headeronly/core/ScalarType.h"]
-    lines = [f'#include "{name}"' for name in (*headers, "bindings/torch_abi.h", "core/tensor.h")]
+    lines = [f'#include "{name}"' for name in (*headers, "bindings/torch_abi.h", "common/tensor.h")]
     lines += [
         f"static_assert(int(gmg::DType::k{ours}) == int(c10::ScalarType::{theirs}));"
         for ours, theirs in dtypes.items()
     ]
+    lines += ['#include "ATen/dlpack.h"', '#include "bindings/dlpack.h"', "#include <cstddef>"]
+    for ours, theirs in [
+        ("View, device_index", "DLTensor, device.device_id"),
+        ("View, dim", "DLTensor, ndim"),
+        ("View, bits", "DLTensor, dtype.bits"),
+        ("View, sizes", "DLTensor, shape"),
+        ("View, byte_offset", "DLTensor, byte_offset"),
+        ("Exchange, view", "DLPackExchangeAPI, dltensor_from_py_object_no_sync"),
+    ]:
+        lines.append(f"static_assert(offsetof(gmg::dlpack::{ours}) == offsetof({theirs}));")
     (tmp_path / "both.cpp").write_text("\n".join(lines))
     includes = [f"-I{Path(torch.__file__).parent / 'include'}", f"-I{ROOT / 'csrc'}"]
     command = ["c++", "-std=c++20", "-fsyntax-only", "-DUSE_CUDA", *includes, tmp_path / "both.cpp"]

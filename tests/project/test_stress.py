@@ -147,8 +147,8 @@ def test_every_registered_kernel_has_aimed_cases_that_pass(part):
 
 
 def test_the_sanitizers_dry_run_counts_its_kernels(script):
-    done = script("sanitize.py", "--dry-run", "--jobs", "1", "--match", "token_")
-    kernels = len(_C.token_kernels())
+    done = script("sanitize.py", "--dry-run", "--jobs", "1", "--match", "single_")
+    kernels = len(_C.single_kernels())
     assert done.returncode == 0 and f" {kernels} of {kernels} " in done.stdout, done
 
 

@@ -53,6 +53,7 @@ def call_everything():
     (x8, x_scale), (w8, w_scale) = gmg.quantize_fp8(x), gmg.quantize_fp8(w)
     gmg.scaled_grouped_mm(x8, w8.mT, x_scale, w_scale, offs)
     gmg.quantize_nvfp4(x)
+    gmg.compat.linear(x, w[0])
     gmg.grouped_nvfp4_gemm_bf16(**TileCase.random(16, 136, 320, 3, 4, "cpu").arguments())
     for function in FUNCTIONS:
         given = arguments(function, "cpu")

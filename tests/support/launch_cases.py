@@ -12,7 +12,7 @@ from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
 ACTIVATIONS = ["silu", "silu", "gelu_tanh", "relu2"]
 VIEWS = {"padded": (0, 16), "ragged": (0, 1), "shifted": (1, 15), "repeated": None}
-MOST_BYTES = 128 << 30
+MAX_BYTES = 128 << 30
 
 
 class TooLarge(Exception):
@@ -20,7 +20,7 @@ class TooLarge(Exception):
 
 
 def require_room(*shape, itemsize=2):
-    if math.prod(shape) * itemsize > MOST_BYTES:
+    if math.prod(shape) * itemsize > MAX_BYTES:
         raise TooLarge
 
 
@@ -113,7 +113,7 @@ def draw_routing(d, experts, top_k):
     return gmg.Routing(top_k, num_groups=groups, top_groups=kept, **rule)
 
 
-def layer(d):
+def layer_call(d):
     first, dtype = d.pick("format", *FORMATS), d.pick("dtype", *DTYPES)
     second = d.pick("w2 format", *FORMATS, *[first] * 40)
     h, i, experts, top_k = layer_sizes(d, k_step(first), k_step(second))
@@ -135,9 +135,14 @@ def layer(d):
     d.trained(hidden, router, w13, w2, options.get("w13_bias"), options.get("w2_bias"))
     if d.pick("routed", False, True):
         routing = draw_routing(d, experts, top_k)
-        return backward(gmg.fused_moe(hidden, router, w13, w2, routing, **options))
+        return gmg.fused_moe, (hidden, router, w13, w2, routing), options
     weights, ids = empty(tokens, top_k), empty(tokens, top_k, dtype=torch.int32)
-    backward(gmg.fused_experts(hidden, w13, w2, weights, ids, **options))
+    return gmg.fused_experts, (hidden, w13, w2, weights, ids), options
+
+
+def layer(d):
+    function, args, options = layer_call(d)
+    backward(function(*args, **options))
 
 
 def router(d):

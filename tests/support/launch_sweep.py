@@ -6,11 +6,14 @@ python tests/support/launch_sweep.py [CASES FOR EACH GPU]
 import json
 import sys
 from collections import Counter
+from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import mock_gpu
+import torch
 
 # The compute capability, the SMs, and the KiB of shared memory that a block can have.
 GPUS = {
@@ -41,12 +44,29 @@ def calls(gpus, name, cases):
         yield f"{case.__name__} with {draw.choices}", failure
 
 
+def unexplained(gpus, cases):
+    """Layers of which `explain` does not list the launches that the call then makes."""
+    from launch_cases import Draw, TooLarge, layer_call
+
+    import grouped_moe_gemm as gmg
+
+    for number in range(cases):
+        draw = Draw(f"explained {number}")
+        with suppress(TooLarge), torch.no_grad():
+            function, args, options = layer_call(draw)
+            told = gmg.explain(function, *args, **options).launches
+            function(*args, **options)
+            made = [launch[1:] for launch in gpus.take_launches()]
+            if made != [astuple(launch)[1:] for launch in told]:
+                yield f"{draw.choices}: explained {told}, launched {made}"
+
+
 def sweep(gpus, name, cases):
     launched, failures = Counter(), []
     for call, failure in calls(gpus, name, cases):
         failures += [f"{call}: {failure}"] if failure else []
         launched.update(kernel for kernel, *_ in gpus.take_launches())
-    return {"launched": launched, "failures": failures}
+    return {"launched": launched, "failures": failures, "unexplained": [*unexplained(gpus, 100)]}
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Small cases that between them run every kernel, for the sanitizer."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,17 +31,17 @@ Ways = Iterator[tuple[Kind, Pins]]
 
 
 def _gemm(kernel: Any) -> Ways:
-    """The second case has hostile groups, and a K that laps the ring of stages."""
+    """The second case has hostile groups, and a K that wraps around the pipeline."""
     dtype, sizes = getattr(torch, kernel.dtype), [kernel.tokens + 1, 0, 19]
     pins = {"kernel": kernel.name, "n": kernel.weight_rows + 8, "k": 160, "spare": 3}
     hostile: Pins = {"hostile": True, "n": 72, "k": 1184}
-    if kernel.source not in ("tma", "elements"):
-        format = "fp8_channel" if kernel.source == "fp8" and not kernel.promotes else kernel.source
+    if kernel.dequantizes:
+        format = "fp8_channel" if kernel.format == "fp8" and not kernel.promotes else kernel.format
         pins |= {"format": format, "dtype": dtype, "counts": sizes, "count dtype": torch.int32}
         yield gemms.moe_group_gemm, pins | {"padded": False}
         yield gemms.moe_group_gemm, pins | hostile | {"given counts": [19, -5, 2**31 - 1]}
         return
-    lines = "odd" if kernel.source == "elements" and kernel.needs_hopper else "aligned"
+    lines = "odd" if kernel.name.startswith("gemm_elements") else "aligned"
     pins |= {"form": "m", "sizes": sizes, "orders": "rc", "lines": lines}
     hostile["ends"] = [19, -5, 2**31 - 1]
     if dtype.itemsize == 2:
@@ -48,24 +49,24 @@ def _gemm(kernel: Any) -> Ways:
         split_k = {"form": "k", "orders": "cr", "m": 72, "k": 650}
         yield gemms.grouped_mm, pins | {"dtype": dtype} | hostile | split_k
         return
-    pins |= {"fast": not kernel.promotes, "blocks": kernel.rows_first}
-    if kernel.rows_first:
+    pins |= {"fast": not kernel.promotes, "blocks": kernel.unswapped}
+    if kernel.unswapped:
         pins |= {"bias": None, "out_dtype": torch.bfloat16}
     yield gemms.scaled_grouped_mm, pins
     yield gemms.scaled_grouped_mm, pins | hostile | {"blocks": kernel.promotes}
 
 
 def _named_layer(kernel: Any) -> Pins:
-    _, format, dtype, *_ = kernel.name.split("_")
+    format, dtype = re.findall(r"_([a-z0-9]+)_(b?float16)", kernel.name)[0]
     return LAYER | {"kernel": kernel.name, "format": format, "dtype": getattr(torch, dtype)}
 
 
-def _expert(kernel: Any) -> Ways:
+def _skinny(kernel: Any) -> Ways:
     yield layers.fused_experts, _named_layer(kernel) | {"tokens": 3 * kernel.tokens // 2 + 3}
     yield layers.fused_moe, _named_layer(kernel) | {"tokens": 1}
 
 
-def _token(kernel: Any) -> Ways:
+def _single(kernel: Any) -> Ways:
     yield layers.fused_moe, _named_layer(kernel) | {"tokens": 1}
     yield layers.fused_experts, _named_layer(kernel) | {"tokens": 3, "top_k": 5}
 
@@ -83,20 +84,18 @@ def _tile(kernel: Any) -> Ways:
 
 
 def _fused(kernel: Any) -> Ways:
-    """These cannot be forced. The planner takes the narrowest that holds twice an expert's rows."""
-    format, dtype, *rest = kernel.name.replace("_portable", "").split("_")[1:]
-    # With H = 512, FP4's scales are as aligned as the narrow kernels need.
-    narrow = rest == ["64"]
-    pins = LAYER | {"kernel": "many_tokens", "portable": not kernel.needs_hopper}
+    """With H = 512, FP4's scales are as aligned as the narrow kernels need."""
+    format, narrow = kernel.format, kernel.needs_hopper and kernel.tokens == 64
+    pins = LAYER | {"kernel": kernel.name, "portable": not kernel.needs_hopper}
     pins |= {"h": 512, "tokens": 25} if narrow else {"tokens": 150}
-    if dtype == "float8":
+    if kernel.dtype == "float8_e4m3fn":
         pins |= {"quantize": True, "interleaved": False, "i": 128}
         yield layers.fused_experts, pins | {"format": "fp8"}
         yield layers.fused_experts, pins | {"format": "fp8_channel"}
         return
-    pins |= {"dtype": getattr(torch, dtype), "format": format}
-    if format == "gradient":
-        pins |= {"kernel": "gathered_rows", "h": 136, "i": 72}
+    pins |= {"dtype": getattr(torch, kernel.dtype), "format": format}
+    if kernel.name.startswith("gemm_gather_k"):
+        pins |= {"h": 136, "i": 72}
         yield layers.fused_experts_gradients, pins | {"format": "dense"}
         yield layers.fused_experts_gradients, pins | {"format": "transposed"}
         return
@@ -109,7 +108,7 @@ def _unregistered() -> Iterator[tuple[str, Kind, Pins]]:
     rule = {"tokens": 9, "experts": 72, "groups": 4, "top_groups": 2, "top_k": 5, "h": 72}
     rule |= {f"{name} vector": True for name in routing.VECTORS}
     small = LAYER | {"h": 96, "i": 64, "tokens": 21, "format": "dense", "bias": torch.float32}
-    many, wide = small | {"kernel": "many_tokens"}, {"h": 8, "i": 8, "top_k": 32}
+    many, wide = small | {"kernel": "prefill"}, {"h": 8, "i": 8, "top_k": 32}
     rounding = small | {
         "format": "fp8",
         "quantize": True,
@@ -125,8 +124,8 @@ def _unregistered() -> Iterator[tuple[str, Kind, Pins]]:
     yield "grouping after selection", layers.fused_moe, small | {"mapped": True}
     yield "sort", layers.fused_experts, many | {"mapped": True, "strays": 0.5}
     yield "sort, 2 sections", layers.fused_experts, many | wide | {"tokens": 130, "strays": 0.95}
-    relayed = {"h": 2048, "i": 32, "experts": 128, "top_k": 8, "tokens": 40}
-    yield "relay", layers.fused_experts, many | relayed
+    dependent = {"h": 2048, "i": 32, "experts": 128, "top_k": 8, "tokens": 40}
+    yield "dependent scheduler", layers.fused_experts, many | dependent
     yield "rounding through FP8", layers.fused_experts, rounding
     yield "copied rows", layers.fused_experts_gradients, small | {"kernel": "copied_rows"}
     yield "unaligned gradients", layers.fused_experts_gradients, small | {"h": 77, "i": 51}
@@ -152,8 +151,10 @@ def _unregistered() -> Iterator[tuple[str, Kind, Pins]]:
 def aimed_cases() -> list[Aimed]:
     """Each kernel's first case comes before any second one, in case time runs out."""
     families = [
-        (_C.fused_kernels(), _fused), (_C.gemm_kernels(), _gemm), (_C.token_kernels(), _token),
-        (_C.router_kernels(), _router), (_C.tile_kernels(), _tile), (_C.expert_kernels(), _expert),
+        ([k for k in _C.gemm_kernels() if k.fuses], _fused),
+        ([k for k in _C.gemm_kernels() if not (k.fuses and k.needs_hopper)], _gemm),
+        (_C.single_kernels(), _single), (_C.router_kernels(), _router), (_C.tile_kernels(), _tile),
+        (_C.skinny_kernels(), _skinny),
     ]  # fmt: skip
     pairs = [
         [Aimed(kernel.name, True, kind, PLAIN | pins) for kind, pins in ways(kernel)]

@@ -115,7 +115,7 @@ class _Call:
         """`gain` is on the loud tokens, whose routing weights make up for it."""
         (layer, named), placed = _draw_layer(t, formats), {}
         given = dict(zip(("w13", "w2"), layer.weights, strict=True)) | layer.options
-        t.kernel = t.pick("kernel", ["", "", "many_tokens", "many_tokens", "few_tokens", *paths])
+        t.kernel = t.pick("kernel", ["", "", "prefill", "prefill", "decode", *paths])
         if routed:
             routing = draw_routing(t, named)
             top_k, tokens = routing.top_k, _draw_tokens(t, layer, routing.top_k)

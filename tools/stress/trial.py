@@ -120,10 +120,21 @@ class Trial:
         return self.memory.put("workspace", words.view(torch.uint8)[:size].clone(), True)
 
     def run(self, call: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+        """A path that was drawn, and not pinned, gives way if it does not suit the call."""
+        try:
+            return self._run_forced(call)
+        except ValueError as error:
+            if self.pinned.get("kernel") or not str(error).startswith("forced kernel: "):
+                raise
+        self.kernel = self.choices["kernel"] = ""
+        return self._run_forced(call)
+
+    def _run_forced(self, call: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
         """Backward runs on this thread too, where kernels are forced."""
         with ExitStack() as stack:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(forced_kernel(self.kernel))
+            if self.kernel:
+                stack.enter_context(forced_kernel(self.kernel))
             if self.portable:
                 stack.enter_context(portable_kernels())
             return self.memory.run(call)

@@ -158,6 +158,7 @@ CHECKS: dict[str, Callable[[Arguments], None]] = {
     "scaled_grouped_mm_out": _grouped,
     "moe_group_gemm_out": _group_gemm,
     "_moe_group_gemm_fp8_out": _group_gemm,
+    "_matmul_out": lambda given: _finite(given, "a"),
     "dsv3_router_gemm_out": _router_gemm,
     "select_experts_out": _select,
     "route_out": _route,

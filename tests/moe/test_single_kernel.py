@@ -8,7 +8,7 @@ import torch
 from checking import assert_rows_close, assert_same_bits
 from layer_cases import Layer, occupy_most_sms
 from routing_cases import BIASED, random_routing
-from test_decoding import every_code_in_every_place
+from test_dequantization import every_code_in_every_place
 from weight_cases import mxfp4_values
 
 import grouped_moe_gemm as gmg
@@ -16,7 +16,7 @@ from grouped_moe_gemm import _C
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 pytestmark = pytest.mark.gpu
-KERNELS = [kernel.name for kernel in _C.token_kernels()]
+KERNELS = [kernel.name for kernel in _C.single_kernels()]
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
 
@@ -27,7 +27,7 @@ def kind_of(kernel):
 
 @every_kernel
 @pytest.mark.parametrize("tokens", [1, 3])
-def test_edges_of_pieces_tiles_and_slots_with_every_option(kernel, tokens):
+def test_edges_of_register_tiles_and_slots_with_every_option(kernel, tokens):
     format, dtype = kind_of(kernel)
     kinds = ["fp8", "fp8_channel", "fp8_tensor"] * 2 if format == "fp8" else [format] * 6
     gpt_oss = {"activation": gmg.SwiGLU(1.5, 1.702, 1), "interleaved": True, "bias": dtype}
@@ -97,12 +97,12 @@ def test_running_blocks_take_the_shares_of_those_that_cannot_start(kernel, token
 @pytest.mark.parametrize(
     ("kernel", "scales", "x"),
     [
-        ("token_nvfp4_bfloat16", range(0x7F), 1),
-        ("token_nvfp4_bfloat16", range(0x7F), math.ldexp(1, 100)),
-        ("token_nvfp4_bfloat16", range(0x7F), math.ldexp(1, -100)),
-        ("token_nvfp4_float16", range(0x7F), 1),
-        ("token_mxfp4_bfloat16", [0, *range(2, 253)], 1),
-        ("token_mxfp4_float16", range(141, 155), math.ldexp(1, -14)),
+        ("single_nvfp4_bfloat16", range(0x7F), 1),
+        ("single_nvfp4_bfloat16", range(0x7F), math.ldexp(1, 100)),
+        ("single_nvfp4_bfloat16", range(0x7F), math.ldexp(1, -100)),
+        ("single_nvfp4_float16", range(0x7F), 1),
+        ("single_mxfp4_bfloat16", [0, *range(2, 253)], 1),
+        ("single_mxfp4_float16", range(141, 155), math.ldexp(1, -14)),
     ],
     ids=str,
 )

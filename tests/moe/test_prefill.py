@@ -1,4 +1,4 @@
-"""The layer's path for many tokens. Forcing it has no effect on the CPU."""
+"""The layer's path for many tokens. On the CPU forcing only plans."""
 
 import random
 
@@ -39,7 +39,7 @@ every_kind = pytest.mark.parametrize(("format", "quantize"), [*KINDS, ("fp8_chan
 
 @pytest.fixture
 def forced():
-    with forced_kernel("many_tokens"):
+    with forced_kernel("prefill"):
         yield
 
 
@@ -214,11 +214,25 @@ def test_an_idle_experts_nan_reaches_no_result(format, device):
     check_result(layer, *with_counts(layer, [0, 333, 0]))
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [k for k in _C.gemm_kernels() if k.fuses and "gather_k" not in k.name],
+    ids=lambda kernel: kernel.name,
+)
+def test_edges_of_each_fused_kernels_tiles(kernel, device):
+    in_fp8 = kernel.dtype == "float8_e4m3fn"
+    dtype = torch.bfloat16 if in_fp8 else getattr(torch, kernel.dtype)
+    layer = layer_of(kernel.format, 512, 512, 6, device, dtype, quantize_activations=in_fp8)
+    rows = kernel.tokens
+    with forced_kernel(kernel.name):
+        check_result(layer, *with_counts(layer, [rows - 1, 0, 1, rows + 1, rows, 2 * rows + 9]))
+
+
 @every_kind
 def test_both_paths_agree(format, quantize, device):
     layer = layer_of(format, 160, 128, 6, device, quantize_activations=quantize)
     inputs, results = with_strays(layer, 1300, 2), []
-    for path in ("few_tokens", "many_tokens"):
+    for path in ("decode", "prefill"):
         with forced_kernel(path):
             results.append(check_result(layer, *inputs))
     assert relative_error(*results) < (0.07 if quantize else LIMIT)

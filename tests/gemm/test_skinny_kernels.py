@@ -1,4 +1,4 @@
-"""Every registered expert kernel, forced by name."""
+"""Every registered skinny GEMM, forced by name."""
 
 import pytest
 import torch
@@ -19,19 +19,19 @@ SHORT_KS = {
     "nvfp4": (16, 80, 288),
     "mxfp4": (32, 96, 288),
 }
-LAPS_THE_RING = {"nvfp4": 8288, "mxfp4": 8288}
+WRAPS_THE_PIPELINE = {"nvfp4": 8288, "mxfp4": 8288}
 
 
 def format_of(kernel):
-    return kernel.name.split("_")[1]
+    return kernel.name.split("_")[2]
 
 
 def dtype_of(kernel):
-    return getattr(torch, kernel.name.split("_")[2])
+    return getattr(torch, kernel.name.split("_")[3])
 
 
 def on(kernels):
-    """Forcing has no effect on the CPU, where one kernel of each format stands for the others."""
+    """On the CPU forcing only plans, so one kernel of each format stands for the others."""
     one_each = {format_of(kernel): kernel for kernel in kernels}
     cases = [pytest.param(k, "cuda", marks=pytest.mark.gpu, id=k.name) for k in kernels]
     cases += [pytest.param(k, "cpu", id=f"cpu_{format}") for format, k in one_each.items()]
@@ -39,9 +39,9 @@ def on(kernels):
 
 
 # The persistent kernels serve layers alone, and only where the weights' rows are aligned.
-every_kernel = on(_C.expert_kernels())
-portable_kernels = on([kernel for kernel in _C.expert_kernels() if not kernel.persistent])
-persistent_kernels = on([kernel for kernel in _C.expert_kernels() if kernel.persistent])
+every_kernel = on(_C.skinny_kernels())
+portable_kernels = on([kernel for kernel in _C.skinny_kernels() if not kernel.needs_hopper])
+persistent_kernels = on([kernel for kernel in _C.skinny_kernels() if kernel.needs_hopper])
 
 
 @portable_kernels
@@ -60,7 +60,7 @@ def test_edges_of_groups_n_and_k_fill_their_outputs_and_no_others(kernel, device
         ("fp8_channel" if format == "fp8" else format, rows + 1, aligned, ragged, False),
         ("fp8_tensor" if format == "fp8" else format, rows, aligned, [2 * most + 3, 0], True),
         (format, 2 * rows + 8, unaligned, [0, 3], False),
-        (format, rows + 8, LAPS_THE_RING.get(format, 4144), [most + 2], False),
+        (format, rows + 8, WRAPS_THE_PIPELINE.get(format, 4144), [most + 2], False),
     ]
     with forced_kernel(kernel.name):
         for kind, n, k, counts, padded in cases:
@@ -72,7 +72,7 @@ def test_edges_of_groups_n_and_k_fill_their_outputs_and_no_others(kernel, device
 def test_edges_of_the_layer_at_one_token_and_at_several(kernel, device):
     format, dtype = format_of(kernel), dtype_of(kernel)
     h, i = {"nvfp4": (272, 144), "mxfp4": (288, 160)}.get(format, (264, 135))
-    if kernel.persistent:
+    if kernel.needs_hopper:
         h, i = 288, 160
     plain = Layer.random(format, h, i, 3, device, dtype)
     options = {"activation": gmg.SwiGLU(1.5, 1.702, 1), "interleaved": True, "bias": dtype}
@@ -87,7 +87,7 @@ def test_edges_of_the_layer_at_one_token_and_at_several(kernel, device):
 
 
 @persistent_kernels
-def test_edges_of_rings_scales_and_groups_in_the_persistent_kernels(kernel, device):
+def test_edges_of_pipelines_scales_and_groups_in_the_persistent_kernels(kernel, device):
     """FP4's scales come in boxes, in whole tiles, and by copies that are aligned and are not."""
     format, dtype, most = format_of(kernel), dtype_of(kernel), kernel.tokens
     kinds = ["fp8", "fp8_channel", "fp8_tensor"] * 2 if format == "fp8" else [format] * 6
@@ -102,7 +102,7 @@ def test_edges_of_rings_scales_and_groups_in_the_persistent_kernels(kernel, devi
 
 
 @persistent_kernels
-def test_a_block_that_takes_many_items_gets_each_right(kernel, device):
+def test_a_block_that_takes_many_work_tiles_gets_each_right(kernel, device):
     layer = Layer.random(format_of(kernel), 1056, 160, 40, device, dtype_of(kernel))
     with forced_kernel(kernel.name):
         layer.check_experts(*layer.inputs(400 if device == "cuda" else 4, 6))
@@ -110,7 +110,7 @@ def test_a_block_that_takes_many_items_gets_each_right(kernel, device):
 
 @portable_kernels
 def test_a_block_that_takes_several_tiles_gets_each_right(kernel, device):
-    """Short rows and many of them, so that the planner gives a block a run of tiles."""
+    """Short rows and many of them, so that the planner gives a block a range of tiles."""
     format, dtype = format_of(kernel), dtype_of(kernel)
     n = (400 if device == "cuda" else 3) * kernel.weight_rows + 8
     weight = random_weight(format, 2, n, 96, device, dtype)

@@ -1,5 +1,7 @@
 """Where the down projection starts on an expert before gate and up have ended for the others."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from checking import assert_rows_close, assert_same_bits, captured
@@ -17,11 +19,11 @@ every_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def pair_kernel(format):
-    """Without Hopper's kernels the name is unknown, and forces nothing."""
-    names = [k.name for k in _C.expert_kernels() if k.persistent and k.weight_rows == 128]
-    on_hopper = _C.runs_hopper_kernels(True, torch.cuda.current_device())
-    prefix = f"layer_{format}_bfloat16"
-    return forced_kernel(next((n for n in names if on_hopper and n.startswith(prefix)), ""))
+    """Forces Hopper's skinny GEMM, which takes both projections, where there is one."""
+    if not _C.runs_hopper_kernels(True, torch.cuda.current_device()):
+        return nullcontext()
+    names = [k.name for k in _C.skinny_kernels() if k.weight_rows == 128]
+    return forced_kernel(next(n for n in names if n.startswith(f"skinny_tma_{format}_bfloat16")))
 
 
 @every_format
@@ -58,15 +60,15 @@ def test_no_call_sees_the_counters_of_the_last(router, tokens):
         assert_rows_close(got, layer.exact(given[0], *slots), LIMIT)
 
 
-def relayed_layer(format):
+def wide_layer(format):
     """With enough tiles in the down projection for every SM to take several."""
     return layer_of(format, 2048, 288, 160, "cuda")
 
 
 @every_format
 def test_many_tokens_with_idle_and_crowded_experts(format):
-    layer = relayed_layer(format)
-    with forced_kernel("many_tokens"):
+    layer = wide_layer(format)
+    with forced_kernel("prefill"):
         check_result(layer, *with_strays(layer, 500, 6))
         check_result(layer, *with_counts(layer, [0] * 70 + [1500, 1, 0, 333] + [3] * 85 + [0]))
 
@@ -74,10 +76,10 @@ def test_many_tokens_with_idle_and_crowded_experts(format):
 @pytest.mark.parametrize("tokens", [1, 8, 40, 600])
 @pytest.mark.parametrize("format", ["dense", "nvfp4"])
 def test_replays_on_few_free_sms_give_the_same_bits(format, tokens):
-    layer = relayed_layer(format)
+    layer = wide_layer(format)
     inputs = [layer.inputs(tokens, 8) for _ in range(2)]
     given = [tensor.clone() for tensor in inputs[0]]
-    with pair_kernel(format) if tokens <= 40 else forced_kernel("many_tokens"):
+    with pair_kernel(format) if tokens <= 40 else forced_kernel("prefill"):
         wanted = [layer.experts(*each) for each in inputs]
         graph, result = captured(lambda: layer.experts(*given))
     occupy_most_sms()
