@@ -24,7 +24,7 @@ import _source_loader
 def _dump(module: Path, option: str) -> str:
     tools = Path(str(metadata.distribution("nvidia-cuda-nvdisasm").locate_file("nvidia/cu13/bin")))
     environment = os.environ | {"NVDISASM_PATH": str(tools)}
-    command = [tools / "cuobjdump", option, module]
+    command = [str(tools / "cuobjdump"), option, str(module)]
     return subprocess.check_output(command, text=True, env=environment)
 
 

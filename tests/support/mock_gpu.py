@@ -56,9 +56,10 @@ class MockGpus:
     """Imports the package. Kernels go by their mangled names."""
 
     def __init__(self, folder):
+        self._runtime = ctypes.CDLL(str(folder / _source_loader.MODULE))
+        self._runtime.mock_add_gpu(90, 132, 227 << 10)  # the import plans a call
         with _meta_for_cuda():
             self._extension = _source_loader._import_from(_source_loader.PACKAGE, folder)._C
-        self._runtime = ctypes.CDLL(self._extension.__file__)
         self._runtime.mock_kernels.restype = ctypes.c_char_p
         self._runtime.mock_take_trace.restype = ctypes.c_char_p
         self.kernels = self._runtime.mock_kernels().decode().split()

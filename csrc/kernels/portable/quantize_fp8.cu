@@ -54,8 +54,9 @@ struct Values {
   }
 };
 
+// Left to itself, ptxas gives the unaligned kernel too few registers, and spills.
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Width == 1 ? 4 : 0)
     quantize_groups(const Fp8QuantizeProblem p, int log_threads) {
   __shared__ float of_warp[kThreads / 32];
   // The kernel after a rounding may read its result before it waits.
