@@ -93,7 +93,8 @@ def _check_moe(
             *rule, *options, workspace, out,
         )  # fmt: skip
     except ValueError as error:
-        if refused_layout(error) is None:
+        # The steps copy such a layout, and replace a workspace that is too small.
+        if refused_layout(error) is None and not str(error).startswith("workspace: must hold"):
             raise
 
 

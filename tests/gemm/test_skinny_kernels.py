@@ -1,5 +1,7 @@
 """Every registered skinny GEMM, forced by name."""
 
+from functools import partial
+
 import pytest
 import torch
 from layer_cases import Layer
@@ -77,13 +79,14 @@ def test_edges_of_the_layer_at_one_token_and_at_several(kernel, device):
     plain = Layer.random(format, h, i, 3, device, dtype)
     options = {"activation": gmg.SwiGLU(1.5, 1.702, 1), "interleaved": True, "bias": dtype}
     biased = Layer.random(format, i, h, 3, device, dtype, **options)
-    with forced_kernel(kernel.name):
-        for tokens in (1, 2 * kernel.tokens + 1):
-            hidden, weights, ids = plain.inputs(tokens, 3)
-            ids[::2, 1] = -1
+    forced = partial(forced_kernel, kernel.name)
+    for tokens in (1, 2 * kernel.tokens + 1):
+        hidden, weights, ids = plain.inputs(tokens, 3)
+        ids[::2, 1] = -1
+        with forced():
             plain.check_experts(hidden, weights, ids)
-            routing = random_routing(3, 2, device, **BIASED)
-            biased.check_moe(biased.hidden(tokens), biased.router(), routing)
+        routing = random_routing(3, 2, device, **BIASED)
+        biased.check_moe(biased.hidden(tokens), biased.router(), routing, within=forced)
 
 
 @persistent_kernels

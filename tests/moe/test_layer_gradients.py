@@ -10,6 +10,7 @@ from exact_layer import assert_near, exact_experts
 from layer_cases import through_fp8
 from training_cases import (
     DIFFERENTIABLE,
+    GRADIENT_LIMIT,
     OPTIONS,
     check_gradients,
     every_option,
@@ -18,6 +19,7 @@ from training_cases import (
     in_float64,
     layer_of,
     named,
+    trained,
     with_counts,
     with_strays,
 )
@@ -192,8 +194,15 @@ def test_a_block_that_takes_many_tiles_gets_each_right(kernel):
 )
 def test_each_kernel_for_weight_gradients(kernel, device):
     layer = layer_of("dense", 264, 136, 4, device, getattr(torch, kernel.dtype))
-    with forced_kernel(kernel.name):
-        check_gradients(layer, *with_counts(layer, [63, 0, 1, 130]))
+    given = named(layer, *with_counts(layer, [63, 0, 1, 130]))
+    dy, exact = layer.hidden(194), in_float64(layer, given)
+    leaves, exact_leaves = trained(given, ["w13", "w2"]), trained(exact, ["w13", "w2"])
+    out = gmg.fused_experts(**given | leaves)
+    with forced_kernel(kernel.name), torch.autograd.set_multithreading_enabled(False):
+        out.backward(dy)
+    exact_experts(**exact | exact_leaves)[0].backward(dy.double())
+    for name, leaf in leaves.items():
+        assert_near(leaf.grad, exact_leaves[name].grad, GRADIENT_LIMIT, name)
 
 
 @pytest.mark.gpu

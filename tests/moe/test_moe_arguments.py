@@ -136,7 +136,7 @@ def test_a_wrong_output_is_refused(function, device):
     given = arguments(function, device)
     good = call(function, given)
     for change in (Tensor.double, lambda t: t[1:], lambda t: t[:1].expand(t.shape)):
-        assert_refused(function, given, "(out|topk_weights)", out=each(change, good))
+        assert_refused(function, given, "(out|topk_weights|topk_ids)", out=each(change, good))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS[-2:])

@@ -1,6 +1,7 @@
 """The layer's path for many tokens. On the CPU forcing only plans."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -43,6 +44,17 @@ def forced():
         yield
 
 
+def forced_if_it_fits(layer, in_fp8=False):
+    """Other layers must be served all the same, by the decode path."""
+
+    def fits(weight):
+        step = 8 if torch.is_tensor(weight) else 16 if in_fp8 else 32
+        too_wide = isinstance(weight, gmg.Mxfp4Weight) and layer.dtype == torch.float16
+        return weight.shape[2] % step == 0 and not too_wide
+
+    return forced_kernel("prefill") if all(map(fits, layer.weights)) else nullcontext()
+
+
 def test_the_checker_fails_on_zeros_swapped_rows_and_nan():
     want = torch.randn(300, 16, dtype=float)
     assert_near(want.bfloat16(), want, LIMIT)
@@ -56,10 +68,11 @@ def test_the_checker_fails_on_zeros_swapped_rows_and_nan():
 @every_format
 @both_dtypes
 @every_option
-def test_every_format_with_every_option(format, dtype, option, device, forced):
+def test_every_format_with_every_option(format, dtype, option, device):
     layer = layer_of(format, 288, 160, 5, device, dtype, **OPTIONS[option])
     for tokens in (90, 700) if device == "cuda" else (40,):
-        check_result(layer, *with_strays(layer, tokens, 3))
+        with forced_if_it_fits(layer):
+            check_result(layer, *with_strays(layer, tokens, 3))
 
 
 @pytest.mark.parametrize(
@@ -77,13 +90,15 @@ def test_the_two_weights_may_differ_in_format(formats, device, forced):
 @pytest.mark.parametrize("format", [*FP8, ("fp8", "fp8_channel"), ("fp8_tensor", "fp8")], ids=str)
 @both_dtypes
 @every_option
-def test_fp8_activations_with_every_option(format, dtype, option, device, forced):
+def test_fp8_activations_with_every_option(format, dtype, option, device):
     """Blocks of scales fit the tiles only where I is a multiple of 128."""
-    for h, i in [(272, 256), (384, 144)] if device == "cuda" else [(144, 48)]:
+    for h, i in [(272, 256), (384, 144), (288, 160)] if device == "cuda" else [(144, 48)]:
         layer = layer_of(
             format, h, i, 3, device, dtype, quantize_activations=True, **OPTIONS[option]
         )
-        check_result(layer, *with_strays(layer, 400 if device == "cuda" else 40, 2))
+        in_fp8 = not layer.options.get("interleaved") and (i == 256 or "'fp8'" not in repr(format))
+        with forced_if_it_fits(layer, in_fp8):
+            check_result(layer, *with_strays(layer, 400 if device == "cuda" else 40, 2))
 
 
 @pytest.mark.parametrize("format", FP8)
@@ -120,12 +135,12 @@ def test_concatenated_halves_keep_their_own_scales(format, i, device, forced):
      (256, 256), (264, 120), (544, 384), (2880, 96), (96, 2880), (100, 36),
      (77, 64), (80, 176), (128, 52)],
 )  # fmt: skip
-def test_edges_of_h_and_i(format, quantize, h, i, forced):
-    """Sizes that the path cannot take, such as the last four, fall back on the decode kernels."""
+def test_edges_of_h_and_i(format, quantize, h, i):
     h, i = (size + -size % k_step(format) for size in (h, i))
     for option in ("plain", "relu2") if quantize else ("plain", "gpt_oss", "relu2"):
         layer = layer_of(format, h, i, 3, "cuda", quantize_activations=quantize, **OPTIONS[option])
-        check_result(layer, *with_strays(layer, 250, 2))
+        with forced_if_it_fits(layer, format == "fp8_channel"):
+            check_result(layer, *with_strays(layer, 250, 2))
 
 
 @pytest.mark.gpu
@@ -157,7 +172,7 @@ def test_a_block_that_takes_many_tiles_gets_each_right(format, quantize):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "quantize"), [("dense", False), ("fp8", True)])
-def test_long_tiles_that_are_dealt_by_cost_cover_every_row(format, quantize):
+def test_long_tiles_of_the_greedy_scheduler_cover_every_row(format, quantize):
     layer = layer_of(format, 2560, 1024, 5, "cuda", quantize_activations=quantize)
     check_result(layer, *with_counts(layer, [2500, 0, 1, 700, 1900]))
 
@@ -302,7 +317,7 @@ def test_graph_replays_follow_other_routing(format, quantize):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_shapes_and_options(seed, device, forced):
+def test_random_shapes_and_options(seed, device):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     formats, dtype = (draw.choice(FORMATS), draw.choice(FORMATS)), draw.choice(DTYPES)
@@ -312,4 +327,5 @@ def test_random_shapes_and_options(seed, device, forced):
     experts = len(layer.options.get("expert_map", range(layer.w2.given.shape[0])))
     tokens, top_k = draw.choice([1, 9, 65, 130, 450]), draw.randint(1, min(experts, 6))
     routing = random_routing(experts, top_k, device, **draw.choice([{}, BIASED, {"scale": ...}]))
-    check_routed_result(layer, layer.hidden(tokens), layer.router(experts), routing)
+    with forced_if_it_fits(layer):
+        check_routed_result(layer, layer.hidden(tokens), layer.router(experts), routing)

@@ -12,6 +12,7 @@ from _source_loader import ROOT
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
+from grouped_moe_gemm._runtime.forcing import registered_kernels
 
 
 @pytest.fixture
@@ -133,8 +134,7 @@ def test_the_stress_command_sums_up(script):
 
 
 def test_every_registered_kernel_has_aimed_cases_that_pass(part):
-    families = "gemm", "expert", "token", "router", "tile", "fused"
-    names = {k.name for family in families for k in getattr(_C, f"{family}_kernels")()}
+    names = {kernel.name for kernel in registered_kernels()}
     cases, memory = part("sanitize.aimed").aimed_cases(), part("stress.memory").Memory("cpu")
     assert {case.target for case in cases if case.registered} == names
     for case in cases[::9]:

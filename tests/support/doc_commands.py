@@ -27,10 +27,13 @@ SMALL = {
 }
 OWN_PROCESS = {"bench/sanitize.py", "bench/stress.py"}  # they start workers
 ONLY_PARSED = {
-    "bench/parity.py",  # needs a GPU
+    "bench/host_time.py",  # needs a GPU
+    "bench/parity.py",  # likewise
     "bench/run.py",  # test_benchmarks.py runs it
     "bench/serve.py",  # needs vLLM and a GPU
     "bench/source_vs_installed.py",  # test_package.py runs it, if the package is installed
+    "tools/launch_trace.py",  # test_launches.py makes the same calls
+    "tools/sass_hash.py",  # needs a disassembler
 }
 
 

@@ -1,6 +1,7 @@
 """Random MoE layers, and their results in float64, from the layer's definition."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -132,12 +133,13 @@ class Layer:
         assert_rows_close(out, self.exact(hidden, weights, ids), limit)
         return out
 
-    def check_moe(self, hidden, router, routing, limit=LIMIT):
+    def check_moe(self, hidden, router, routing, limit=LIMIT, within=nullcontext):
         """The reference follows `route`, which has its own tests, so near ties do no harm."""
 
         def call(**buffers):
             return self.moe(hidden, router, routing, **buffers)
 
-        out = self.guarded(call, hidden, routing.top_k, len(router))
+        with within():
+            out = self.guarded(call, hidden, routing.top_k, len(router))
         assert_rows_close(out, self.exact(hidden, *gmg.route(hidden, router, routing)), limit)
         return out

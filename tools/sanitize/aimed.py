@@ -95,7 +95,7 @@ def _fused(kernel: Any) -> Ways:
         return
     pins |= {"dtype": getattr(torch, kernel.dtype), "format": format}
     if kernel.name.startswith("gemm_gather_k"):
-        pins |= {"h": 136, "i": 72}
+        pins |= {"kernel": "gathered_rows", "h": 136, "i": 72}  # forward cannot take this kernel
         yield layers.fused_experts_gradients, pins | {"format": "dense"}
         yield layers.fused_experts_gradients, pins | {"format": "transposed"}
         return

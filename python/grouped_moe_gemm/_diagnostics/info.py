@@ -50,7 +50,7 @@ def _build() -> bool:
     _say("GMG_PORTABLE", "on" if _C.portable_forced() else "off")
     _say("GMG_CHECK", "on" if check_mode.is_on() else "off")
     with portable_kernels(False):  # or the lists would leave out Hopper's
-        for family in ("gemm", "fused", "expert", "token", "router", "tile"):
+        for family in ("gemm", "skinny", "single", "router", "tile"):
             kernels = getattr(_C, f"{family}_kernels")()
             hopper = sum(kernel.needs_hopper for kernel in kernels)
             _say(f"Kernels, {family}", f"{len(kernels) - hopper} portable, {hopper} for Hopper")
