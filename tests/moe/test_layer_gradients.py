@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
@@ -130,11 +131,15 @@ def test_concatenated_halves_keep_their_own_scales(format, device):
     [(8, 8), (72, 96), (160, 352), (256, 128), (264, 136), (2880, 72), (96, 2880), (100, 36),
      (77, 51)],
 )  # fmt: skip
-def test_edges_of_h_and_i(format, h, i, each_way):
+def test_edges_of_h_and_i(format, h, i, device):
+    """The kernels gather only rows of whole 16 bytes."""
     h, i = (size + -size % k_step(format) for size in (h, i))
-    for bias in (torch.float32, None):  # without one, Hopper differentiates in a GEMM's epilogue
-        layer = layer_of(format, h, i, 3, each_way, bias=bias)
-        check_gradients(layer, *with_strays(layer, 180 if each_way == "cuda" else 24, 2))
+    ways = ["copied_rows"] + ["gathered_rows"] * (device == "cuda" and (h | i) % 8 == 0)
+    # Without a bias, Hopper differentiates in a GEMM's epilogue.
+    for way, bias in product(ways, (torch.float32, None)):
+        layer = layer_of(format, h, i, 3, device, bias=bias)
+        with forced_kernel(way):
+            check_gradients(layer, *with_strays(layer, 180 if device == "cuda" else 24, 2))
 
 
 @pytest.mark.parametrize("format", ["dense", "transposed"])
