@@ -1,6 +1,7 @@
 """The layer's path for many tokens. On the CPU forcing only plans."""
 
 import random
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -231,7 +232,11 @@ def test_an_idle_experts_nan_reaches_no_result(format, device):
 
 @pytest.mark.parametrize(
     "kernel",
-    [k for k in _C.gemm_kernels() if k.fuses and "gather_k" not in k.name],
+    [
+        k
+        for k in _C.gemm_kernels()
+        if k.fuses and not re.search("gather_k|portable.*float8", k.name)
+    ],
     ids=lambda kernel: kernel.name,
 )
 def test_edges_of_each_fused_kernels_tiles(kernel, device):

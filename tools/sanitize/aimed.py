@@ -18,6 +18,7 @@ PLAIN: Pins = {"workspace": "untouched", "NaN group": None, "kernel": ""} | dict
      "most experts", "quantize", "uncounted", "loud"], False,
 )  # fmt: skip
 LAYER: Pins = {"h": 288, "i": 160, "experts": 3, "top_k": 2, "groups": 1, "strays": 0.1, "skew": 1}
+PORTABLE_FP8 = "gemm_portable_fp8_float8_e4m3fn"  # no layer uses it
 
 
 class Aimed(NamedTuple):
@@ -151,7 +152,7 @@ def _unregistered() -> Iterator[tuple[str, Kind, Pins]]:
 def aimed_cases() -> list[Aimed]:
     """Each kernel's first case comes before any second one, in case time runs out."""
     families = [
-        ([k for k in _C.gemm_kernels() if k.fuses], _fused),
+        ([k for k in _C.gemm_kernels() if k.fuses and k.name != PORTABLE_FP8], _fused),
         ([k for k in _C.gemm_kernels() if not (k.fuses and k.needs_hopper)], _gemm),
         (_C.single_kernels(), _single), (_C.router_kernels(), _router), (_C.tile_kernels(), _tile),
         (_C.skinny_kernels(), _skinny),
