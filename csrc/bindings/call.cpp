@@ -38,6 +38,10 @@ void check_torch(int32_t status, const char* action) {
   if (status != 0) throw std::runtime_error(concat("grouped_moe_gemm could not ", action));
 }
 
+DeviceScope::DeviceScope(Device device) {
+  check_torch(aoti_torch_create_device_guard(device.index, &guard_), "select the GPU");
+}
+
 Call::Call(const Operator& op, std::span<Argument> arguments, bool needs_workspace)
     : op_(op), arguments_(arguments), device_(arguments[0].tensor.device) {
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -82,11 +86,7 @@ void Call::plan_only(bool explains) {
   if (explains) settings.explained->push_back(plan);
 }
 
-void Call::run() {
-  DeviceGuardOpaque* guard = nullptr;
-  check_torch(aoti_torch_create_device_guard(device_.index, &guard), "select the GPU");
-  const std::unique_ptr<DeviceGuardOpaque, decltype(&aoti_torch_delete_device_guard)> scope(
-      guard, aoti_torch_delete_device_guard);
+void Call::run(const DeviceScope&) {
   void* handle = nullptr;
   check_torch(!aoti_torch_get_current_cuda_stream ||
                   aoti_torch_get_current_cuda_stream(device_.index, &handle),

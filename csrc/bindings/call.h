@@ -41,6 +41,17 @@ struct ThreadSettings {
 };
 inline thread_local ThreadSettings settings;
 
+// Makes a GPU PyTorch's current one, for as long as it lives.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope() { aoti_torch_delete_device_guard(guard_); }
+
+ private:
+  DeviceGuardOpaque* guard_ = nullptr;
+};
+
 class Call {
  public:
   static constexpr size_t kMaxArguments = 32;
@@ -49,7 +60,7 @@ class Call {
 
   // Launches on PyTorch's current stream. A call whose arguments, addresses included, are those of
   // a recent one takes that one's plan, which spares the checks, the planner and TMA's descriptors.
-  void run();
+  void run(const DeviceScope&);
   void plan_only(bool explains);
 
   // Calls a validator with the arguments. Then come the checks that follow from the schema, and at

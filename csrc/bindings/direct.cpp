@@ -1,9 +1,10 @@
 // Calls a raw operator from Python without the dispatcher, which takes longer than a launch.
 //
-// A direct call takes the operator's arguments, and returns the last. A layer's `workspace` and
-// `out` may be None, and are then allocated. It returns None, having done nothing, wherever the
-// dispatcher would do more than run the CUDA kernel, and for whatever the operator would refuse.
-// The caller then takes the dispatcher, so errors have one source.
+// A direct call takes the operator's arguments, of which several may come as one tuple, and returns
+// the last. A layer's `workspace` and `out` may be None, and are then allocated. It returns None,
+// having done nothing, wherever the dispatcher would do more than run the CUDA kernel, and for
+// whatever the operator would refuse. The caller then takes the dispatcher, so errors have one
+// source.
 
 #include <pybind11/pybind11.h>
 
@@ -20,7 +21,10 @@ struct Direct {
   py::list watchers;  // each returns true while something wants to see operators
   py::object torch = py::module_::import("torch"), tensor_type = torch.attr("Tensor"),
              parameter_type = torch.attr("nn").attr("Parameter"),
-             empty_like = torch.attr("empty_like"), is_neg = tensor_type.attr("is_neg");
+             is_neg = tensor_type.attr("is_neg"), bfloat16 = torch.attr("bfloat16"),
+             float16 = torch.attr("float16");
+  // Inductor's way to allocate on the current GPU, in half the time of torch.empty_like.
+  py::object empty = torch.attr("_C").attr("_dynamo").attr("guards").attr("_empty_strided_cuda");
   const dlpack::Exchange* exchange =
       py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::Exchange>();
 
@@ -64,6 +68,16 @@ struct Direct {
     return PyLong_CheckExact(object) && (argument.bits = PyLong_AsLongLong(object)) != -1;
   }
 
+  py::object new_like(const Tensor& like) const {
+    py::tuple sizes(like.dim()), strides(like.dim());
+    for (int64_t axis = like.dim(), stride = 1; axis-- > 0;
+         stride *= std::max<int64_t>(like.size(axis), 1))
+      sizes[axis] = like.size(axis), strides[axis] = stride;
+    PyObject* given[] = {sizes.ptr(), strides.ptr(),
+                         (like.dtype == DType::kFloat16 ? float16 : bfloat16).ptr()};
+    return py::reinterpret_steal<py::object>(PyObject_Vectorcall(empty.ptr(), given, 3, nullptr));
+  }
+
   py::object call(std::span<PyObject* const> given) const {
     if (given.size() != op.parameters.size() || exchange->major != 1) return {};
     for (const py::handle watcher : watchers) {
@@ -75,16 +89,17 @@ struct Direct {
     for (size_t i = 0; i < last; ++i) {
       if (!read(given[i], op.parameters[i], arguments[i])) return {};
     }
+    const DeviceScope scope(arguments[0].tensor.device);
     auto result = py::reinterpret_borrow<py::object>(given[last]);
     // Only beside a contiguous input, so that no size is allocated before it has been checked.
     if (result.is_none() && op.parameters[last - 1].is_workspace() &&
         arguments[0].tensor.is_contiguous())
-      result = py::reinterpret_steal<py::object>(PyObject_CallOneArg(empty_like.ptr(), given[0]));
+      result = new_like(arguments[0].tensor);
     if (!result || result.is_none() || !read(result.ptr(), op.parameters[last], arguments[last]))
       return {};
     try {
       const py::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
-      Call(op, {arguments, given.size()}, false).run();
+      Call(op, {arguments, given.size()}, false).run(scope);
     } catch (const BadArgument&) {
       return {};
     } catch (const std::bad_alloc&) {
@@ -95,8 +110,16 @@ struct Direct {
 };
 
 PyObject* call_direct(PyObject* self, PyObject* const* arguments, Py_ssize_t count) try {
-  py::object result =
-      static_cast<Direct*>(PyCapsule_GetPointer(self, nullptr))->call({arguments, size_t(count)});
+  PyObject* flat[Call::kMaxArguments];
+  size_t size = 0;
+  for (PyObject* const& given : std::span(arguments, count)) {
+    const auto run = PyTuple_CheckExact(given) && Py_SIZE(given) > 1
+                         ? std::span<PyObject* const>(&PyTuple_GET_ITEM(given, 0), Py_SIZE(given))
+                         : std::span(&given, 1);
+    if (size + run.size() > Call::kMaxArguments) Py_RETURN_NONE;
+    size = std::ranges::copy(run, flat + size).out - flat;
+  }
+  py::object result = static_cast<Direct*>(PyCapsule_GetPointer(self, nullptr))->call({flat, size});
   if (result) return result.release().ptr();
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
     return nullptr;  // such as Ctrl-C

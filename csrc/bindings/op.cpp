@@ -52,7 +52,8 @@ void call_boxed(const Operator& op, uint64_t* stack, Mode mode) {
     if (handles[i]) arguments[i].present = read(handles[i].get(), arguments[i].tensor);
   }
   Call call(op, {arguments, count}, mode != Mode::kPlan);
-  mode == Mode::kRun ? call.run() : call.plan_only(mode == Mode::kPlan);
+  mode == Mode::kRun ? call.run(DeviceScope(arguments[0].tensor.device))
+                     : call.plan_only(mode == Mode::kPlan);
 }
 
 // The library handles are never deleted: that would remove the operators again.

@@ -1,7 +1,7 @@
 """The MoE layer as an `nn.Module`."""
 
 from dataclasses import replace
-from typing import Any
+from operator import itemgetter
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from ._moe import moe, moe_and_logits
 from ._routing import Routing, arguments_of
 
 _NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
-_TENSORS = "router_weight", "w13", "w2", "w13_bias", "w2_bias", *_NEUTRAL
+_WEIGHTS = "router_weight", "w13", "w2", "w13_bias", "w2_bias"
+_weights_in, _vectors_in = itemgetter(*_WEIGHTS), itemgetter(*_NEUTRAL)
 
 
 def _check_routing(routing: Routing, vectors: dict[str, Tensor | None], experts: int) -> None:
@@ -143,11 +144,12 @@ class MoE(nn.Module):
         With `return_router_logits`, also FP32 logits [..., E], before any `logit_bias`. They have a
         gradient, for a balancing loss.
         """
-        # nn.Module's own lookups take as long as a launch. Parametrizations and pruning need them.
-        held: dict[str, Any] = {**self._parameters, **self._buffers}
-        router_weight, w13, w2, w13_bias, w2_bias, expert_scale, selection_bias, logit_bias = [
-            held[name] if name in held else getattr(self, name) for name in _TENSORS
-        ]
+        try:  # nn.Module's own lookups would take as long as a launch
+            router_weight, w13, w2, w13_bias, w2_bias = _weights_in(self._parameters)
+            expert_scale, selection_bias, logit_bias = _vectors_in(self._buffers)
+        except KeyError:  # a vector is trained, or a parametrization has replaced a weight
+            router_weight, w13, w2, w13_bias, w2_bias = (getattr(self, name) for name in _WEIGHTS)
+            expert_scale, selection_bias, logit_bias = (getattr(self, name) for name in _NEUTRAL)
         activation = activation_arguments(self.activation)
         options = *activation, w13_bias, w2_bias, False, False, None, False
         if return_router_logits:

@@ -181,7 +181,7 @@ def _experts(
 ) -> Tensor:
     if out is None and any_autocast():
         hidden, w13, w2 = autocast(hidden, w13, w2)
-    args = hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options
+    first, second = operand_of("w13", w13), operand_of("w2", w2)
     if (
         out is None
         and is_grad_enabled()
@@ -189,16 +189,21 @@ def _experts(
     ):
         _require_limits(hidden, w13, w2, topk_ids)
         return _experts_with_gradients(hidden, w13, w2, topk_weights, topk_ids, options, workspace)
-    if not is_dynamo_compiling() and (result := _direct_experts(*args, workspace, out)) is not None:
-        if out is not None:
-            mark_changed((out,))
-        return result
+    if not is_dynamo_compiling():
+        result = _direct_experts(
+            hidden, first, second, topk_weights, topk_ids, options, workspace, out
+        )
+        if result is not None:
+            if out is not None:
+                mark_changed((out,))
+            return result
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
         workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), None)
     elif out is None:
         _require_limits(hidden, w13, w2, topk_ids)
     result = new_result(hidden) if out is None else out
+    args = hidden, *first, *second, topk_weights, topk_ids, *options
     _fused_experts(out is not None, *args, workspace, result)
     return result
 
@@ -246,7 +251,7 @@ def moe(
     """`fused_moe`, with the routing and the options as the raw op takes them."""
     if out is None and any_autocast():
         hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
-    args = hidden, router_weight, *operand_of("w13", w13), *operand_of("w2", w2), *rule, *options
+    first, second = operand_of("w13", w13), operand_of("w2", w2)
     if (
         out is None
         and is_grad_enabled()
@@ -258,17 +263,21 @@ def moe(
         wide = (hidden.float(),) if has_fp16_shares(hidden) else ()
         weights, ids = apply(SharingRoute if wide else Route, hidden, router_weight, *rule, *wide)
         return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace, *wide)
-    if not is_dynamo_compiling() and (result := _direct_moe(*args, workspace, out)) is not None:
-        if out is not None:
-            mark_changed((out,))
-        return result
+    if not is_dynamo_compiling():
+        result = _direct_moe(hidden, router_weight, first, second, rule, options, workspace, out)
+        if result is not None:
+            if out is not None:
+                mark_changed((out,))
+            return result
     if workspace is None:
         require_tensor("router_weight", router_weight)
         workspace = _new_workspace(hidden, w13, w2, rule[0], sum(router_weight.shape[:1]))
     elif out is None:
         _require_limits(hidden, w13, w2, router_weight, rule[0])
     result = new_result(hidden) if out is None else out
-    _fused_moe(out is not None, *args, workspace, result)
+    _fused_moe(
+        out is not None, hidden, router_weight, *first, *second, *rule, *options, workspace, result
+    )
     return result
 
 

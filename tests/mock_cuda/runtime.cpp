@@ -70,6 +70,39 @@ CUresult encode(CUtensorMap*, CUtensorMapDataType, cuuint32_t rank, void* data,
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+cudaError_t launch_kernel(const CUlaunchConfig* config, CUfunction kernel, void**, void**) {
+  const Device& device = runtime().devices[runtime().current];
+  const dim3 grid{config->gridDimX, config->gridDimY, config->gridDimZ};
+  const unsigned threads = config->blockDimX * config->blockDimY * config->blockDimZ;
+  std::ostringstream launch;
+  launch << grid.x << "," << grid.y << "," << grid.z << " " << threads << " "
+         << config->sharedMemBytes;
+
+  const auto lifted = device.dynamic_bytes.find(kernel);
+  const size_t most_bytes = lifted != device.dynamic_bytes.end()
+                                ? lifted->second
+                                : kDefaultSharedBytes - runtime().static_bytes_of(kernel);
+  if (!within(grid.x, INT32_MAX) || !within(grid.y, 65535) || !within(grid.z, 65535) ||
+      !within(threads, 1024) || config->sharedMemBytes > most_bytes)
+    return refuse(kernel, "blocks, threads and shared memory of " + launch.str());
+  if (device.capability < 90 && config->numAttrs > 0)
+    return refuse(kernel, "a cluster or PDL before Hopper");
+  unsigned blocks_in_cluster = 1;
+  bool pdl = false;
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    pdl |= config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    if (config->attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) continue;
+    const auto cluster = config->attrs[i].value.clusterDim;
+    blocks_in_cluster = cluster.x * cluster.y * cluster.z;
+    if (!within(blocks_in_cluster, std::min(8, device.sms)) || grid.x % cluster.x ||
+        grid.y % cluster.y || grid.z % cluster.z)
+      return refuse(kernel, "a cluster that does not suit " + launch.str());
+  }
+  runtime().trace << "launch " << runtime().kernels.at(kernel) << " " << launch.str() << " "
+                  << blocks_in_cluster << " " << pdl << "\n";
+  return cudaSuccess;
+}
+
 // Each call finds none, as on a new thread, and so selects its GPU.
 CUresult get_context(CUcontext* context) { return *context = nullptr, CUDA_SUCCESS; }
 CUresult get_context_id(CUcontext, unsigned long long* id) {
@@ -168,42 +201,14 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
   const std::map<std::string, void*> functions{
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode)},
+      {"cuLaunchKernelEx", reinterpret_cast<void*>(launch_kernel)},
       {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
       {"cuCtxGetId", reinterpret_cast<void*>(get_context_id)}};
   return *function = functions.at(name), cudaSuccess;
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) {
-  const Device& device = runtime().devices[runtime().current];
-  const dim3 grid = config->gridDim;
-  const unsigned threads = config->blockDim.x * config->blockDim.y * config->blockDim.z;
-  std::ostringstream launch;
-  launch << grid.x << "," << grid.y << "," << grid.z << " " << threads << " "
-         << config->dynamicSmemBytes;
-
-  const auto lifted = device.dynamic_bytes.find(kernel);
-  const size_t most_bytes = lifted != device.dynamic_bytes.end()
-                                ? lifted->second
-                                : kDefaultSharedBytes - runtime().static_bytes_of(kernel);
-  if (!within(grid.x, INT32_MAX) || !within(grid.y, 65535) || !within(grid.z, 65535) ||
-      !within(threads, 1024) || config->dynamicSmemBytes > most_bytes)
-    return refuse(kernel, "blocks, threads and shared memory of " + launch.str());
-  if (device.capability < 90 && config->numAttrs > 0)
-    return refuse(kernel, "a cluster or PDL before Hopper");
-  unsigned blocks_in_cluster = 1;
-  bool pdl = false;
-  for (unsigned i = 0; i < config->numAttrs; ++i) {
-    pdl |= config->attrs[i].id == cudaLaunchAttributeProgrammaticStreamSerialization;
-    if (config->attrs[i].id != cudaLaunchAttributeClusterDimension) continue;
-    const auto cluster = config->attrs[i].val.clusterDim;
-    blocks_in_cluster = cluster.x * cluster.y * cluster.z;
-    if (!within(blocks_in_cluster, std::min(8, device.sms)) || grid.x % cluster.x ||
-        grid.y % cluster.y || grid.z % cluster.z)
-      return refuse(kernel, "a cluster that does not suit " + launch.str());
-  }
-  runtime().trace << "launch " << runtime().kernels.at(kernel) << " " << launch.str() << " "
-                  << blocks_in_cluster << " " << pdl << "\n";
-  return cudaSuccess;
+cudaError_t cudaGetFuncBySymbol(cudaFunction_t* function, const void* kernel) {
+  return *function = static_cast<cudaFunction_t>(const_cast<void*>(kernel)), cudaSuccess;
 }
 
 }  // extern "C"

@@ -61,6 +61,7 @@ def test_a_watcher_sends_the_call_to_the_dispatcher(operands, watcher):
         lambda x: x.to("meta"),
         lambda x: x[:, 1:],
         lambda x: None,
+        lambda x: (x,),
         lambda x: 1.0,
     ],
 )
@@ -104,6 +105,20 @@ def test_a_kept_plan_follows_new_values_options_streams_and_threads(tokens):
         check()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(check).result()
+
+
+@pytest.mark.parametrize("shape", [(256,), (1, 256), (2, 1, 3, 256), (0, 256)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_layers_own_result_is_an_ordinary_tensor(shape, dtype):
+    layer = Layer.random("dense", 256, 128, 8, "cuda", dtype)
+    given = torch.randn(shape, device="cuda").to(dtype), layer.router(), gmg.Routing(2)
+    with Passing():
+        want = layer.moe(*given)
+    got = layer.moe(*given)
+    assert_same_bits(got, want)
+    assert got.stride() == want.stride() and got.untyped_storage().resizable()
+    with torch.inference_mode():
+        assert layer.moe(*given).is_inference() and not got.is_inference()
 
 
 @pytest.mark.parametrize("tokens", [1, 700])

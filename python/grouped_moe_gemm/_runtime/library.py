@@ -26,14 +26,19 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 # How many are active in this thread. Selective checkpointing is one.
 dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_mode, _PRE_DISPATCH = (
+    torch._C._is_torch_function_mode_enabled,
+    torch.DispatchKey.PreDispatch,
+)
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
 # Each returns true while something has to see our operators pass through the dispatcher.
 watchers: list[Callable[[], object]] = [
     dispatch_modes,
     transforms_active,
     torch._C._is_tracing,
     torch._C._autograd._profiler_enabled,
-    partial(torch._C._dispatch_tls_is_dispatch_key_included, torch.DispatchKey.PreDispatch),
-    lambda: forward_ad._current_level >= 0,
+    # Tracing before the dispatcher always has a function mode, which is quicker to ask about.
+    lambda: forward_ad._current_level >= 0 or (_function_mode() and _is_included(_PRE_DISPATCH)),
 ]
 
 

@@ -229,13 +229,11 @@ Weight = Tensor | QuantizedWeight
 
 
 def operand_of(name: str, weight: Weight) -> RawWeight:
+    if isinstance(weight, Tensor):
+        return weight, None, None
     if isinstance(weight, QuantizedWeight):
         return weight._arguments
-    if not isinstance(weight, Tensor):
-        raise ValueError(
-            f"{name}: must be a tensor or a quantised weight; got {type(weight).__name__}"
-        )
-    return weight, None, None
+    raise ValueError(f"{name}: must be a tensor or a quantised weight; got {type(weight).__name__}")
 
 
 def concat_gate_up(gate: Any, up: Any) -> Any:

@@ -27,21 +27,27 @@ void* driver_function(const char* name) {
   return function;
 }
 
-// Lifts a kernel's limit on dynamic shared memory to all that it can have, once for each context.
-// Returns the bytes of its static shared memory.
-int allow_all_shared_memory(const void* kernel, const Stream& stream) {
-  thread_local std::map<std::pair<const void*, uint64_t>, int> done;
+struct Loaded {
+  CUfunction function;
+  int static_shared_bytes;
+};
+
+// Loads a kernel, once for each context, and lifts its limit on dynamic shared memory.
+const Loaded& load(const void* kernel, const Stream& stream) {
+  thread_local std::map<std::pair<const void*, uint64_t>, Loaded> done;
   if (const auto found = done.find({kernel, stream.context}); found != done.end())
     return found->second;
   int most = 0;
+  CUfunction function;
   cudaFuncAttributes attributes;
   check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device),
              "read the GPU's properties");
+  check_cuda(cudaGetFuncBySymbol(&function, kernel), "load a kernel");
   check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   most - attributes.sharedSizeBytes),
              "reserve shared memory");
-  return done[{kernel, stream.context}] = attributes.sharedSizeBytes;
+  return done[{kernel, stream.context}] = {function, int(attributes.sharedSizeBytes)};
 }
 
 }  // namespace
@@ -87,31 +93,33 @@ uint64_t current_context(int device) {
 }
 
 void run(const Plan& plan, const Stream& stream) {
+  // The runtime's own launch takes a quarter of a microsecond more.
+  static const auto launch =
+      reinterpret_cast<decltype(&cuLaunchKernelEx)>(driver_function("cuLaunchKernelEx"));
   for (const auto& [name, kernel, grid, places] : plan.launches) {
-    const int shared_bytes =
-        grid.shared_bytes > 0 ? grid.shared_bytes + allow_all_shared_memory(kernel, stream) : 0;
+    const auto [function, static_bytes] = load(kernel, stream);
     // So that what other GPUs would refuse also fails where the portable kernels are forced.
-    if (!plan.gpu.hopper && (shared_bytes > kPortableSharedBytes || grid.cluster > 1))
+    if (!plan.gpu.hopper &&
+        (grid.shared_bytes + static_bytes > kPortableSharedBytes || grid.cluster > 1))
       throw std::logic_error(concat(name, " was planned with more than this GPU has"));
-    cudaLaunchAttribute attributes[2];
-    cudaLaunchConfig_t config{{grid.blocks.x, grid.blocks.y, grid.blocks.z},
-                              dim3(grid.threads),
-                              size_t(grid.shared_bytes),
-                              stream.handle,
-                              attributes,
-                              0};
+    CUlaunchAttribute attributes[2];
+    const auto [x, y, z] = grid.blocks;
+    CUlaunchConfig config{
+        x,         y, z, unsigned(grid.threads), 1, 1, unsigned(grid.shared_bytes), stream.handle,
+        attributes};
     if (grid.pdl) {
-      attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+      attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
     }
     if (grid.cluster > 1) {
-      attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-      attributes[config.numAttrs++].val.clusterDim = {1, unsigned(grid.cluster), 1};
+      attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      attributes[config.numAttrs++].value.clusterDim = {1, unsigned(grid.cluster), 1};
     }
     void* arguments[Launch::kMaxArguments];
     for (int i = 0; i < Launch::kMaxArguments; ++i)
       arguments[i] = const_cast<char*>(&plan.bytes[places[i]]);
-    check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+    // The runtime numbers its errors as the driver does.
+    check_cuda(cudaError_t(launch(&config, function, arguments, nullptr)), "launch a kernel");
   }
 }
 
