@@ -10,6 +10,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# The optimiser imports this. After init_process_group it would keep the group alive, whose threads
+# can then abort the process as it exits.
+import torch.distributed.nn
 from torch import nn
 
 import grouped_moe_gemm as gmg

@@ -39,8 +39,7 @@ struct SingleLayer {
   int log_places;         // of top_k, rounded up
   uint32_t down_outputs;  // a block's rows times its places, in whole warps
   int sums, selection, shared_bytes;
-  int* share_counters;  // one for each token; they and gate and up's results start with every bit
-                        // set
+  int* share_counters;  // one for each token; they and gate and up's results start as sentinels
   SkinnyGemm up, down;
 };
 

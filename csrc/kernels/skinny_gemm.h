@@ -56,26 +56,27 @@ enum class RowSource : int {
   kSumToken,      // one token, routed before: the last slot to finish also sums the slots
 };
 
+// Each line of a kernel's parameters costs a cache miss, so what both of a layer's GEMMs read comes
+// first, and the routing last.
 struct SkinnyGemm {
   Activation activation;
-  Array bias;
   DType dtype;  // of x
+  Array bias;
   const uint8_t* x;
   Array out;
-  int out_stride;  // elements
+  int out_stride;                // elements
+  bool weight_on_input = false;  // the slot's weight scales x, and not the layer's result
+  Array layer_out;               // for kSumToken
+  Operand weights;
 
   RowSource source;
   int rows = 0;  // in all; with kPaddedCounts, of each expert
   Array counts;
   SlotTable table{};
-  Divisor slots_per_x_row;       // top_k where x holds tokens
-  bool weight_on_input = false;  // the slot's weight scales x, and not the layer's result
-  Array layer_out;               // for kSumToken
-  SlotSource slots;              // for a layer
-
+  Divisor slots_per_x_row;  // top_k where x holds tokens
   // Whether the kernel may start before the previous one ends, and what it may read by then.
   enum class Start : int { kInOrder, kPdl, kPdlKnowingRows } start = Start::kInOrder;
-  Operand weights;
+  SlotSource slots;  // for a layer
 
   RowLoad load() const {
     return {int64_t{rows} * (source == RowSource::kPaddedCounts ? weights.groups : 1),

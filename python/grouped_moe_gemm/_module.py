@@ -1,7 +1,7 @@
 """The MoE layer as an `nn.Module`."""
 
 from dataclasses import replace
-from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from ._routing import Routing, arguments_of
 
 _NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
 _WEIGHTS = "router_weight", "w13", "w2", "w13_bias", "w2_bias"
-_weights_in, _vectors_in = itemgetter(*_WEIGHTS), itemgetter(*_NEUTRAL)
 
 
 def _check_routing(routing: Routing, vectors: dict[str, Tensor | None], experts: int) -> None:
@@ -144,9 +143,13 @@ class MoE(nn.Module):
         With `return_router_logits`, also FP32 logits [..., E], before any `logit_bias`. They have a
         gradient, for a balancing loss.
         """
+        weights: Any = self._parameters
+        vectors = self._buffers
         try:  # nn.Module's own lookups would take as long as a launch
-            router_weight, w13, w2, w13_bias, w2_bias = _weights_in(self._parameters)
-            expert_scale, selection_bias, logit_bias = _vectors_in(self._buffers)
+            router_weight, w13, w2 = weights["router_weight"], weights["w13"], weights["w2"]
+            w13_bias, w2_bias = weights["w13_bias"], weights["w2_bias"]
+            expert_scale, logit_bias = vectors["expert_scale"], vectors["logit_bias"]
+            selection_bias = vectors["selection_bias"]
         except KeyError:  # a vector is trained, or a parametrization has replaced a weight
             router_weight, w13, w2, w13_bias, w2_bias = (getattr(self, name) for name in _WEIGHTS)
             expert_scale, selection_bias, logit_bias = (getattr(self, name) for name in _NEUTRAL)

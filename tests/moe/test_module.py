@@ -10,6 +10,7 @@ from checking import assert_same_bits
 from exact_layer import assert_near
 from routing_cases import random_routing
 from torch import nn
+from torch.nn.utils import parametrize
 
 import grouped_moe_gemm as gmg
 
@@ -209,3 +210,14 @@ def test_200_steps_follow_the_loss_curve_of_a_plain_pytorch_twin(device):
     got, want = curve(ours), curve(plain_twin)
     assert want[-1] < want[0] / 3
     torch.testing.assert_close(got, want, rtol=0.04, atol=0)
+
+
+@pytest.mark.parametrize("name", ["w2", "logit_bias"])
+def test_a_parametrization_applies_eager_and_compiled(name, device):
+    layer, x = module(device), hidden(device, 5)
+    changed = copy.deepcopy(layer)
+    with torch.no_grad():
+        getattr(changed, name).relu_()
+        parametrize.register_parametrization(layer, name, nn.ReLU())
+        for call in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+            assert_same_bits(call(x), changed(x))

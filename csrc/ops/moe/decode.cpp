@@ -122,7 +122,6 @@ SlotSource plan_decode(LayerProblem p, Plan& plan) {
   lay_out_workspace(p, p.up.slots.tokens);
   if (SingleLayer whole; const SingleKernel* kernel = select_single_kernel(p, whole, plan)) {
     // The workspace has the activations right after the counters.
-
     route_and_fill_sentinel(p, p.down.x + 2 * int64_t{p.slots()} * p.up.out_stride, plan);
     kernel->add(*kernel, whole, plan);
     return p.up.slots;

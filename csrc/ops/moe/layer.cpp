@@ -57,10 +57,10 @@ void plan_preactivation(const LayerProblem& p, Plan& plan) {
                    .x = x,
                    .out = {p.preactivation, p.up.dtype},
                    .out_stride = w.rows,
+                   .weights = w,
                    .source = RowSource::kCounts,
                    .rows = slots,
-                   .counts = {rows.counts, DType::kInt32},
-                   .weights = w},
+                   .counts = {rows.counts, DType::kInt32}},
                   plan);
 }
 

@@ -16,9 +16,9 @@ SkinnyGemm as_gemm(const RouterProblem& p, Plan& plan) {
           .x = static_cast<const uint8_t*>(p.x),
           .out = p.out,
           .out_stride = p.experts,
+          .weights = Operand::matrix(p.weight, p.dtype, p.experts, p.k, p.k),
           .source = RowSource::kPaddedCounts,
-          .rows = p.tokens,
-          .weights = Operand::matrix(p.weight, p.dtype, p.experts, p.k, p.k)};
+          .rows = p.tokens};
 }
 
 const Register<RouterKernel> registered{

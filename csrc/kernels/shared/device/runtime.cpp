@@ -32,10 +32,10 @@ struct Loaded {
   int static_shared_bytes;
 };
 
-// Loads a kernel, once for each context, and lifts its limit on dynamic shared memory.
-const Loaded& load(const void* kernel, const Stream& stream) {
-  thread_local std::map<std::pair<const void*, uint64_t>, Loaded> done;
-  if (const auto found = done.find({kernel, stream.context}); found != done.end())
+// Loads a kernel, once for each context, and `lifts` its limit on dynamic shared memory.
+const Loaded& load(const void* kernel, bool lifts, const Stream& stream) {
+  thread_local std::map<std::tuple<const void*, bool, uint64_t>, Loaded> done;
+  if (const auto found = done.find({kernel, lifts, stream.context}); found != done.end())
     return found->second;
   int most = 0;
   CUfunction function;
@@ -44,10 +44,12 @@ const Loaded& load(const void* kernel, const Stream& stream) {
              "read the GPU's properties");
   check_cuda(cudaGetFuncBySymbol(&function, kernel), "load a kernel");
   check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  most - attributes.sharedSizeBytes),
-             "reserve shared memory");
-  return done[{kernel, stream.context}] = {function, int(attributes.sharedSizeBytes)};
+  if (lifts) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    most - attributes.sharedSizeBytes),
+               "reserve shared memory");
+  }
+  return done[{kernel, lifts, stream.context}] = {function, int(attributes.sharedSizeBytes)};
 }
 
 }  // namespace
@@ -97,7 +99,7 @@ void run(const Plan& plan, const Stream& stream) {
   static const auto launch =
       reinterpret_cast<decltype(&cuLaunchKernelEx)>(driver_function("cuLaunchKernelEx"));
   for (const auto& [name, kernel, grid, places] : plan.launches) {
-    const auto [function, static_bytes] = load(kernel, stream);
+    const auto [function, static_bytes] = load(kernel, grid.shared_bytes > 0, stream);
     // So that what other GPUs would refuse also fails where the portable kernels are forced.
     if (!plan.gpu.hopper &&
         (grid.shared_bytes + static_bytes > kPortableSharedBytes || grid.cluster > 1))
