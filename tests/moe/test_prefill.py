@@ -49,7 +49,7 @@ def forced_if_it_fits(layer, in_fp8=False):
     """Other layers must be served all the same, by the decode path."""
 
     def fits(weight):
-        step = 8 if torch.is_tensor(weight) else 16 if in_fp8 else 32
+        step = 8 if torch.is_tensor(weight) else 16 if in_fp8 and not _C.portable_forced() else 32
         too_wide = isinstance(weight, gmg.Mxfp4Weight) and layer.dtype == torch.float16
         return weight.shape[2] % step == 0 and not too_wide
 
