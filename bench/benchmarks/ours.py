@@ -11,7 +11,7 @@ from .cases.products import Gemm, Hgemm, Quantize, RouterGemm, Tiles
 from .weights import Weights
 
 
-def _weight(w: Weights) -> Any:
+def weight_of(w: Weights) -> Any:
     if w.format == "fp8":
         return gmg.Fp8Weight.from_checkpoint(w.data, w.scale, granularity="block")
     if w.format == "nvfp4":
@@ -42,7 +42,7 @@ def _options(c: Forward) -> dict[str, Any]:
 
 
 def layer(c: Forward) -> Call:
-    weights = _weight(c.w13), _weight(c.w2)
+    weights = weight_of(c.w13), weight_of(c.w2)
     return partial(gmg.fused_moe, c.x, c.router, *weights, _routing(c), **_options(c))
 
 
@@ -50,7 +50,7 @@ sweep = selection = host = train = layer
 
 
 def experts(c: Forward) -> Call:
-    weights = _weight(c.w13), _weight(c.w2)
+    weights = weight_of(c.w13), weight_of(c.w2)
     return partial(gmg.fused_experts, c.x, *weights, c.share, c.ids.int(), **_options(c))
 
 
@@ -80,7 +80,7 @@ def gemm(c: Gemm) -> Call:
 
 
 def group_gemm(c: Gemm) -> Call:
-    return partial(gmg.moe_group_gemm, c.a, _weight(c.w), c.counts, quantize_activations=False)
+    return partial(gmg.moe_group_gemm, c.a, weight_of(c.w), c.counts, quantize_activations=False)
 
 
 def quantize(c: Quantize) -> Call:

@@ -246,3 +246,17 @@ def test_a_cliff_is_a_slower_small_batch_or_a_jump_beyond_the_work(command, tmp_
     saved(tmp_path / "a.json", rows)
     assert command("--from a.json --plots none") == 1
     assert "Cliff in tiny, fp8: 65 tokens" in capsys.readouterr().out
+
+
+def test_the_calls_of_an_awkward_pair_fill_as_many_slots():
+    from cliffs import arguments, pairs
+
+    small = [pair for pair in pairs() if pair[0].endswith("/dense/16")]
+    assert len(small) == 6
+    for name, *layers in small:
+        with torch.device("meta"):
+            shapes = [[x.shape for x in arguments(layer)] for layer in layers]
+        assert shapes[0] != shapes[1] or name.startswith("fp16")
+        for layer in layers:
+            ids = arguments(replace(layer, hidden=8, width=8))[-1]
+            assert (ids >= 0).sum() == 16 * 8 and ids.max() < (layer.busy or layer.experts)

@@ -20,6 +20,7 @@ SMALL = {
     "examples/generate.py": "--max-new-tokens 2",
     "examples/finetune_lora.py": "--steps 2",
     "examples/expert_parallel.py": "--device cpu",
+    "bench/cliffs.py": "--plans",
     "bench/models.py": "--device cpu --tiny --modes eager --parts prefill --tokens 8 --jobs 1",
     "bench/perplexity.py": "--answer-tokens 2",
     "bench/sanitize.py": "--dry-run --jobs 1 --match router",

@@ -1,0 +1,118 @@
+"""Times pairs of calls that do the same useful work, one awkward and one plain.
+
+It fails if an awkward call takes over 1.2 times as long. With --plans it needs no GPU: it lists the
+pairs of layers for which an H100 would take different families of GEMM kernels, and times nothing.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from _checkout import add_backend_options, load_backend
+from torch import Tensor
+
+LIMIT, TOP_K = 1.2, 8
+FORMATS = ("dense", "fp8", "nvfp4", "mxfp4")
+FAMILY = re.compile(r"\b(single|skinny_tma|skinny_portable|gemm)_")
+
+
+@dataclass(frozen=True)
+class Layer:
+    format: str
+    tokens: int
+    dtype: torch.dtype = torch.bfloat16
+    hidden: int = 2048
+    width: int = 512
+    experts: int = 128
+    busy: int | None = None  # the experts that tokens choose among; all by default
+    padding: int = 0  # further tokens, whose ids are -1
+    remote: int = 0  # further slots of each token, for experts of other ranks
+
+
+def pairs() -> Iterator[tuple[str, Layer, Layer]]:
+    """A name, the awkward call and the plain one."""
+    for format, tokens in product(FORMATS, (1, 16, 256, 4096)):
+        plain, name = Layer(format, tokens), f"{format}/{tokens}"
+        yield f"fp16/{name}", replace(plain, dtype=torch.float16), plain
+        if format != "mxfp4":  # whose scale groups are 32 wide
+            yield f"width/{name}", replace(plain, width=176), replace(plain, width=192)
+            yield f"hidden/{name}", replace(plain, hidden=2032), plain
+        yield f"skew/{name}", replace(plain, experts=256, busy=8), replace(plain, experts=8)
+        yield f"padding/{name}", replace(plain, padding=max(500, tokens)), plain
+        yield f"remote/{name}", replace(plain, remote=3 * TOP_K), plain
+
+
+def arguments(layer: Layer) -> tuple[Any, ...]:
+    """For `fused_experts`, on the default device."""
+    # Imported here, since it needs the package.
+    from benchmarks.ours import weight_of
+    from benchmarks.weights import random_weights
+
+    def weight(n: int, k: int) -> Any:
+        dense = "fp16" if layer.dtype == torch.float16 else "bf16"
+        format = dense if layer.format == "dense" else layer.format
+        return weight_of(random_weights(format, layer.experts, n, k))
+
+    ids: Tensor = torch.rand(layer.tokens, layer.busy or layer.experts).topk(TOP_K).indices.int()
+    ids = torch.nn.functional.pad(ids, (0, layer.remote, 0, layer.padding), value=-1)
+    hidden = torch.randn(len(ids), layer.hidden, dtype=layer.dtype)
+    w13, w2 = weight(2 * layer.width, layer.hidden), weight(layer.hidden, layer.width)
+    return hidden, w13, w2, torch.rand(ids.shape), ids
+
+
+def compare_times(gmg: Any, name: str, layers: tuple[Layer, Layer]) -> bool:
+    import timing  # which needs Triton
+
+    calls = [partial(gmg.fused_experts, *arguments(layer)) for layer in layers]
+    about_us = max(map(timing.cold_us, calls))
+    graphs = {str(i): timing.Graph(call, about_us) for i, call in enumerate(calls)}
+    awkward, plain = timing.in_turns(graphs).values()
+    passed = awkward <= LIMIT * plain
+    print(
+        f"{name:24}{awkward:10.1f}{plain:10.1f}{awkward / plain:7.2f}{'' if passed else '  CLIFF'}"
+    )
+    return passed
+
+
+def compare_plans(gmg: Any, name: str, layers: tuple[Layer, Layer]) -> bool:
+    plans = [gmg.explain(gmg.fused_experts, *arguments(layer)) for layer in layers]
+    awkward, plain = (
+        " + ".join(dict.fromkeys(FAMILY.findall(" ".join(x.kernel for x in plan.launches))))
+        for plan in plans
+    )
+    if awkward != plain:
+        print(f"{name:24}{awkward}, in place of {plain}")
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_backend_options(parser, "source")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'skew/nvfp4/*'")
+    parser.add_argument("--plans", action="store_true", help="compare kernels, and not times")
+    args = parser.parse_args()
+    chosen = [pair for pair in pairs() if any(fnmatch(pair[0], p) for p in args.patterns)]
+    if not chosen:
+        parser.error("no pair matches; a name is like skew/nvfp4/256")
+    if not args.plans and not torch.cuda.is_available():
+        parser.error("timing needs a CUDA GPU, and torch finds none")
+    gmg, compare = load_backend(parser, args), compare_plans if args.plans else compare_times
+    if not args.plans:
+        print(
+            f"{torch.cuda.get_device_name()}\n{'in us':24}{'awkward':>10}{'plain':>10}{'ratio':>7}"
+        )
+    torch.manual_seed(0)
+    with torch.device("meta" if args.plans else "cuda"):
+        passed = [compare(gmg, name, (awkward, plain)) for name, awkward, plain in chosen]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
