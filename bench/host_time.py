@@ -7,16 +7,17 @@ take turns over many rounds, and a ratio is the median of the rounds' ratios.
 import argparse
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
 from _checkout import add_backend_options, load_backend
+from benchmarks.clocks import queueing_us
 from parity_cases import normal, nvfp4_weight
 
-ROUNDS, CALLS = 41, 50
+ROUNDS = 41
 EXPERTS, TOP_K, H, WIDTH = 256, 8, 2048, 512  # as in Qwen3.5-35B-A3B
 
 
@@ -60,14 +61,6 @@ def layer_rows(gmg: Any, tokens: int, limit: float) -> Iterator[Row]:
     yield Row(name, lambda: gmg.fused_moe(next(inputs), *dense), None)
 
 
-def host_us(call: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    return (time.perf_counter() - start) * 1e6 / CALLS
-
-
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -77,6 +70,7 @@ def main() -> int:
         parser.error("this benchmark needs a CUDA GPU, and torch finds none")
     gmg, passed = load_backend(parser, args), True
     a, b = normal(1, 7168, "cuda"), normal(256, 7168, "cuda").T
+    host_us = partial(queueing_us, device="cuda")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.backend} back end")
     print(f"{'host time in us':46}{'ours':>8}{'torch.mm':>10}{'ratio':>8}{'limit':>7}")

@@ -27,13 +27,15 @@ def eager_us(call: Call, device: str) -> float:
     return statistics.median(samples[1:])
 
 
+def queueing_us(call: Call, device: str) -> float:
+    """The time to queue a call, with its allocations, in one round that leaves the queue room."""
+    calls = 50 if device == "cuda" else 1
+    synchronize(device)
+    begin = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - begin) * 1e6 / calls
+
+
 def host_us(call: Call, device: str) -> float:
-    """The time to queue a call, with its allocations, while the queue has room."""
-    samples, calls = [], 50 if device == "cuda" else 1
-    for _ in range(9):
-        synchronize(device)
-        begin = time.perf_counter()
-        for _ in range(calls):
-            call()
-        samples.append((time.perf_counter() - begin) * 1e6 / calls)
-    return statistics.median(samples)
+    return statistics.median(queueing_us(call, device) for _ in range(9))

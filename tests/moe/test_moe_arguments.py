@@ -135,8 +135,10 @@ def test_none_for_a_required_tensor_is_named(function):
 def test_a_wrong_output_is_refused(function, device):
     given = arguments(function, device)
     good = call(function, given)
-    for change in (Tensor.double, lambda t: t[1:], lambda t: t[:1].expand(t.shape)):
-        assert_refused(function, given, "(out|topk_weights|topk_ids)", out=each(change, good))
+    first, last = ("topk_weights", "topk_ids") if isinstance(good, tuple) else ("out", "out")
+    assert_refused(function, given, first, out=each(Tensor.double, good))
+    assert_refused(function, given, first, out=each(lambda t: t[1:], good))
+    assert_refused(function, given, last, out=each(lambda t: t[:1].expand(t.shape), good))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS[-2:])

@@ -61,6 +61,8 @@ def result_dtype(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
 def autocast(a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The arguments in autocast's dtype, if it is on. An FP32 bias needs no cast."""
     require_tensor("a", a)
+    if not any_autocast():
+        return a, b, bias
     device = a.device.type
     if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
         return a, b, bias
@@ -178,9 +180,7 @@ def grouped_mm(
         out: to write into. As in torch, that rules out gradients, and autocast does not apply.
     """
     if out is None:
-        require_tensor("a", a)
-        if any_autocast():
-            a, b, bias = autocast(a, b, bias)
+        a, b, bias = autocast(a, b, bias)
         return _product(a, b, offs, bias, result_dtype(a, out_dtype))
     if is_grad_enabled() and _wants_gradient(a, b, bias, out):
         raise RuntimeError(

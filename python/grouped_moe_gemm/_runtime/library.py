@@ -26,10 +26,8 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 mark_changed = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 # How many are active in this thread. Selective checkpointing is one.
 dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_mode, _PRE_DISPATCH = (
-    torch._C._is_torch_function_mode_enabled,
-    torch.DispatchKey.PreDispatch,
-)
+_function_mode = torch._C._is_torch_function_mode_enabled
+_PRE_DISPATCH = torch.DispatchKey.PreDispatch
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 # Each returns true while something has to see our operators pass through the dispatcher.
 watchers: list[Callable[[], object]] = [
