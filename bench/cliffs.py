@@ -18,7 +18,7 @@ import torch
 from _checkout import add_backend_options, load_backend
 from torch import Tensor
 
-LIMIT, TOP_K = 1.2, 8
+LIMIT = 1.2
 FORMATS = ("dense", "fp8", "nvfp4", "mxfp4")
 FAMILY = re.compile(r"\b(single|skinny_tma|skinny_portable|gemm)_")
 
@@ -33,12 +33,22 @@ class Layer:
     experts: int = 128
     busy: int | None = None  # the experts that tokens choose among; all by default
     padding: int = 0  # further tokens, whose ids are -1
-    remote: int = 0  # further slots of each token, for experts of other ranks
+    top_k: int = 8
+    ranks: int = 1  # each has as many experts, and as many of each token's slots
+    room: int = (
+        0  # if not 0, `tokens` are each expert's rows in a masked layout with room for these
+    )
 
 
 def pairs() -> Iterator[tuple[str, Layer, Layer]]:
     """A name, the awkward call and the plain one."""
-    for format, tokens in product(FORMATS, (1, 16, 256, 4096)):
+    for format in FORMATS:
+        masked = Layer(format, 24, experts=32, room=24)
+        yield f"masked/{format}/24", replace(masked, room=2048), masked
+        if format in ("fp8", "nvfp4"):
+            narrow = Layer(format, 8192, hidden=4096, width=192)
+            yield f"width/{format}/8192", replace(narrow, width=176), narrow
+    for format, tokens in product(FORMATS, (1, 12, 128, 256, 4096)):
         plain, name = Layer(format, tokens), f"{format}/{tokens}"
         yield f"fp16/{name}", replace(plain, dtype=torch.float16), plain
         if format != "mxfp4":  # whose scale groups are 32 wide
@@ -46,11 +56,11 @@ def pairs() -> Iterator[tuple[str, Layer, Layer]]:
             yield f"hidden/{name}", replace(plain, hidden=2032), plain
         yield f"skew/{name}", replace(plain, experts=256, busy=8), replace(plain, experts=8)
         yield f"padding/{name}", replace(plain, padding=max(500, tokens)), plain
-        yield f"remote/{name}", replace(plain, remote=3 * TOP_K), plain
+        yield f"remote/{name}", replace(plain, top_k=2, ranks=4), replace(plain, top_k=2)
 
 
-def arguments(layer: Layer) -> tuple[Any, ...]:
-    """For `fused_experts`, on the default device."""
+def call_of(gmg: Any, layer: Layer) -> partial[Tensor]:
+    """With tensors on the default device."""
     # Imported here, since it needs the package.
     from benchmarks.ours import weight_of
     from benchmarks.weights import random_weights
@@ -60,18 +70,26 @@ def arguments(layer: Layer) -> tuple[Any, ...]:
         format = dense if layer.format == "dense" else layer.format
         return weight_of(random_weights(format, layer.experts, n, k))
 
-    ids: Tensor = torch.rand(layer.tokens, layer.busy or layer.experts).topk(TOP_K).indices.int()
-    ids = torch.nn.functional.pad(ids, (0, layer.remote, 0, layer.padding), value=-1)
-    hidden = torch.randn(len(ids), layer.hidden, dtype=layer.dtype)
     w13, w2 = weight(2 * layer.width, layer.hidden), weight(layer.hidden, layer.width)
-    return hidden, w13, w2, torch.rand(ids.shape), ids
+    if layer.room:
+        hidden = torch.randn(layer.experts, layer.room, layer.hidden, dtype=layer.dtype)
+        counts = torch.full((layer.experts,), layer.tokens)
+        return partial(gmg.masked_experts, hidden, w13, w2, counts, out=torch.empty_like(hidden))
+    torch.manual_seed(layer.tokens)  # so that both calls of a pair visit as many experts
+    scores = torch.rand(layer.tokens, layer.busy or layer.experts)
+    ids: Tensor = scores.topk(layer.top_k).indices.int()
+    ids = torch.cat([ids + rank * layer.experts for rank in range(layer.ranks)], 1)
+    ids = torch.nn.functional.pad(ids, (0, 0, 0, layer.padding), value=-1)
+    expert_map = torch.arange(layer.ranks * layer.experts) if layer.ranks > 1 else None
+    hidden, weights = torch.randn(len(ids), layer.hidden, dtype=layer.dtype), torch.rand(ids.shape)
+    return partial(gmg.fused_experts, hidden, w13, w2, weights, ids, expert_map=expert_map)
 
 
 def compare_times(gmg: Any, name: str, layers: tuple[Layer, Layer]) -> bool:
     import timing  # which needs Triton
 
-    calls = [partial(gmg.fused_experts, *arguments(layer)) for layer in layers]
-    about_us = max(map(timing.cold_us, calls))
+    calls = [call_of(gmg, layer) for layer in layers]
+    about_us = max(timing.cold_us(call, 300) for call in calls)
     graphs = {str(i): timing.Graph(call, about_us) for i, call in enumerate(calls)}
     awkward, plain = timing.in_turns(graphs).values()
     passed = awkward <= LIMIT * plain
@@ -82,7 +100,8 @@ def compare_times(gmg: Any, name: str, layers: tuple[Layer, Layer]) -> bool:
 
 
 def compare_plans(gmg: Any, name: str, layers: tuple[Layer, Layer]) -> bool:
-    plans = [gmg.explain(gmg.fused_experts, *arguments(layer)) for layer in layers]
+    calls = [call_of(gmg, layer) for layer in layers]
+    plans = [gmg.explain(call.func, *call.args, **call.keywords) for call in calls]
     awkward, plain = (
         " + ".join(dict.fromkeys(FAMILY.findall(" ".join(x.kernel for x in plan.launches))))
         for plan in plans

@@ -18,12 +18,14 @@ struct Parameter {
   enum Kind { kTensor, kInt, kFloat, kBool } kind;
   bool optional, written;
 
-  // Only PyTorch's operators insist on it. A direct call allocates it, and `_plan_` imagines it.
+  // Only PyTorch's operators insist on it. A direct call allocates it, and `_plan_` and
+  // `_validate_` do without.
   bool is_workspace() const { return !optional && name == "workspace"; }
 };
 
 struct Operator {
   std::vector<Parameter> parameters;
+  void (*validate)(Call&);
   void (*plan)(Call&, Plan&);  // validates, and then plans
 };
 
@@ -54,13 +56,14 @@ class DeviceScope {
 
 class Call {
  public:
-  static constexpr size_t kMaxArguments = 32;
+  static constexpr size_t kMaxArguments = 40;
 
   Call(const Operator& op, std::span<Argument> arguments, bool needs_workspace);
 
   // Launches on PyTorch's current stream. A call whose arguments, addresses included, are those of
   // a recent one takes that one's plan, which spares the checks, the planner and TMA's descriptors.
   void run(const DeviceScope&);
+  void validate_only() { op_.validate(*this); }
   void plan_only(bool explains);
 
   // Calls a validator with the arguments. Then come the checks that follow from the schema, and at

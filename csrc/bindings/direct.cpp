@@ -1,7 +1,8 @@
 // Calls a raw operator from Python without the dispatcher, which takes longer than a launch.
 //
 // A direct call takes the operator's arguments, of which several may come as one tuple, and returns
-// the last. A layer's `workspace` and `out` may be None, and are then allocated. It returns None,
+// the last that it writes. A layer's `workspace` and `out` may be None, and are then allocated, and
+// all that follows them may be left out. It returns None,
 // having done nothing, wherever the dispatcher would do more than run the CUDA kernel, and for
 // whatever the operator would refuse. The caller then takes the dispatcher, so errors have one
 // source.
@@ -27,6 +28,13 @@ struct Direct {
   py::object empty = torch.attr("_C").attr("_dynamo").attr("guards").attr("_empty_strided_cuda");
   const dlpack::Exchange* exchange =
       py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::Exchange>();
+
+  const size_t count = op.parameters.size(),
+               last = op.parameters.rend() -
+                      std::ranges::find(op.parameters.rbegin(), op.parameters.rend(), true,
+                                        &Parameter::written) -
+                      1;
+  const bool is_layer = op.parameters[last - 1].is_workspace();
 
   static bool is_false(PyObject* result) {
     return py::reinterpret_steal<py::object>(result) && result == Py_False;
@@ -79,27 +87,26 @@ struct Direct {
   }
 
   py::object call(std::span<PyObject* const> given) const {
-    if (given.size() != op.parameters.size() || exchange->major != 1) return {};
+    if ((given.size() != count && !(is_layer && given.size() == last + 1)) || exchange->major != 1)
+      return {};
     for (const py::handle watcher : watchers) {
       const auto answer = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(watcher.ptr()));
       if (!answer || PyObject_IsTrue(answer.ptr())) return {};
     }
     Argument arguments[Call::kMaxArguments];
-    const size_t last = given.size() - 1;
-    for (size_t i = 0; i < last; ++i) {
-      if (!read(given[i], op.parameters[i], arguments[i])) return {};
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (i != last && !read(given[i], op.parameters[i], arguments[i])) return {};
     }
     const DeviceScope scope(arguments[0].tensor.device);
     auto result = py::reinterpret_borrow<py::object>(given[last]);
     // Only beside a contiguous input, so that no size is allocated before it has been checked.
-    if (result.is_none() && op.parameters[last - 1].is_workspace() &&
-        arguments[0].tensor.is_contiguous())
+    if (result.is_none() && is_layer && arguments[0].tensor.is_contiguous())
       result = new_like(arguments[0].tensor);
     if (!result || result.is_none() || !read(result.ptr(), op.parameters[last], arguments[last]))
       return {};
     try {
       const py::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
-      Call(op, {arguments, given.size()}, false).run(scope);
+      Call(op, {arguments, count}, false).run(scope);
     } catch (const BadArgument&) {
       return {};
     } catch (const std::bad_alloc&) {

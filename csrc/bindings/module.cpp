@@ -94,11 +94,14 @@ PYBIND11_MODULE(_C, module) {
   define_family<TileKernel>(module, "TileKernel", "tile_kernels")
       .def_readonly("splits", &TileKernel::splits);
   define_family<SkinnyKernel>(module, "SkinnyKernel", "skinny_kernels");
-  define_family<RouterKernel>(module, "RouterKernel", "router_kernels");
+  define_family<RouterKernel>(module, "RouterKernel", "router_kernels")
+      .def_readonly("fp32_weight", &RouterKernel::fp32_weight);
   define_family<SingleKernel>(module, "SingleKernel", "single_kernels");
   define_family<GemmKernel>(module, "GemmKernel", "gemm_kernels")
       .def_readonly("promotes", &GemmKernel::promotes)
       .def_property_readonly("fuses", &GemmKernel::fuses)
+      .def_property_readonly("takes_strips",
+                             [](const GemmKernel& k) { return k.producer == Producer::kStrips; })
       .def_property_readonly("dequantizes", &GemmKernel::dequantizes)
       .def_property_readonly(
           "unswapped", [](const GemmKernel& k) { return k.consumers == Consumers::kUnswapped; })

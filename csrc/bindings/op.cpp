@@ -51,14 +51,15 @@ void call_boxed(const Operator& op, uint64_t* stack, Mode mode) {
   for (size_t i = 0; i < count; ++i) {
     if (handles[i]) arguments[i].present = read(handles[i].get(), arguments[i].tensor);
   }
-  Call call(op, {arguments, count}, mode != Mode::kPlan);
+  Call call(op, {arguments, count}, mode < Mode::kPlan);
+  if (mode == Mode::kValidate) return call.validate_only();
   mode == Mode::kRun ? call.run(DeviceScope(arguments[0].tensor.device))
                      : call.plan_only(mode == Mode::kPlan);
 }
 
 // The library handles are never deleted: that would remove the operators again.
 void define(const std::string& name, const std::string& arguments,
-            const std::array<Boxed, 3>& kernels) {
+            const std::array<Boxed, 4>& kernels) {
   std::istringstream list(arguments);
   for (std::string type, rest; list >> type >> rest;) {  // such as "Tensor(a!)?" and "out=None,"
     const auto kind = type[0] == 'T'   ? Parameter::kTensor
@@ -70,9 +71,9 @@ void define(const std::string& name, const std::string& arguments,
   }
   if (operators[name].parameters.size() > Call::kMaxArguments)
     throw std::logic_error(name + " has too many arguments");
-  const char *prefixes[] = {"", "_check_", "_plan_"},
-             *keys[] = {"CUDA", "CPU", "CompositeExplicitAutograd"};
-  for (int i = 0; i < 3; ++i) {
+  const char *prefixes[] = {"", "_check_", "_plan_", "_validate_"},
+             *keys[] = {"CUDA", "CPU", "CompositeExplicitAutograd", "CompositeExplicitAutograd"};
+  for (int i = 0; i < 4; ++i) {
     TorchLibraryOpaque *definitions = nullptr, *library = nullptr;
     const std::string own = prefixes[i] + name, schema = concat(own, "(", arguments, ") -> ()");
     check_torch(

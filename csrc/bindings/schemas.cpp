@@ -20,6 +20,11 @@ constexpr const char* kLayer =
     "int activation, float limit, float alpha, float up_offset, Tensor? w13_bias, Tensor? w2_bias, "
     "bool interleaved, bool apply_router_weight_on_input, Tensor? expert_map, "
     "bool? quantize_activations, Tensor(a!) workspace, ";
+// BlockArguments.
+constexpr const char* kBlock =
+    ", Tensor? shared_w13=None, Tensor? shared_w13_scale=None, Tensor? shared_w13_row_scale=None, "
+    "Tensor? shared_w2=None, Tensor? shared_w2_scale=None, Tensor? shared_w2_row_scale=None, "
+    "Tensor? shared_gate=None, bool batch_invariant=False";
 
 }  // namespace
 
@@ -39,13 +44,15 @@ void define_ops() {
   define_op<validate_round_through_fp8, add_quantize_fp8>(
       "_round_through_fp8_out", "Tensor input, int block, Tensor(a!) out");
   define_op<validate_router, plan_router>(
-      "dsv3_router_gemm_out", "Tensor hidden_states, Tensor router_weights, Tensor(a!) out");
+      "dsv3_router_gemm_out",
+      "Tensor hidden_states, Tensor router_weights, Tensor(a!) out, bool batch_invariant=False");
   define_op<validate_select, plan_select>(
       "select_experts_out",
       concat("Tensor logits, ", kRouting, "Tensor(a!) topk_weights, Tensor(b!) topk_ids"));
   define_op<validate_route, plan_route>(
       "route_out", concat("Tensor hidden, Tensor router_weight, ", kRouting,
-                          "Tensor(a!) logits, Tensor(b!) topk_weights, Tensor(c!) topk_ids"));
+                          "Tensor(a!) logits, Tensor(b!) topk_weights, Tensor(c!) topk_ids, ",
+                          "bool batch_invariant=False"));
   define_op<validate_grouped_mm, plan_gemm>(
       "grouped_mm_out", "Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor(a!) out");
   define_op<validate_scaled_grouped_mm, plan_gemm>(
@@ -68,12 +75,19 @@ void define_ops() {
 
   define_op<validate_fused_moe, plan_layer>(
       "fused_moe_out", concat("Tensor hidden, Tensor router_weight, ", weight("w13"), weight("w2"),
-                              kRouting, kLayer, "Tensor(b!) out"));
+                              kRouting, kLayer, "Tensor(b!) out", kBlock));
   const std::string experts = concat("Tensor hidden, ", weight("w13"), weight("w2"),
                                      "Tensor topk_weights, Tensor topk_ids, ", kLayer);
-  define_op<validate_fused_experts, plan_layer>("fused_experts_out", experts + "Tensor(b!) out");
+  define_op<validate_fused_experts, plan_layer>(
+      "fused_experts_out",
+      concat(experts, "Tensor(b!) out", kBlock, ", Tensor? hidden_scale=None"));
+  define_op<validate_masked_experts, plan_layer>(
+      "masked_experts_out",
+      concat("Tensor hidden, ", weight("w13"), weight("w2"), "Tensor expert_counts, ", kLayer,
+             "Tensor(b!) out, bool batch_invariant=False, Tensor? hidden_scale=None"));
   define_op<validate_saving_layer, plan_layer>(
-      "_fused_experts_saving_out", experts + "Tensor(b!) out, Tensor(c!) preactivation");
+      "_fused_experts_saving_out", concat(experts, "Tensor(b!) out, Tensor(c!) preactivation",
+                                          kBlock, ", Tensor(d!)? shared_preactivation=None"));
   define_op<validate_backward, plan_backward>(
       "_fused_experts_backward_out",
       concat("Tensor gradient, Tensor preactivation, ", experts,

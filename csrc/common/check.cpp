@@ -8,7 +8,10 @@ namespace gmg {
 void require_dtype(const Tensor& tensor, std::initializer_list<DType> allowed) {
   if (std::ranges::find(allowed, tensor.dtype) != allowed.end()) return;
   std::string names;
-  for (DType dtype : allowed) names += concat(names.empty() ? "" : " or ", dtype);
+  for (const DType& dtype : allowed) {
+    if (&dtype == std::ranges::find(allowed, dtype))
+      names += concat(names.empty() ? "" : " or ", dtype);
+  }
   require(false, tensor.name, "dtype must be ", names, "; got ", tensor.dtype);
 }
 

@@ -2,6 +2,7 @@
 // scales.
 #pragma once
 
+#include <tuple>
 #include <utility>
 
 #include "common/math.h"
@@ -23,6 +24,14 @@ struct Operand {
   int scale_rows, row_scales;  // blocks start afresh after `scale_rows`: all rows, or half
   Divisor rows_per_scale;
   int64_t scale_group_stride, scale_row_stride, scale_k_stride;  // elements
+
+  // The last group may lie in tensors of its own, with the same strides. That is how a shared
+  // expert joins the routed ones.
+  struct Appended {
+    const uint8_t *data, *scale;
+    const float* row_scale;
+    int group = INT32_MAX;
+  } appended;
 
   const int* gather;  // for each line, its index in memory; null for the line's own number
   QuantSpec spec;
@@ -65,6 +74,35 @@ struct Operand {
     return turned.k_major = !k_major, turned;
   }
 
+  // Whether `other`, a single matrix, can be appended.
+  bool matches(const Operand& other) const {
+    const auto form = [](const Operand& of) {
+      return std::tuple(of.rows, of.k, of.row_stride, of.k_stride, !of.scale, of.scale_rows,
+                        of.row_scales, of.scale_row_stride);
+    };
+    // The kernels are chosen by the alignment of this operand's own addresses.
+    const auto as_aligned = [](const uint8_t* own, const uint8_t* its) {
+      const auto rest = reinterpret_cast<uintptr_t>(its) % 16;
+      return rest == 0 || rest == reinterpret_cast<uintptr_t>(own) % 16;
+    };
+    return group_stride > 0 && spec == other.spec && form(*this) == form(other) &&
+           as_aligned(data, other.data) && (spec.group_k() == 0 || as_aligned(scale, other.scale));
+  }
+  void append(const Operand& other) {
+    appended = {other.data, other.scale, other.row_scale, groups++};
+  }
+  bool appends() const { return appended.group < groups; }
+  // The groups in the first tensors, and the appended one.
+  Operand stack() const {
+    Operand first = *this;
+    return first.groups -= appends(), first.appended = {}, first;
+  }
+  Operand last() const {
+    Operand one = stack();
+    one.data = appended.data, one.scale = appended.scale, one.row_scale = appended.row_scale;
+    return one.groups = 1, one;
+  }
+
   // FP32 scales for blocks that are 128 wide.
   void set_block_scales(const void* scales, int64_t group, int64_t row, int64_t along_k) {
     scale = static_cast<const uint8_t*>(scales);
@@ -74,8 +112,8 @@ struct Operand {
   // A line runs along the contiguous axis.
   GMG_HOST_DEVICE int64_t line_stride() const { return k_major ? row_stride : k_stride; }
   GMG_HOST_DEVICE int64_t row_bytes() const { return int64_t{k} * spec.bits / 8; }
-  bool has_aligned_lines() const {
-    return (reinterpret_cast<uintptr_t>(data) | group_stride | line_stride()) % 16 == 0;
+  bool has_aligned_lines(int bytes = 16) const {
+    return (reinterpret_cast<uintptr_t>(data) | group_stride | line_stride()) % bytes == 0;
   }
   // Whether there are scale bytes, in rows that TMA can load.
   bool has_aligned_scales() const {
@@ -91,13 +129,35 @@ struct Operand {
   GMG_HOST_DEVICE uint32_t block_row(uint32_t row) const {
     return (row + (row >= uint32_t(scale_rows) ? -scale_rows & (kFp8Block - 1) : 0)) / kFp8Block;
   }
-  // The addresses of a weight's scales.
+  // A group's place in the tensors that hold it, and where those start.
+  GMG_HOST_DEVICE bool is_appended(int group) const { return group == appended.group; }
+  GMG_HOST_DEVICE int index_of(int group) const { return is_appended(group) ? 0 : group; }
+  GMG_HOST_DEVICE const uint8_t* data_for(int group) const {
+    return is_appended(group) ? appended.data : data;
+  }
+  GMG_HOST_DEVICE const uint8_t* scale_for(int group) const {
+    return is_appended(group) ? appended.scale : scale;
+  }
+
+  // The addresses of a group's values and scales. A row has `row_bytes` scale bytes.
+  GMG_HOST_DEVICE const uint8_t* values_of(int group) const {
+    return data_for(group) + index_of(group) * group_stride;
+  }
+  GMG_HOST_DEVICE const uint8_t* scale_bytes_of(int group, int row_bytes) const {
+    return scale_for(group) + int64_t{index_of(group)} * rows * row_bytes;
+  }
+  GMG_HOST_DEVICE const float* block_scales_of(int group) const {
+    return reinterpret_cast<const float*>(scale_for(group)) + index_of(group) * scale_group_stride;
+  }
   GMG_HOST_DEVICE const float* block_scale(int group, uint32_t row, uint32_t column) const {
-    return block_scales() + group * scale_group_stride + block_row(row) * scale_row_stride +
+    return block_scales_of(group) + block_row(row) * scale_row_stride +
            column / kFp8Block * scale_k_stride;
   }
+  GMG_HOST_DEVICE const float* row_scales_of(int group) const {
+    return is_appended(group) ? appended.row_scale : row_scale + int64_t{group} * row_scales;
+  }
   GMG_HOST_DEVICE const float* scale_of_row(int group, uint32_t row) const {
-    return row_scale + int64_t{group} * row_scales + rows_per_scale.divide(row);
+    return row_scales_of(group) + rows_per_scale.divide(row);
   }
 };
 

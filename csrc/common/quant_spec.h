@@ -20,6 +20,8 @@ struct QuantSpec {
   constexpr bool has_block_scales() const { return block_rows > 1; }
   // The values of a row that share a scale byte; 0 where there are no such scale groups.
   constexpr int group_k() const { return block_rows == 1 ? block_k : 0; }
+  // No 16-bit type holds the range of such scales beside a dequantisation factor, nor FP16 alone.
+  constexpr bool has_wide_scales() const { return scale == DType::kE8M0; }
   // Whether the tensor cores take these values as they are, with activations of the same type.
   constexpr bool takes_quantized_x() const { return element == DType::kE4M3; }
 

@@ -59,6 +59,10 @@ struct GemmProblem {
   // For a layer's sorted rows.
   const int* first_row;  // where the first group starts, or null for 0
   bool leaves_rest;      // rows outside the groups stay as they are
+  int capacity;          // unless 0, each group has room for so many rows, and `sizes` are counts
+  // What the host knows where some rows may not exist; 0 stands for `rows`.
+  int expected_rows, max_group_rows;
+  bool batch_invariant;  // the layer has no other path, however few the rows
   bool pdl;
   bool fused;  // it takes a kernel that can gather, and has the whole epilogue
 
@@ -67,13 +71,15 @@ struct GemmProblem {
   Array out;
   int64_t out_row_stride, out_n_stride;  // elements
   // x's scales, and the result, have a row for each row of each group in turn. x's block scales
-  // serve one row each.
+  // serve one row each, and in a fused problem their group stride adds to that. A K-permuted x has
+  // its own k, padded with zeros to a multiple of 32.
   Operand x, w;
   EpilogueArgs epilogue;
   Dependency dependency;
   Prefetch next;  // by each block that has loaded its last tile
 
   bool dequantizes() const { return w.spec.bits < x.spec.bits; }
+  int likely_rows() const { return expected_rows > 0 ? expected_rows : rows; }
   GMG_HOST_DEVICE int64_t out_rows() const {
     return int64_t{rows} * (split == Split::kRows ? 1 : groups);
   }
@@ -89,9 +95,10 @@ enum class Producer : int {
   kTma,
   kElements,     // one by one, for any alignment
   kDequantized,  // x by TMA; w through registers
-  kCopies,       // by cp.async; this and the next two serve fused problems
+  kCopies,       // by cp.async; this and the next three serve fused problems
   kGather,       // w by TMA, and x's rows by cp.async
   kGatherK,      // where the groups split k: one operand by TMA, and the other's lines by cp.async
+  kStrips,       // each warp copies 16 rows of w, and a few of x
 };
 
 // How the consumer warpgroups divide the work.
@@ -114,6 +121,7 @@ struct GemmSchedule {
   int stages, stage_bytes;
   bool streams_w;     // L2 should give it up first
   bool loads_scales;  // w's scale bytes suit TMA
+  bool copies_w;      // w's rows do not, and come by cp.async
   bool stores_boxes;  // the result suits TMA
 };
 
@@ -136,9 +144,10 @@ struct GemmKernel : Kernel {
   int fixed_bytes, w_bytes, token_bytes;
   GemmEstimate (*estimate)(const GemmKernel&, const GemmProblem&, const GpuSpec&);
   void (*add)(const GemmKernel&, const GemmProblem&, const GemmSchedule&, Plan&);
+  bool serves_dependency = false;
 
   bool fuses() const { return producer >= Producer::kCopies; }
-  bool dequantizes() const { return spec.bits < 8 * size_of(dtype); }
+  bool dequantizes() const { return spec.is_quantized() && spec.bits < 8 * size_of(dtype); }
   bool needs_permuted_x() const { return producer == Producer::kGather && dequantizes(); }
   bool takes_silu_gradient(const Operand& w) const {
     return producer == Producer::kGather && !w.k_major;
@@ -147,6 +156,7 @@ struct GemmKernel : Kernel {
 
 // The cost models, which lie beside the kernels.
 GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
+GemmEstimate estimate_strips(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
 GemmEstimate estimate_portable(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
 
 }  // namespace gmg

@@ -19,19 +19,21 @@ struct GroupLoad {
         likely_max_rows(p.rows),
         ragged(p.split == Split::kRows && p.groups > 1) {
     if (!ragged) return;
-    const RowLoad load{p.rows, p.groups, p.rows};
-    groups = load.busy_experts, rows = p.rows / groups, likely_max_rows = load.likely_max;
+    const RowLoad load{p.likely_rows(), p.groups, p.likely_rows()};
+    groups = load.busy_experts, rows = load.rows / groups, likely_max_rows = load.likely_max;
   }
 };
 
 // What every fused kernel needs: whole chunks of 16 bytes, and lines that 32 bits can step over.
-inline bool suits_fusion(const GemmProblem& p) {
-  const auto has_lines = [](const Operand& of) {
-    return of.has_aligned_lines() && of.line_stride() > 0 && of.line_stride() <= UINT32_MAX;
+// Some dequantise weights that come in `halves` of such chunks.
+inline bool suits_fusion(const GemmProblem& p, bool halves = false) {
+  const auto has_lines = [](const Operand& of, int bytes) {
+    return of.has_aligned_lines(bytes) && of.line_stride() > 0 && of.line_stride() <= UINT32_MAX;
   };
-  const int k_unit = p.dequantizes() ? 32 : 16 / size_of(p.dtype);
-  return p.groups > 0 && p.rows > 0 && p.n > 0 && p.k > 0 && p.n % 8 == 0 && has_lines(p.x) &&
-         has_lines(p.w) && (p.split == Split::kK ? p.rows % 8 : p.k % k_unit) == 0;
+  const int k_unit = !p.dequantizes() ? 16 / size_of(p.dtype) : halves ? 16 : 32;
+  return p.groups > 0 && p.rows > 0 && p.n > 0 && p.k > 0 && p.n % 8 == 0 && has_lines(p.x, 16) &&
+         has_lines(p.w, halves && p.w.spec.bits == 4 ? 8 : 16) &&
+         (p.split == Split::kK ? p.rows % 8 : p.k % k_unit) == 0;
 }
 
 // `mainloop(width, stages)` gives the clocks of one tile's main loop.
@@ -53,9 +55,10 @@ GemmEstimate timed(const GemmKernel& kernel, const GemmProblem& p, const GroupLo
   const double tile = stores_meanwhile ? std::max(loop + 100, storing) : loop + storing;
   const double rounds = load.ragged && waves > 1 ? waves + 0.5 : std::ceil(waves);
 
-  const double bytes = load.groups * p.n * load.k * (kernel.spec.bits / 8.) +
-                       load.groups * load.rows * load.k * size +
-                       double(p.out_rows()) * p.n * size_of(p.out.dtype);
+  const double bytes =
+      load.groups * p.n * load.k * (kernel.spec.bits / 8.) +
+      load.groups * load.rows * load.k * size +
+      double(load.ragged ? p.likely_rows() : p.out_rows()) * p.n * size_of(p.out.dtype);
   const double sms = (rounds * tile + storing) / kClocksPerMicrosecond,
                memory = bytes / kBytesPerMicrosecond;
   return {kStart + std::max(sms, memory) + 0.1 * std::min(sms, memory), s, width, waves,

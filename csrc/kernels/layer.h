@@ -1,14 +1,26 @@
 // The MoE layer, and the small kernels between its two GEMMs.
 #pragma once
 
+#include "kernels/live_rows.h"
 #include "kernels/skinny_gemm.h"
 
 namespace gmg {
 
+struct SharedExpert {
+  Operand w13, w2;
+  Array gate;
+  void* preactivation;
+};
+
 struct LayerProblem {
-  RouterProblem router;           // without experts where ids and weights are given
-  SkinnyGemm up, down;            // their `slots` and `table` agree
+  RouterProblem router;  // without experts where ids and weights are given
+  SkinnyGemm up, down;   // their `slots` and `table` agree
+  // The input, of 16 bits or in FP8. A masked layout has a group for each expert, and no routing.
+  Operand x;
+  LiveRows live;
+  std::optional<SharedExpert> shared;
   std::optional<bool> quantizes;  // the activations of FP8 weights; absent for the faster
+  bool masked, batch_invariant;
   Array out;
   void* preactivation;  // for the backward pass, or null
 
@@ -18,15 +30,29 @@ struct LayerProblem {
   void* workspace;
   int64_t workspace_bytes;  // negative where the plan is to get its own
 
-  void* rounded_x;  // within that, for decode
-
   // Whether a GEMM that multiplies 16-bit activations must round them through FP8.
   bool rounds(const Operand& w) const { return quantizes == true && w.spec.takes_quantized_x(); }
-  int slots() const { return up.slots.tokens * up.slots.rule.top_k; }
-  // The batch's mean over all experts, on this GPU or not.
+  bool quantizes_input() const { return rounds(up.weights) && !x.spec.is_quantized(); }
+  // The shared expert's, where its slots are among this problem's.
+  Array gate() const { return up.slots.shared ? shared->gate : Array(); }
+  int slots() const { return up.slots.tokens * up.slots.places(); }
+
+  // The batch's mean over all routed experts, on this GPU or not. A masked layout serves decoding,
+  // and its counts are unknown. So it takes the rows that its kernels multiply at no extra cost.
   int64_t rows_of_expert() const {
-    return int64_t{batch} * up.slots.rule.top_k /
-           std::max({up.slots.map_size, up.slots.local_experts, 1});
+    const SlotSource& slots = up.slots;
+    if (masked)
+      return std::min(x.rows, quantizes_x ? 128 : up.weights.spec.is_quantized() ? 32 : 64);
+    if (slots.rule.top_k == 0) return batch;
+    return int64_t{batch} * slots.rule.top_k / std::max({slots.map_size, slots.local_experts, 1});
+  }
+  // The slots that are likely not to be empty.
+  int expected_rows() const {
+    const SlotSource& slots = up.slots;
+    if (masked) return rows_of_expert() * x.groups;
+    const int64_t local = int64_t{slots.routed_slots()} * slots.local_experts /
+                          std::max({slots.map_size, slots.local_experts, 1});
+    return std::max<int64_t>(local + slots.shared * slots.tokens, 1);
   }
 };
 
@@ -34,13 +60,15 @@ struct LayerProblem {
 inline constexpr int kDecodeChunk = 1024, kPrefillChunk = 32768;
 
 // Measured: the skinny GEMMs are bound by mma.sync from about this many rows, and their sort and
-// their sums in FP32 grow dear with the slots. 4 bits gain sooner where TMA can load the scales.
+// their sums in FP32 grow dear with the slots, the more so if the routing is skewed. 4 bits gain
+// sooner where TMA can load the scales, and else later.
 inline bool outgrows_skinny_gemms(const LayerProblem& p, const GpuSpec& gpu) {
   const Operand& w = p.up.weights;
   if (!gpu.hopper)
     return p.rows_of_expert() >= (w.spec.bits == 4 ? 24 : 16) || p.batch > kDecodeChunk;
-  const bool boxes = w.has_aligned_scales();
-  return p.rows_of_expert() >= (boxes ? 12 : 17) || p.slots() >= (boxes ? 2048 : 2560);
+  const bool boxes = w.has_aligned_scales(), copies = w.spec.bits == 4 && !boxes;
+  return p.rows_of_expert() >= (boxes ? 12 : 17) ||
+         p.up.slots.routed_slots() >= (copies ? 2560 : 2048);
 }
 
 // Fills `table`, with `groups` groups of at most `group_rows` rows.

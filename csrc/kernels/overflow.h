@@ -10,7 +10,15 @@
 namespace gmg {
 
 // Mends `out`, the layer's result for the tokens of `up.slots`.
-void add_overflow_repair(const SkinnyGemm& up, const SkinnyGemm& down, Array out, Plan& plan);
+struct ResultRepair {
+  SkinnyGemm up, down, shared_up, shared_down;
+  bool shared;
+  Array gate;
+  Operand x;
+  Array counts;  // in a masked layout, where each token has one slot: its group's expert
+  Array out;
+};
+void add_overflow_repair(const ResultRepair& problem, Plan& plan);
 
 // Mends a token's gradients, and its slots' rows of dz and h; see ops/moe/backward.cpp. It writes
 // those rows in BF16, and says for every row whether it did.

@@ -3,6 +3,7 @@
 
 #include "common/math.h"
 #include "common/plan.h"
+#include "kernels/live_rows.h"
 
 namespace gmg {
 
@@ -28,6 +29,7 @@ struct Fp8QuantizeProblem {
   int rows, k, block, blocks = ceil_div(k, std::max(block, 1));
   bool saturates = false;  // an infinity becomes 448; otherwise it spoils its scale group
   bool beside = false;     // it runs beside the previous kernel, on which it must not depend
+  LiveRows live;
 };
 
 void add_quantize_fp8(const Fp8QuantizeProblem& problem, Plan& plan);

@@ -25,20 +25,30 @@ struct RouterProblem {
   int tokens, experts, k;
   Sentinel sentinel{};  // for the layer's next kernel
   int batch = tokens;   // of which these tokens are a chunk; the order of the sums depends on it
+  bool fp32_weight = false;
+  bool batch_invariant = false;  // then it depends on the weight's shape alone
 };
 
-// These kernels need K to be a multiple of 8.
 struct RouterKernel : Kernel {
   int max_tokens;
   double extra_microseconds;  // beyond the time that its loads take
   void (*add)(const RouterKernel&, const RouterProblem&, Plan&);
+  bool fp32_weight = false;
+  // Those of one GPU that have this, for one type of weight, can sum in the same order.
+  bool batch_invariant = false;
+  bool any_k = false;  // the others need a multiple of 8
 
   // The bytes that pass through L2 are what differs between the kernels. Without clusters, a tile's
   // all go to one SM.
   double cost(const RouterProblem& p, const GpuSpec& gpu) const {
+    if (fp32_weight != p.fp32_weight) return kUnsupported;
+    if (p.k % 8 != 0 || p.k == 0) return any_k ? 0 : kUnsupported;
+    if (p.batch_invariant && !batch_invariant) return kUnsupported;
     if (p.batch > int64_t{max_tokens} * std::max(128 / p.experts, 1)) return kUnsupported;
     const double tiles = double(ceil_div(p.batch, tokens)) * ceil_div(p.experts, weight_rows);
-    const double bytes = 2. * (std::min(tokens, p.batch) + std::min(weight_rows, p.experts)) * p.k;
+    const double bytes =
+        2. * (std::min(tokens, p.batch) + (1 + fp32_weight) * std::min(weight_rows, p.experts)) *
+        p.k;
     // Square tiles take an SM each.
     const double waves = tokens >= 64 && tiles > gpu.sms ? 1.5 : 1;
     return bytes * (gpu.hopper ? waves * tiles / 8e6 : std::ceil(tiles / gpu.sms) / 6e4) +

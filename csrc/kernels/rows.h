@@ -3,6 +3,7 @@
 // On Hopper all of these but the sort use PDL, so they must follow a kernel of ours.
 #pragma once
 
+#include "kernels/live_rows.h"
 #include "kernels/skinny_gemm.h"
 
 namespace gmg {
@@ -19,8 +20,16 @@ struct SortedRows {
 
 inline constexpr int kSortSection = 4096;
 
-// `slots` has ids and weights.
+// Whether the sort takes them in one block, which can also select from logits.
+inline bool are_few(const SlotSource& slots) {
+  return slots.tokens <= 8 && slots.tokens * slots.rule.selection_bytes() <= 64 << 10;
+}
+
+// `slots` has ids and weights, unless they are few.
 void add_sort(const SlotSource& slots, const SortedRows& rows, bool pdl, Plan& plan);
+
+// Clears those counters where there is no sort. The next kernel may use PDL.
+void add_zeros(int* counters, int count, Plan& plan);
 
 // out[row, :] = x[token[row], :] for the rows below `*end`, in 16 bits. `rows` is the most.
 struct RowGather {
@@ -32,10 +41,26 @@ struct RowGather {
 };
 void add_gather(const RowGather& problem, Plan& plan);
 
-// K-permutes `chunks` times 32 values of 16 bits; see
-// kernels/shared/formats/fragment.cuh. It runs beside the previous kernel, on which it must not
-// depend.
-void add_k_permute(const void* x, void* out, int64_t chunks, Plan& plan);
+// Copies a layer's input, which may be in FP8, to rows of 16 bits.
+struct RowCopy {
+  Operand x;
+  LiveRows live;
+  Array out;
+  // See kernels/shared/formats/fragment.cuh. Rows are then padded with zeros to a multiple of 32.
+  bool permutes;
+  bool beside;  // it runs beside the previous kernel, on which it must not depend
+};
+void add_copy(const RowCopy& problem, Plan& plan);
+
+// out[token] = sigmoid(x[token, :] * gate)
+struct SharedGates {
+  Operand x;
+  DType dtype;  // of x, or of the layer where x is in FP8
+  Array gate;
+  float* out;
+  bool beside;
+};
+void add_gates(const SharedGates& problem, Plan& plan);
 
 // out[token, :] = the sum of weight[row] * y[row, :] over the token's slots, in their order.
 struct RowCombine {
@@ -45,6 +70,10 @@ struct RowCombine {
   const float* weight;  // null for ones
   int tokens, top_k, n;
   Array out;
+  // At most one of these adds a last term: the token's shared slot, or what `out` holds.
+  bool shared = false, accumulates = false;
+  const float* gates = nullptr;  // for the shared slots; null for ones
+  bool sparse = false;           // most tokens have at most two slots that are not empty
 };
 void add_combine(const RowCombine& problem, Plan& plan);
 

@@ -34,10 +34,11 @@ struct SingleGemm {
 
 struct SingleLayer {
   SingleGemm up_cut, down_cut;
-  Divisor blocks, top_k;  // of a token
-  int down_span;          // the tiles of each slot that a block has in the down projection
-  int log_places;         // of top_k, rounded up
-  uint32_t down_outputs;  // a block's rows times its places, in whole warps
+  Divisor blocks, places;          // of a token
+  int routed_tiles, shared_tiles;  // of its gate and up
+  int down_span;                   // the tiles of each slot that a block has in the down projection
+  int log_places;                  // rounded up
+  uint32_t down_outputs;           // a block's rows times its places, in whole warps
   int sums, selection, shared_bytes;
   int* share_counters;  // one for each token; they and gate and up's results start as sentinels
   SkinnyGemm up, down;

@@ -14,6 +14,9 @@ namespace gmg {
 
 // A layer's routing as it arrives: logits to select from, or ids and weights. A slot is one of a
 // token's top_k places, and has the number token * top_k + place.
+//
+// With `shared`, each token has one more slot, for the expert after the local ones. Those slots
+// come after all others, in the order of the tokens, and have the weight 1 until they are summed.
 struct SlotSource {
   RoutingRule rule;  // with ids and weights, only its top_k counts
   const float* logits = nullptr;
@@ -21,6 +24,11 @@ struct SlotSource {
   Array expert_map;
   int map_size = -1;  // without a map
   int local_experts = 0, tokens = 0;
+  bool shared = false;
+  Array gate;  // the shared expert's, if the kernel for gate and up is to apply it to x
+
+  GMG_HOST_DEVICE int routed_slots() const { return tokens * rule.top_k; }
+  GMG_HOST_DEVICE int places() const { return rule.top_k + shared; }
 };
 
 // Group `index` of an expert whose `rows` rows start at `first`. Past the last, `rows` is 0.
@@ -45,6 +53,7 @@ struct SlotTable {
   int* sorted;    // [slots]: the slots in order of expert
   Group* groups;
   int* counters;  // they start at -1
+  float* gates;   // [tokens]: the shared expert's weights, or null for ones
 };
 
 // Where a block learns its expert and rows.
@@ -66,17 +75,30 @@ struct SkinnyGemm {
   Array out;
   int out_stride;                // elements
   bool weight_on_input = false;  // the slot's weight scales x, and not the layer's result
+  bool accumulates = false;      // the layer's result is added to what `layer_out` holds
   Array layer_out;               // for kSumToken
   Operand weights;
 
   RowSource source;
-  int rows = 0;  // in all; with kPaddedCounts, of each expert
+  int rows = 0;              // in all; with kPaddedCounts, of each expert
+  bool leaves_rest = false;  // rows that no count covers stay as they are, and are not zeroed
+  bool batch_invariant = false;
   Array counts;
   SlotTable table{};
-  Divisor slots_per_x_row;  // top_k where x holds tokens
+  Divisor slots_per_x_row;            // top_k where x holds tokens
+  int first_shared_slot = INT32_MAX;  // likewise
   // Whether the kernel may start before the previous one ends, and what it may read by then.
   enum class Start : int { kInOrder, kPdl, kPdlKnowingRows } start = Start::kInOrder;
   SlotSource slots;  // for a layer
+
+  // Whether Hopper's kernel and the single kernel can load the weights' rows.
+  bool has_loadable_rows() const {
+    const int unit = weights.spec.group_k() * weights.spec.bits == 64 ? 8 : 16;
+    return weights.has_aligned_lines(unit) && weights.row_bytes() % unit == 0;
+  }
+  bool has_ragged_rows() const {
+    return !weights.has_aligned_lines() || weights.row_bytes() % 16 != 0;
+  }
 
   RowLoad load() const {
     return {int64_t{rows} * (source == RowSource::kPaddedCounts ? weights.groups : 1),

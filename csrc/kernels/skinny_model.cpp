@@ -13,9 +13,11 @@ bool suits_persistent(const SkinnyGemm& gemm, const GpuSpec& gpu) {
   const Operand& w = gemm.weights;
   const int part_rows = w.rows >> gemm.activation.halves();
   const bool block_scaled = w.spec.has_block_scales() && w.scale;
-  return gemm.slots.tokens > 0 && gemm.slots.rule.top_k <= gpu.sms && w.groups > 0 && w.rows > 0 &&
-         w.k > 0 && w.k % 8 == 0 && w.has_aligned_lines() && w.row_stride >= w.row_bytes() &&
-         (w.group_stride > 0 || w.groups == 1) &&
+  return !gemm.batch_invariant && gemm.slots.tokens > 0 && gemm.slots.places() <= gpu.sms &&
+         w.groups > 0 && w.rows > 0 && w.k > 0 && w.k % 8 == 0 &&
+         (w.spec.bits == 4 ? gemm.has_loadable_rows() && w.row_stride <= UINT32_MAX
+                           : w.has_aligned_lines()) &&
+         w.row_stride >= w.row_bytes() && (w.group_stride > 0 || w.groups == 1) &&
          (!block_scaled || (part_rows | w.scale_rows) % 16 == 0);
 }
 
@@ -28,6 +30,8 @@ double estimated_cost(const SkinnyKernel& kernel, const SkinnyGemm& gemm, const 
   if (kernel.dtype != gemm.dtype || kernel.spec != w.spec || kernel.k_major != w.k_major)
     return kUnsupported;
   if (kernel.persistent() && !suits_persistent(gemm, gpu)) return kUnsupported;
+  // The order of the sums depends on the tile's height alone.
+  if (gemm.batch_invariant && kernel.weight_rows != 64) return kUnsupported;
   const bool in_layer = gemm.slots.tokens > 0;
   const int rows = kernel.weight_rows, k = std::max(w.k, 1), n = std::max(w.rows, 1);
   const int stage_k = skinny_stage::warps_across(rows) * skinny_stage::warp_tile_k(w.spec.bits);
@@ -86,7 +90,8 @@ SkinnySchedule schedule_skinny_gemm(const SkinnyKernel& kernel, const SkinnyGemm
   const int min_ranges = (kernel.persistent() ? 3 : gemm.slots.tokens > 1 ? 8 : 2) * gpu.sms;
   int range = static_cast<int>(std::min(all_tiles / min_ranges, range_bytes / tile_bytes) + 0.5);
   // One token's groups are known in number, so each SM can have exactly one run.
-  if (kernel.persistent() && gemm.source != RowSource::kTable && gemm.slots.tokens == 1)
+  if (kernel.persistent() && gemm.source != RowSource::kTable && gemm.slots.tokens == 1 &&
+      load.rows == gemm.slots.places())
     range = ceil_div(tiles, std::max(gpu.sms / groups, 1));
   s.row_blocks = Divisor(ceil_div(tiles, std::clamp(range, 1, tiles)));
   s.tiles_per_block = ceil_div(tiles, s.row_blocks.value);

@@ -10,7 +10,8 @@ namespace {
 void lay_out_stage(SkinnySchedule& s, const SkinnyGemm& gemm) {
   using namespace skinny_stage;
   const Operand& w = gemm.weights;
-  int scale_bytes = w.spec.has_block_scales() ? 128 : 0;
+  s.has_block_scales = w.spec.has_block_scales();
+  int scale_bytes = s.has_block_scales ? 128 : 0;
   if (const int values = w.spec.group_k()) {
     const auto aligned = [&](int64_t bytes) {
       return (bytes | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0;
@@ -53,7 +54,11 @@ void lay_out_pipeline(std::initializer_list<SkinnySchedule*> gemms) {
   // What a block leaves goes to L1, where every cp.async in flight holds a line.
   const int spacious = ((131 << 10) - rest) / stage_bytes,
             most = ((227 << 10) - rest) / stage_bytes;
-  const int stages = std::min({std::max(spacious, 4), most, persistent::kMaxStages});
+  // Large groups have large stages, but most leave their room for x unused. Block scales are few
+  // copies, and need little of L1.
+  const SkinnySchedule& first = **gemms.begin();
+  const int least = first.group_rows > 16 && first.has_block_scales ? 6 : 4;
+  const int stages = std::min({std::max(spacious, least), most, persistent::kMaxStages});
   int used = stages * stage_bytes + sums;
   for (SkinnySchedule* s : gemms) {
     s->stages = stages, s->stage_bytes = stage_bytes, s->sums_bytes = sums_bytes;
@@ -86,6 +91,7 @@ SkinnySchedule tile_geometry(const SkinnyGemm& gemm, const SkinnyKernel& kernel,
 
   const int64_t line_bytes = transposed ? 2 * tile.part_rows : w.row_bytes();
   s.aligned = w.has_aligned_lines() && line_bytes % 16 == 0;
+  s.half_aligned = w.has_aligned_lines(8);
   const int columns = transposed ? tile_rows / kWarpTileRows : across, lines = kThreads / columns;
   s.log_columns = log2(columns);
   s.column_bytes = lines * kWarpTileBytes + 64;

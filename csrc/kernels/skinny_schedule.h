@@ -49,7 +49,9 @@ struct SkinnySchedule {
 
   // A stage's weights are lines, along the contiguous axis, by columns of 64 bytes. A thread copies
   // the same 16 bytes from one line in each quarter of the lines.
-  bool aligned;  // every such chunk is whole, and starts at a multiple of 16
+  bool aligned;       // every such chunk is whole, and starts at a multiple of 16
+  bool half_aligned;  // or at least of 8
+  bool has_block_scales;
   int log_columns, column_bytes, quarter_bytes;
   int quarter_line[4];  // within a part
   int64_t quarter_offset[4];

@@ -14,7 +14,9 @@ class Kernel:
 
 class SkinnyKernel(Kernel): ...
 class SingleKernel(Kernel): ...
-class RouterKernel(Kernel): ...
+
+class RouterKernel(Kernel):
+    fp32_weight: bool
 
 class TileKernel(Kernel):
     splits: int
@@ -24,6 +26,7 @@ class GemmKernel(Kernel):
     format: str
     promotes: bool
     fuses: bool
+    takes_strips: bool
     dequantizes: bool
     unswapped: bool
 

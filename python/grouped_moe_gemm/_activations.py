@@ -4,74 +4,125 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 # As the raw ops take an activation: (kind, limit, alpha, up_offset).
 RawActivation = tuple[int, float, float, float]
-NO_PARAMETERS = math.inf, 1.0, 0.0  # the only ones that the raw ops allow, except for SwiGLU
+NO_PARAMETERS = math.inf, 1.0, 0.0  # for the kinds that take none
 
 
-def _through_sigmoid_gate(
-    gradient: Tensor, gate: Tensor, up: Tensor, z: Tensor, slope: Tensor | float
-) -> tuple[Tensor, Tensor]:
-    """The gradients of gate * sigmoid(z) * up, where z depends on gate with that slope."""
-    s = z.sigmoid()
-    return gradient * up * s * (1 + gate * slope * (1 - s)), gradient * gate * s
+# The value and the slope of a function of one input, for each of the activation's inputs.
+_Tangents = tuple[tuple[Tensor, Tensor], ...]
 
 
-def _swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, up_offset: float) -> Tensor:
-    g, u = gate.clamp_max(limit), up.clamp(-limit, limit)
-    return g * (alpha * g).sigmoid() * (u + up_offset)
-
-
-def _swiglu_gradients(
-    gradient: Tensor, gate: Tensor, up: Tensor, limit: float, alpha: float, up_offset: float
-) -> tuple[Tensor, ...]:
+def _swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, up_offset: float) -> _Tangents:
     """As in torch, a value that equals the limit still has a gradient."""
-    g, u = gate.clamp_max(limit), up.clamp(-limit, limit)
-    for_gate, for_up = _through_sigmoid_gate(gradient, g, u + up_offset, alpha * g, alpha)
-    return for_gate.masked_fill(gate > limit, 0), for_up.masked_fill(up.abs() > limit, 0)
+    g = gate.clamp_max(limit)
+    s = (alpha * g).sigmoid()
+    return (
+        (g * s, (s * (1 + g * alpha * (1 - s))).masked_fill(gate > limit, 0)),
+        (up.clamp(-limit, limit) + up_offset, (up.abs() <= limit).to(up.dtype)),
+    )
 
 
-def _geglu(gate: Tensor, up: Tensor, *_: float) -> Tensor:
-    return F.gelu(gate, approximate="tanh") * up
+def _silu(x: Tensor) -> tuple[Tensor, Tensor]:
+    s = x.sigmoid()
+    return x * s, s * (1 + x * (1 - s))
 
 
-def _geglu_gradients(gradient: Tensor, gate: Tensor, up: Tensor, *_: float) -> tuple[Tensor, ...]:
+def _gelu_tanh(x: Tensor) -> tuple[Tensor, Tensor]:
     factor = 2 * math.sqrt(2 / math.pi)
-    z, slope = factor * (gate + 0.044715 * gate**3), factor * (1 + 3 * 0.044715 * gate**2)
-    return _through_sigmoid_gate(gradient, gate, up, z, slope)
+    s, slope = (factor * (x + 0.044715 * x**3)).sigmoid(), factor * (1 + 3 * 0.044715 * x**2)
+    return F.gelu(x, approximate="tanh"), s * (1 + x * slope * (1 - s))
 
 
-def _relu2(up: Tensor, *_: float) -> Tensor:
-    return up.relu().square()
+def _gelu(x: Tensor) -> tuple[Tensor, Tensor]:
+    share = torch.special.ndtr(x)
+    return x * share, share + x * (-x * x / 2).exp() / math.sqrt(2 * math.pi)
 
 
-def _relu2_gradients(gradient: Tensor, up: Tensor, *_: float) -> tuple[Tensor, ...]:
-    return (gradient * 2 * up.relu(),)
+def _softened(x: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+    """An infinity gives NaN, so that it stays visible."""
+    t = (x / bound).tanh()
+    return bound * t + 0 * x, 1 - t * t
+
+
+def _situ(gate: Tensor, up: Tensor, limit: float, alpha: float, _: float) -> _Tangents:
+    (soft, slope), s = _softened(gate, alpha), gate.sigmoid()
+    linear = (up, torch.ones_like(up)) if limit == math.inf else _softened(up, limit)
+    return (soft * s, s * (slope + soft * (1 - s))), linear
+
+
+def _swiglu_step(gate: Tensor, up: Tensor, limit: float, *_: float) -> _Tangents:
+    value, slope = _silu(gate)
+    return (
+        (value.clamp_max(limit), slope.masked_fill(value > limit, 0)),
+        (up.clamp(-limit, limit), (up.abs() <= limit).to(up.dtype)),
+    )
+
+
+def _relu2(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.relu().square(), 2 * x.relu()
 
 
 class Activation(NamedTuple):
-    """Its inputs are gate and up if it is `gated`, and else up alone."""
+    """A product of functions of gate and of up if it is `gated`, and else a function of up."""
 
     name: str
     gated: bool
-    value: Callable[..., Tensor]
+    tangents: Callable[..., _Tangents]
     """Takes the inputs, and then limit, alpha and up_offset."""
-    gradients: Callable[..., tuple[Tensor, ...]]
-    """Takes the value's gradient, and then the same. Gives a gradient for each input."""
+    parameters: tuple[float, float, float] = NO_PARAMETERS
+    """Those that its name stands for."""
+
+    def value(self, *arguments: Any) -> Tensor:
+        (first, _), *rest = self.tangents(*arguments)
+        return first * rest[0][0] if rest else first
+
+    def gradients(self, gradient: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        """For each input."""
+        (gate, by_gate), *rest = self.tangents(*arguments)
+        if not rest:
+            return (gradient * by_gate,)
+        up, by_up = rest[0]
+        return gradient * up * by_gate, gradient * gate * by_up
 
 
-_SWIGLU = 0
+def _times_up(name: str, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Activation:
+    return Activation(name, True, lambda gate, up, *_: (function(gate), (up, torch.ones_like(up))))
+
+
+def _ungated(name: str, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Activation:
+    return Activation(name, False, lambda up, *_: (function(up),))
+
+
+_SWIGLU, _SITU, _SWIGLU_STEP = 0, 4, 5
 ACTIVATIONS = {  # by the raw ops' number
-    _SWIGLU: Activation("silu", True, _swiglu, _swiglu_gradients),
-    1: Activation("gelu_tanh", True, _geglu, _geglu_gradients),
-    2: Activation("relu2", False, _relu2, _relu2_gradients),
+    _SWIGLU: Activation("silu", True, _swiglu),
+    1: _times_up("gelu_tanh", _gelu_tanh),
+    2: _ungated("relu2", _relu2),
+    3: _times_up("gelu", _gelu),
+    _SITU: Activation("situ", True, _situ),
+    _SWIGLU_STEP: Activation("swiglustep", True, _swiglu_step, (7.0, 1.0, 0.0)),
+    6: _ungated("silu_no_mul", _silu),
+    7: _ungated("gelu_no_mul", _gelu),
+    8: _ungated("gelu_tanh_no_mul", _gelu_tanh),
 }
-RAW_BY_NAME = {row.name: (kind, *NO_PARAMETERS) for kind, row in ACTIVATIONS.items()}
+RAW_BY_NAME = {row.name: (kind, *row.parameters) for kind, row in ACTIVATIONS.items()}
+
+
+def _positive(name: str, value: float | None, optional: bool) -> float:
+    """None stands for infinity."""
+    if value is None and optional:
+        return math.inf
+    if not (isinstance(value, Real) and value > 0 and (optional or value < math.inf)):
+        need = "a positive number or None" if optional else "a positive, finite number"
+        raise ValueError(f"{name}: must be {need}; got {value!r}")
+    return float(value)
 
 
 @dataclass(frozen=True)
@@ -84,13 +135,11 @@ class SwiGLU:
     _activation: RawActivation = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.limit is not None and not (isinstance(self.limit, Real) and self.limit > 0):
-            raise ValueError(f"limit: must be a positive number or None; got {self.limit!r}")
+        limit = _positive("limit", self.limit, True)
         for name in ("alpha", "up_offset"):
             value = getattr(self, name)
             if not (isinstance(value, Real) and -math.inf < float(value) < math.inf):
                 raise ValueError(f"{name}: must be a finite number; got {value!r}")
-        limit = math.inf if self.limit is None else float(self.limit)
         object.__setattr__(
             self, "_activation", (_SWIGLU, limit, float(self.alpha), float(self.up_offset))
         )
@@ -99,14 +148,49 @@ class SwiGLU:
 SwiGLU.__module__ = "grouped_moe_gemm._moe"  # the path by which saved files name it
 
 
-def activation_arguments(activation: str | SwiGLU) -> RawActivation:
+@dataclass(frozen=True)
+class SiTU:
+    """beta * tanh(g / beta) * sigmoid(g) * u. With `linear_beta`, u is softened alike."""
+
+    beta: float = 1.0
+    linear_beta: float | None = None
+    _activation: RawActivation = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        beta = _positive("beta", self.beta, False)
+        raw = _SITU, _positive("linear_beta", self.linear_beta, True), beta, 0.0
+        object.__setattr__(self, "_activation", raw)
+
+
+@dataclass(frozen=True)
+class SwiGLUStep:
+    """min(silu(g), limit) * clamp(u, -limit, limit)."""
+
+    limit: float = 7.0
+    _activation: RawActivation = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        raw = _SWIGLU_STEP, _positive("limit", self.limit, False), 1.0, 0.0
+        object.__setattr__(self, "_activation", raw)
+
+
+ActivationLike = str | SwiGLU | SiTU | SwiGLUStep
+
+
+def activation_arguments(activation: ActivationLike) -> RawActivation:
     try:
         return RAW_BY_NAME[activation] if isinstance(activation, str) else activation._activation
     except (KeyError, AttributeError):
         raise ValueError(
-            f"activation: must be one of {tuple(RAW_BY_NAME)} or a SwiGLU; got {activation!r}"
+            f"activation: must be one of {tuple(RAW_BY_NAME)} or a SwiGLU, SiTU or SwiGLUStep; "
+            f"got {activation!r}"
         ) from None
 
 
-def describe_activation(kind: int, *parameters: float) -> str:
-    return f"SwiGLU{parameters}" if kind == _SWIGLU else ACTIVATIONS[kind].name
+def describe_activation(kind: int, limit: float, alpha: float, up_offset: float) -> str:
+    classes = {
+        _SWIGLU: f"SwiGLU{limit, alpha, up_offset}",
+        _SITU: f"SiTU{alpha, limit}",
+        _SWIGLU_STEP: f"SwiGLUStep({limit})",
+    }
+    return classes.get(kind, ACTIVATIONS[kind].name)

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C, _moe
+from . import _C, _masked, _moe
 from ._activations import activation_arguments
 from ._autograd.common import autocast
 from ._gemm import experts, grouped, scaled
 from ._quantize import new_fp8
 from ._routing import arguments_of
-from ._runtime.arguments import Rule
+from ._runtime.arguments import Block, Rule
 from ._runtime.library import _operator, pack_one, refused_layout, require_tensor
+from ._shared import autocast_block, block_of, check_interleavable
 from ._weights import Fp8Weight, Weight, operand_of
 
 _RUNNERS_UP = 3
@@ -205,15 +206,21 @@ def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> E
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     given, name, steps = call.arguments, f"{function.__name__}_out", []
-    if given["out"] is None:
-        operands = [key for key in ("hidden", "router_weight", "w13", "w2") if key in given]
+    block = block_of(given.get("shared"), given["batch_invariant"], given["interleaved"])
+    given |= zip(Block._fields, block, strict=True)
+    if given["out"] is None and given.get("hidden_scale") is None:
+        operands = "hidden", "w13", "w2", *Block._fields
         before = [given[key] for key in operands]
-        after = autocast(*before)
+        after = *autocast(*before[:3]), *autocast_block(block)
         steps = _conversions(operands, before, after)
         given |= zip(operands, after, strict=True)
-        given["out"] = _moe.new_result(given["hidden"])
+    hidden, scale, out = given["hidden"], given.get("hidden_scale"), given["out"]
+    dtype = _moe.result_dtype(hidden, scale, given.get("out_dtype"), out)
+    if out is None:
+        given["out"] = _moe.new_result(hidden, dtype)
     if given["interleaved"]:
-        _moe.check_interleavable(given["w13"])
+        check_interleavable(given["w13"])
+    given = {"apply_router_weight_on_input": False, "expert_map": None} | given
     for key in ("w13", "w2"):
         parts = key, f"{key}_scale", f"{key}_row_scale"
         given |= zip(parts, operand_of(key, given[key]), strict=True)
@@ -229,6 +236,7 @@ _PLANNERS: dict[Callable[..., Tensor], Callable[..., Explanation]] = {
     scaled.scaled_grouped_mm: _plan_scaled_grouped_mm,
     experts.moe_group_gemm: _plan_moe_group_gemm,
     _moe.fused_experts: partial(_plan_layer, _moe.fused_experts),
+    _masked.masked_experts: partial(_plan_layer, _masked.masked_experts),
     _moe.fused_moe: partial(_plan_layer, _moe.fused_moe),
 }
 
@@ -236,8 +244,9 @@ _PLANNERS: dict[Callable[..., Tensor], Callable[..., Explanation]] = {
 def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says what `function(*args, **kwargs)` would launch without gradients. It multiplies nothing.
 
-    `function` is `grouped_mm`, `scaled_grouped_mm`, `moe_group_gemm`, `fused_experts` or
-    `fused_moe`. The answer is for the tensors' GPU, or for an H100 if they are CPU or meta tensors.
+    `function` is `grouped_mm`, `scaled_grouped_mm`, `moe_group_gemm`, `fused_experts`,
+    `masked_experts` or `fused_moe`. The answer is for the tensors' GPU, or for an H100 if they are
+    CPU or meta tensors.
     """
     if not callable(function) or function not in _PLANNERS:
         names = ", ".join(known.__name__ for known in _PLANNERS)

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._activations import ACTIVATIONS, SwiGLU, activation_arguments
+from ._activations import ACTIVATIONS, ActivationLike, activation_arguments
 from ._casting import Conversion, sparing
 from ._moe import moe, moe_and_logits
-from ._routing import Routing, arguments_of
+from ._routing import Routing, arguments_of, check_batch_invariant
 
 _NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
 _WEIGHTS = "router_weight", "w13", "w2", "w13_bias", "w2_bias"
+_SHARED = "shared_w13", "shared_w2", "shared_gate"
 
 
 def _check_routing(routing: Routing, vectors: dict[str, Tensor | None], experts: int) -> None:
@@ -38,6 +39,9 @@ def _check_routing(routing: Routing, vectors: dict[str, Tensor | None], experts:
 class MoE(nn.Module):
     """`fused_moe` with its own parameters: `router_weight`, `w13`, `w2`, `w13_bias` and `w2_bias`.
 
+    A `shared_intermediate_size` adds a shared expert, `shared_w13` and `shared_w2`, and with
+    `shared_gate` a gate of that name.
+
     The tensors of `routing` become the module's `expert_scale`, `selection_bias` and `logit_bias`.
     An `nn.Parameter` among them is a parameter, and any other is copied into a buffer. Casting
     the module makes them FP32, so it never rounds them.
@@ -45,6 +49,9 @@ class MoE(nn.Module):
 
     w13_bias: nn.Parameter | None
     w2_bias: nn.Parameter | None
+    shared_w13: nn.Parameter | None
+    shared_w2: nn.Parameter | None
+    shared_gate: nn.Parameter | None
     expert_scale: Tensor | None
     selection_bias: Tensor | None
     logit_bias: Tensor | None
@@ -56,8 +63,11 @@ class MoE(nn.Module):
         num_experts: int,
         routing: Routing,
         *,
-        activation: str | SwiGLU = "silu",
+        activation: ActivationLike = "silu",
         bias: bool = False,
+        shared_intermediate_size: int = 0,
+        shared_gate: bool = False,
+        batch_invariant: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -69,22 +79,36 @@ class MoE(nn.Module):
         ):
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"{name}: must be a positive integer; got {size!r}")
+        if not isinstance(shared := shared_intermediate_size, int) or shared < 0:
+            raise ValueError(
+                f"shared_intermediate_size: must be 0 or a positive integer; got {shared!r}"
+            )
+        if shared_gate and not shared:
+            raise ValueError("shared_gate: needs a positive shared_intermediate_size; got 0")
+        check_batch_invariant(batch_invariant)
         gated = ACTIVATIONS[activation_arguments(activation)[0]].gated
         _, _, _, scale, expert_scale, _, _, selection_bias, logit_bias = arguments_of(routing)
         vectors = dict(zip(_NEUTRAL, (expert_scale, selection_bias, logit_bias), strict=True))
         _check_routing(routing, vectors, num_experts)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.num_experts, self.activation = num_experts, activation
+        self.shared_intermediate_size, self.batch_invariant = shared, batch_invariant
 
         def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        rows = 2 * intermediate_size if gated else intermediate_size
-        self.router_weight = parameter(hidden_size)
-        self.w13 = parameter(rows, hidden_size)
-        self.w2 = parameter(hidden_size, intermediate_size)
-        self.register_parameter("w13_bias", parameter(rows) if bias else None)
-        self.register_parameter("w2_bias", parameter(hidden_size) if bias else None)
+        experts, parts = num_experts, 2 if gated else 1
+        self.router_weight = parameter(experts, hidden_size)
+        self.w13 = parameter(experts, parts * intermediate_size, hidden_size)
+        self.w2 = parameter(experts, hidden_size, intermediate_size)
+        for name, present, shape in (
+            ("w13_bias", bias, (experts, parts * intermediate_size)),
+            ("w2_bias", bias, (experts, hidden_size)),
+            ("shared_w13", shared, (1, parts * shared, hidden_size)),
+            ("shared_w2", shared, (1, hidden_size, shared)),
+            ("shared_gate", shared_gate, (hidden_size,)),
+        ):
+            self.register_parameter(name, parameter(*shape) if present else None)
 
         self._rule = replace(routing, scale=scale, selection_bias=None, logit_bias=None)
         self._first_values = {
@@ -109,9 +133,10 @@ class MoE(nn.Module):
     def reset_parameters(self) -> None:
         """Weights as in `nn.Linear`, biases zero, and the routing's tensors as they were given."""
         with torch.no_grad():
-            for weight in (self.router_weight, self.w13, self.w2):
-                bound = weight.shape[-1] ** -0.5
-                weight.uniform_(-bound, bound)
+            for name in ("router_weight", "w13", "w2", *_SHARED):
+                if (weight := getattr(self, name)) is not None:
+                    bound = weight.shape[-1] ** -0.5
+                    weight.uniform_(-bound, bound)
             for bias in (self.w13_bias, self.w2_bias):
                 if bias is not None:
                     bias.zero_()
@@ -120,6 +145,21 @@ class MoE(nn.Module):
                     getattr(self, name).copy_(self._first_values[name])
                 elif (vector := getattr(self, name)) is not None:
                     vector.fill_(neutral)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A module that version 0.1.0 saved has no shared expert."""
+        if "shared_intermediate_size" not in state:
+            state = state | {"shared_intermediate_size": 0, "batch_invariant": False}
+            state["_parameters"] = state["_parameters"] | dict.fromkeys(_SHARED)
+        super().__setstate__(state)
+
+    def _block(self) -> tuple[Any, ...]:
+        """The fields of a `Block`."""
+        try:
+            w13, w2, gate = (self._parameters[name] for name in _SHARED)
+        except KeyError:
+            w13, w2, gate = (getattr(self, name) for name in _SHARED)
+        return w13, None, None, w2, None, None, gate, self.batch_invariant
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> "MoE":
         return super()._apply(sparing(fn, (getattr(self, name) for name in _NEUTRAL)), recurse)
@@ -155,18 +195,21 @@ class MoE(nn.Module):
             expert_scale, selection_bias, logit_bias = (getattr(self, name) for name in _NEUTRAL)
         activation = activation_arguments(self.activation)
         options = *activation, w13_bias, w2_bias, False, False, None, False
+        block = self._block() if self.shared_intermediate_size or self.batch_invariant else ()
         if return_router_logits:
-            return moe_and_logits(hidden, router_weight, w13, w2, self.routing, options)
+            return moe_and_logits(hidden, router_weight, w13, w2, self.routing, options, block)
         top_k, scoring, renormalize, scale, _, groups, top_groups, _, _ = self._rule._arguments
         rule = (
             top_k, scoring, renormalize, scale if expert_scale is None else 1.0, expert_scale,
             groups, top_groups, selection_bias, logit_bias,
         )  # fmt: skip
-        return moe(hidden, router_weight, w13, w2, rule, options)
+        return moe(hidden, router_weight, w13, w2, rule, options, block)
 
     def extra_repr(self) -> str:
+        size, gated = self.shared_intermediate_size, self.shared_gate is not None
+        shared = f", shared_intermediate_size={size}, shared_gate={gated}" if size else ""
         return (
             f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
             f"num_experts={self.num_experts}, top_k={self._rule.top_k}, "
-            f"activation={self.activation!r}, bias={self.w2_bias is not None}"
-        )
+            f"activation={self.activation!r}, bias={self.w2_bias is not None}{shared}"
+        ) + ", batch_invariant=True" * self.batch_invariant

@@ -8,14 +8,17 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from . import ops
-from ._activations import SwiGLU, activation_arguments
+from ._activations import ActivationLike, SwiGLU, activation_arguments
+from ._autograd.block import GATE_RULE, WholeBlock
 from ._autograd.common import any_autocast, autocast, wants_gradient
 from ._autograd.function import apply, sample
 from ._autograd.layer import Experts
+from ._autograd.no_gradient import without_gradient
 from ._autograd.routing import Route
 from ._autograd.shares import SharingExperts, SharingRoute, SharingRouterGemm, has_fp16_shares
+from ._gemm.grouped import require_out_dtype
 from ._routing import Routing, arguments_of, dsv3_router_gemm, select_experts
-from ._runtime.arguments import EXPERT_SCALE, LOGIT_BIAS
+from ._runtime.arguments import BATCH_INVARIANT, EXPERT_SCALE, LOGIT_BIAS, SHARED_GATE
 from ._runtime.library import (
     _operator,
     any_layout,
@@ -25,6 +28,7 @@ from ._runtime.library import (
     require_tensor,
 )
 from ._runtime.limits import is_large, require_layer
+from ._shared import SharedExpert, autocast_block, block_of, check_interleavable, shared_width
 from ._weights import Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
@@ -32,15 +36,12 @@ _fused_moe = any_layout(ops.fused_moe_out)
 _BIASES = slice(4, 6)  # among the options, after the activation
 # These allocate a `workspace` or an `out` that is None.
 _direct_experts, _direct_moe = direct_call(ops.fused_experts_out), direct_call(ops.fused_moe_out)
-_plan_fused_moe = _operator("_plan_fused_moe_out")
-torch.library.register_vmap(  # one sample has the shapes of all
-    _plan_fused_moe, lambda _, axes, *args: (_plan_fused_moe(*sample(args, axes, 0)), None)
-)
+_validate_experts = _operator("_validate_fused_experts_out")
+_validate_moe = _operator("_validate_fused_moe_out")
+for _op in (_validate_experts, _validate_moe):  # one sample has the shapes of all
+    torch.library.register_vmap(_op, lambda _, axes, *a, op=_op: (op(*sample(a, axes, 0)), None))
 
-
-def check_interleavable(w13: Weight) -> None:
-    if getattr(w13, "_concatenated", False):
-        raise ValueError("interleaved: a result of concat_gate_up has gate's rows first; got True")
+__all__ = ["SwiGLU", "fused_experts", "fused_moe"]  # saved files name SwiGLU by this module
 
 
 def _require_limits(
@@ -55,21 +56,54 @@ def _require_limits(
 
 
 def _new_workspace(
-    hidden: Tensor, w13: Weight, w2: Weight, top_k: int, router_rows: int | None
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    top_k: int,
+    router_rows: int | None,
+    block: tuple[Any, ...],
 ) -> Tensor:
     require_tensor("hidden", hidden)
     # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
     *leading, width = hidden.shape or (0,)
     experts = 0 if router_rows is None else router_rows
-    size = ops.moe_workspace_bytes(math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts)
+    size = ops.moe_workspace_bytes(
+        math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts, shared_width(block)
+    )
     if is_large(size):  # as it is wherever the result is large
         require_layer(hidden, w13, w2, top_k, router_rows)
     return hidden.new_empty(size, dtype=torch.uint8)
 
 
-def new_result(hidden: Tensor) -> Tensor:
+def new_result(hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     require_tensor("hidden", hidden)
-    return torch.empty_like(hidden, memory_format=torch.contiguous_format)
+    return torch.empty_like(hidden, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def result_dtype(
+    hidden: Tensor, hidden_scale: Tensor | None, out_dtype: torch.dtype | None, out: Tensor | None
+) -> torch.dtype:
+    """Also the type that the layer computes in."""
+    require_tensor("hidden", hidden)
+    if out is not None and out_dtype is not None:
+        require_out_dtype(out, out_dtype)
+    if hidden_scale is not None:
+        require_tensor("hidden_scale", hidden_scale)
+        if out_dtype not in (None, torch.bfloat16, torch.float16):
+            raise ValueError(f"out_dtype: must be torch.bfloat16 or torch.float16; got {out_dtype}")
+        return out_dtype or torch.bfloat16
+    if out_dtype not in (None, hidden.dtype) and hidden.dtype is not torch.float8_e4m3fn:
+        raise ValueError(f"out_dtype: must be hidden's, {hidden.dtype}; got {out_dtype}")
+    return hidden.dtype
+
+
+def _validate(op: Any, *arguments: Any) -> None:
+    """A whole call's checks, for one in steps, whose later checks would follow a launch."""
+    try:
+        op(*arguments)
+    except ValueError as error:
+        if refused_layout(error) is None:  # the steps copy such a layout
+            raise
 
 
 def _check_moe(
@@ -80,22 +114,22 @@ def _check_moe(
     rule: tuple[Any, ...],
     options: tuple[Any, ...],
     workspace: Tensor | None,
+    block: tuple[Any, ...],
 ) -> None:
-    """The whole layer's checks, for a call in steps, whose later checks would follow a launch."""
     if torch.compiler.is_compiling():
         return
     _require_limits(hidden, w13, w2, router_weight, rule[0])
     out = new_result(hidden)
     require_tensor("router_weight", router_weight)
-    try:
-        _plan_fused_moe(
-            hidden, router_weight, *operand_of("w13", w13), *operand_of("w2", w2),
-            *rule, *options, workspace, out,
-        )  # fmt: skip
-    except ValueError as error:
-        # The steps copy such a layout, and replace a workspace that is too small.
-        if refused_layout(error) is None and not str(error).startswith("workspace: must hold"):
-            raise
+    weights = *operand_of("w13", w13), *operand_of("w2", w2)
+    _validate(
+        _validate_moe, hidden, router_weight, *weights, *rule, *options, workspace, out, *block
+    )
+
+
+def _wide(hidden: Tensor) -> tuple[Tensor, ...]:
+    """`hidden` in FP32, if that is to take the shares of its gradient."""
+    return (hidden.float(),) if has_fp16_shares(hidden) else ()
 
 
 def _experts_with_gradients(
@@ -106,6 +140,7 @@ def _experts_with_gradients(
     topk_ids: Tensor,
     options: tuple[Any, ...],
     workspace: Tensor | None,
+    block: tuple[Any, ...],
     *wide: Tensor,
 ) -> Tensor:
     """`wide` is `hidden` in FP32, if that takes its gradient."""
@@ -114,12 +149,19 @@ def _experts_with_gradients(
     require_tensor("topk_ids", topk_ids)
     if workspace is not None:
         require_tensor("workspace", workspace)
-    return apply(
-        SharingExperts if wide else Experts,
-        None if torch.compiler.is_compiling() else workspace,  # a compiled graph owns its memory
-        hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options,
-        *wide,
-    )  # fmt: skip
+    layer = hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options
+    if torch.compiler.is_compiling():
+        workspace = None  # a compiled graph owns its memory
+    elif block:
+        _validate(_validate_experts, *layer, workspace, new_result(hidden), *block)
+    if not block:
+        return apply(SharingExperts if wide else Experts, workspace, *layer, *wide)
+    wide, gates = wide or _wide(hidden), None
+    if (gate := block[SHARED_GATE]) is not None:
+        gates, _ = apply(
+            SharingRoute if wide else Route, hidden, gate[None], *GATE_RULE, False, *wide
+        )
+    return apply(WholeBlock, workspace, wide[0] if wide else None, gates, *layer, *block)
 
 
 def fused_experts(
@@ -129,26 +171,30 @@ def fused_experts(
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
-    activation: str | SwiGLU = "silu",
+    activation: ActivationLike = "silu",
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     interleaved: bool = False,
     apply_router_weight_on_input: bool = False,
     expert_map: Tensor | None = None,
     quantize_activations: bool | None = False,
+    shared: SharedExpert | None = None,
+    batch_invariant: bool = False,
+    hidden_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
     """For each token, the sum over its slots of weight * (w2 @ act(w13 @ x + b13) + b2).
 
     Args:
-        hidden: BF16 or FP16 [..., H].
-        w13: [E, 2I, H], with gate's rows first; [E, I, H] for "relu2". A tensor of `hidden`'s
+        hidden: BF16 or FP16 [..., H], or E4M3 with `hidden_scale`.
+        w13: [E, 2I, H], with gate's rows first; [E, I, H] without a gate. A tensor of `hidden`'s
             type, which may be a transposed view, or a quantised weight.
         w2: [E, H, I], likewise.
         topk_weights: [..., k], FP32 or of `hidden`'s type.
         topk_ids: int32 or int64 [..., k]. An id that is out of range is an empty slot.
-        activation: "silu", "gelu_tanh", "relu2" or a `SwiGLU`.
+        activation: a name such as "silu" or "gelu", or a `SwiGLU`, `SiTU` or `SwiGLUStep`.
         w13_bias: [E, 2I], FP32 or of `hidden`'s type.
         w2_bias: [E, H], likewise.
         interleaved: gate's rows are the even ones of `w13`.
@@ -156,6 +202,10 @@ def fused_experts(
         expert_map: int32 or int64 [all experts], from an id to its local expert.
         quantize_activations: for FP8 weights, True rounds each GEMM's input to FP8, False keeps
             its 16 bits, and None takes the faster for the batch.
+        shared: an expert that every token visits too.
+        batch_invariant: a token's bits depend on no other token, nor on their number.
+        hidden_scale: FP32 [..., ceil(H / 128)] or [..., 1]. Such a call has no gradient.
+        out_dtype: with `hidden_scale`, BF16 (the default) or FP16. It stands for `hidden`'s type.
         out: like `hidden`, to write into. The call is then outside autograd and autocast.
         workspace: uint8 scratch memory of at least `ops.moe_workspace_bytes`, to use instead of
             allocating.
@@ -166,7 +216,19 @@ def fused_experts(
     )  # fmt: skip
     if interleaved:
         check_interleavable(w13)
-    return _experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, out)
+    block: tuple[Any, ...] = ()
+    if shared is not None or batch_invariant is not False or hidden_scale is not None:
+        block = block_of(shared, batch_invariant, interleaved)
+    arguments = hidden, w13, w2, topk_weights, topk_ids, options, workspace, out
+    if hidden_scale is None and out_dtype is None:
+        return _experts(*arguments, block)
+    cast = autocast(hidden)[0] if out is None else hidden
+    dtype = result_dtype(cast, hidden_scale, out_dtype, out)
+    if hidden_scale is None:
+        return _experts(*arguments, block)
+    result = _forward_only(*arguments, (*block, hidden_scale), dtype)
+    inputs = hidden, hidden_scale, w13, w2, topk_weights, w13_bias, w2_bias, *block
+    return without_gradient(result, *inputs) if out is None else result
 
 
 def _experts(
@@ -178,20 +240,43 @@ def _experts(
     options: tuple[Any, ...],
     workspace: Tensor | None,
     out: Tensor | None,
+    block: tuple[Any, ...],
 ) -> Tensor:
+    """`block` is empty, or the fields of a `Block`."""
     if out is None and any_autocast():
-        hidden, w13, w2 = autocast(hidden, w13, w2)
-    first, second = operand_of("w13", w13), operand_of("w2", w2)
+        (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
     if (
         out is None
         and is_grad_enabled()
-        and wants_gradient(hidden, w13, w2, topk_weights, *options[_BIASES])
+        and wants_gradient(hidden, w13, w2, topk_weights, *options[_BIASES], *block)
     ):
         _require_limits(hidden, w13, w2, topk_ids)
-        return _experts_with_gradients(hidden, w13, w2, topk_weights, topk_ids, options, workspace)
-    if not is_dynamo_compiling():
+        return _experts_with_gradients(
+            hidden, w13, w2, topk_weights, topk_ids, options, workspace, block
+        )
+    return _forward_only(
+        hidden, w13, w2, topk_weights, topk_ids, options, workspace, out, block and (*block, None)
+    )
+
+
+def _forward_only(
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    options: tuple[Any, ...],
+    workspace: Tensor | None,
+    out: Tensor | None,
+    rest: tuple[Any, ...],
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`rest` is empty, or all that the raw op takes after `out`."""
+    first, second = operand_of("w13", w13), operand_of("w2", w2)
+    # For FP8 input a direct call would allocate BF16.
+    if not is_dynamo_compiling() and (out is not None or dtype is not torch.float16):
         result = _direct_experts(
-            hidden, first, second, topk_weights, topk_ids, options, workspace, out
+            hidden, first, second, topk_weights, topk_ids, options, workspace, out, *rest
         )
         if result is not None:
             if out is not None:
@@ -199,12 +284,12 @@ def _experts(
             return result
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
-        workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), None)
+        workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), None, rest)
     elif out is None:
         _require_limits(hidden, w13, w2, topk_ids)
-    result = new_result(hidden) if out is None else out
+    result = new_result(hidden, dtype) if out is None else out
     args = hidden, *first, *second, topk_weights, topk_ids, *options
-    _fused_experts(out is not None, *args, workspace, result)
+    _fused_experts(out is not None, *args, workspace, result, *rest)
     return result
 
 
@@ -215,19 +300,22 @@ def fused_moe(
     w2: Weight,
     routing: Routing,
     *,
-    activation: str | SwiGLU = "silu",
+    activation: ActivationLike = "silu",
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     interleaved: bool = False,
     apply_router_weight_on_input: bool = False,
     expert_map: Tensor | None = None,
     quantize_activations: bool | None = False,
+    shared: SharedExpert | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
     """A whole layer: `route(hidden, router_weight, routing)`, and then `fused_experts`.
 
-    `router_weight` is [all experts, H], of `hidden`'s type. The options are `fused_experts`'s.
+    `router_weight` is [all experts, H], FP32 or of `hidden`'s type. The options are
+    `fused_experts`'s, but for FP8 input.
     """
     options = (
         *activation_arguments(activation), w13_bias, w2_bias, interleaved,
@@ -235,7 +323,12 @@ def fused_moe(
     )  # fmt: skip
     if interleaved:
         check_interleavable(w13)
-    return moe(hidden, router_weight, w13, w2, arguments_of(routing), options, workspace, out)
+    block: tuple[Any, ...] = ()
+    if shared is not None or batch_invariant is not False:
+        block = block_of(shared, batch_invariant, interleaved)
+    return moe(
+        hidden, router_weight, w13, w2, arguments_of(routing), options, block, workspace, out
+    )
 
 
 def moe(
@@ -245,38 +338,61 @@ def moe(
     w2: Weight,
     rule: tuple[Any, ...],
     options: tuple[Any, ...],
+    block: tuple[Any, ...],
     workspace: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`fused_moe`, with the routing and the options as the raw op takes them."""
     if out is None and any_autocast():
-        hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
+        (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
     first, second = operand_of("w13", w13), operand_of("w2", w2)
     if (
         out is None
         and is_grad_enabled()
         and wants_gradient(
-            hidden, router_weight, w13, w2, *options[_BIASES], rule[EXPERT_SCALE], rule[LOGIT_BIAS]
+            hidden,
+            router_weight,
+            w13,
+            w2,
+            *options[_BIASES],
+            rule[EXPERT_SCALE],
+            rule[LOGIT_BIAS],
+            *block,
         )
     ):
-        _check_moe(hidden, router_weight, w13, w2, rule, options, workspace)
-        wide = (hidden.float(),) if has_fp16_shares(hidden) else ()
-        weights, ids = apply(SharingRoute if wide else Route, hidden, router_weight, *rule, *wide)
-        return _experts_with_gradients(hidden, w13, w2, weights, ids, options, workspace, *wide)
+        _check_moe(hidden, router_weight, w13, w2, rule, options, workspace, block)
+        wide, invariant = _wide(hidden), bool(block and block[BATCH_INVARIANT])
+        weights, ids = apply(
+            SharingRoute if wide else Route, hidden, router_weight, *rule, invariant, *wide
+        )
+        return _experts_with_gradients(
+            hidden, w13, w2, weights, ids, options, workspace, block, *wide
+        )
     if not is_dynamo_compiling():
-        result = _direct_moe(hidden, router_weight, first, second, rule, options, workspace, out)
+        result = _direct_moe(
+            hidden, router_weight, first, second, rule, options, workspace, out, *block
+        )
         if result is not None:
             if out is not None:
                 mark_changed((out,))
             return result
     if workspace is None:
         require_tensor("router_weight", router_weight)
-        workspace = _new_workspace(hidden, w13, w2, rule[0], sum(router_weight.shape[:1]))
+        workspace = _new_workspace(hidden, w13, w2, rule[0], sum(router_weight.shape[:1]), block)
     elif out is None:
         _require_limits(hidden, w13, w2, router_weight, rule[0])
     result = new_result(hidden) if out is None else out
     _fused_moe(
-        out is not None, hidden, router_weight, *first, *second, *rule, *options, workspace, result
+        out is not None,
+        hidden,
+        router_weight,
+        *first,
+        *second,
+        *rule,
+        *options,
+        workspace,
+        result,
+        *block,
     )
     return result
 
@@ -284,18 +400,22 @@ def moe(
 def moe_and_logits(
     hidden: Tensor,
     router_weight: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Weight,
+    w2: Weight,
     routing: Routing,
     options: tuple[Any, ...],
+    block: tuple[Any, ...],
 ) -> tuple[Tensor, Tensor]:
     """`moe`'s result, and its FP32 logits, which have a gradient too."""
-    hidden, router_weight, w13, w2 = autocast(hidden, router_weight, w13, w2)
-    _check_moe(hidden, router_weight, w13, w2, routing._arguments, options, None)
-    if has_fp16_shares(hidden):
-        wide = hidden.float()
-        logits = apply(SharingRouterGemm, hidden, router_weight, torch.float32, wide)
-        weights, ids = select_experts(logits, routing)
-        return _experts_with_gradients(hidden, w13, w2, weights, ids, options, None, wide), logits
-    logits = dsv3_router_gemm(hidden, router_weight, torch.float32)
-    return _experts(hidden, w13, w2, *select_experts(logits, routing), options, None, None), logits
+    (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
+    _check_moe(hidden, router_weight, w13, w2, routing._arguments, options, None, block)
+    invariant = bool(block and block[BATCH_INVARIANT])
+    if wide := _wide(hidden):
+        logits = apply(SharingRouterGemm, hidden, router_weight, torch.float32, invariant, *wide)
+        choice = select_experts(logits, routing)
+        return _experts_with_gradients(
+            hidden, w13, w2, *choice, options, None, block, *wide
+        ), logits
+    logits = dsv3_router_gemm(hidden, router_weight, torch.float32, batch_invariant=invariant)
+    choice = select_experts(logits, routing)
+    return _experts(hidden, w13, w2, *choice, options, None, None, block), logits

@@ -90,16 +90,19 @@ def dsv3_router_gemm(
     router_weights: Tensor,
     out_dtype: torch.dtype | None = None,
     *,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`hidden_states` [..., H] times `router_weights` [E, H] transposed, in BF16 or FP16.
+    """`hidden_states` [..., H], in BF16 or FP16, times `router_weights` [E, H] transposed.
 
-    The result [..., E] has the input's type, or FP32 if `out_dtype` or `out` says so.
+    The weights have the input's type or are FP32, and are never rounded. The result [..., E] has
+    the input's type, or FP32 if `out_dtype` or `out` says so. With `batch_invariant`, a token's
+    bits depend on no other token.
     """
     if out is not None:
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"out: dtype must be out_dtype, {out_dtype}; got {out.dtype}")
-        _router_gemm(True, hidden_states, router_weights, out)
+        _router_gemm(True, hidden_states, router_weights, out, batch_invariant)
         return out
     require_tensor("hidden_states", hidden_states)
     require_tensor("router_weights", router_weights)
@@ -107,15 +110,16 @@ def dsv3_router_gemm(
         require_rows("hidden_states", hidden_states, "H")
         require_size("router_weights", "E", sum(router_weights.shape[:1]))
     if any_autocast():
-        hidden_states, router_weights = autocast(hidden_states, router_weights)
+        (hidden_states,) = autocast(hidden_states)
     if out_dtype not in (None, torch.float32, hidden_states.dtype):
         raise ValueError(
             f"out_dtype: must be {hidden_states.dtype} or torch.float32; got {out_dtype}"
         )
     if is_grad_enabled() and wants_gradient(hidden_states, router_weights):
-        return apply(RouterGemm, hidden_states, router_weights, out_dtype or hidden_states.dtype)
+        dtype = out_dtype or hidden_states.dtype
+        return apply(RouterGemm, hidden_states, router_weights, dtype, batch_invariant)
     out = new_logits(hidden_states, router_weights, out_dtype)
-    _router_gemm(False, hidden_states, router_weights, out)
+    _router_gemm(False, hidden_states, router_weights, out, batch_invariant)
     return out
 
 
@@ -144,6 +148,7 @@ def route(
     router_weight: Tensor,
     routing: Routing,
     *,
+    batch_invariant: bool = False,
     out: tuple[Tensor, Tensor] | None = None,
     logits_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -161,17 +166,23 @@ def route(
             require_choice("router_weight", sum(router_weight.shape[:1]), routing.top_k)
         if out is None:
             if any_autocast():
-                hidden, router_weight = autocast(hidden, router_weight)
+                (hidden,) = autocast(hidden)
             if is_grad_enabled() and wants_gradient(
                 hidden, router_weight, rule[EXPERT_SCALE], routing.logit_bias
             ):
                 if given:  # an operator with a gradient cannot write there, so it routes twice
                     inputs = detached(hidden, router_weight, *rule)
-                    _route(True, *inputs, logits_out, *new_choice(hidden, routing.top_k))
-                return apply(Route, hidden, router_weight, *rule)
+                    _route(
+                        True,
+                        *inputs,
+                        logits_out,
+                        *new_choice(hidden, routing.top_k),
+                        batch_invariant,
+                    )
+                return apply(Route, hidden, router_weight, *rule, batch_invariant)
             out = new_choice(hidden, routing.top_k)
         if logits_out is None:
             logits_out = new_logits(hidden, router_weight, torch.float32)
     weights, ids = out
-    _route(given, hidden, router_weight, *rule, logits_out, weights, ids)
+    _route(given, hidden, router_weight, *rule, logits_out, weights, ids, batch_invariant)
     return weights, ids

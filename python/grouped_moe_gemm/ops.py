@@ -23,20 +23,26 @@ route_out = _raw_op("route_out", _cpu.route)
 moe_group_gemm_out = _raw_op("moe_group_gemm_out", _cpu.moe_group_gemm)
 fused_experts_out = _raw_op("fused_experts_out", _cpu.fused_experts)
 fused_moe_out = _raw_op("fused_moe_out", _cpu.fused_moe)
+masked_experts_out = _raw_op("masked_experts_out", _cpu.masked_experts)
 grouped_mm_out = _raw_op("grouped_mm_out", _cpu.grouped_mm)
 scaled_grouped_mm_out = _raw_op("scaled_grouped_mm_out", _cpu.scaled_grouped_mm)
 quantize_fp8_out = _raw_op("quantize_fp8_out", _cpu.quantize_fp8)
 _moe_group_gemm_fp8_out = _raw_op("_moe_group_gemm_fp8_out", _cpu.moe_group_gemm_fp8)
 _matmul_out = _raw_op("_matmul_out", _cpu.matmul)
 _round_through_fp8_out = _raw_op("_round_through_fp8_out", _cpu.round_through_fp8)
-_fused_experts_saving_out = _raw_op("_fused_experts_saving_out", _cpu.fused_experts)
+_fused_experts_saving_out = _raw_op("_fused_experts_saving_out", _cpu.fused_experts_saving)
 _fused_experts_backward_out = _raw_op("_fused_experts_backward_out", _cpu.fused_experts_backward)
 _select_experts_backward_out = _raw_op("_select_experts_backward_out", _cpu.select_experts_backward)
 _check_mode.follow_environment()
 
 
 def moe_workspace_bytes(
-    tokens: int, top_k: int, hidden_size: int, intermediate_size: int, num_experts: int
+    tokens: int,
+    top_k: int,
+    hidden_size: int,
+    intermediate_size: int,
+    num_experts: int,
+    shared_intermediate_size: int | None = None,
 ) -> int:
     """Enough scratch memory for `fused_experts_out` and `fused_moe_out`, with any options.
 
@@ -45,6 +51,8 @@ def moe_workspace_bytes(
     """
     h, i = hidden_size, intermediate_size
     token = 2 * h + 4 * num_experts
+    if shared_intermediate_size is not None:
+        top_k, token = top_k + 1, token + 4 * shared_intermediate_size + 8
     few, many = (
         top_k * (4 * h + 2 * i + 44) + token,
         top_k * (2 * h + 3 * i + i // 32 + 192) + token,
@@ -62,12 +70,22 @@ def moe_workspace_bytes(
     )
 
 
+def masked_workspace_bytes(
+    num_experts: int, rows: int, hidden_size: int, intermediate_size: int
+) -> int:
+    """Enough scratch memory for `masked_experts_out`, with any options. Each expert has `rows`."""
+    h, i = hidden_size, intermediate_size
+    return num_experts * rows * (2 * h + 3 * i + i // 32 + 136) + h // 8 + 4 * num_experts + 2048
+
+
 __all__ = [
     "dsv3_router_gemm_out",
     "fused_experts_out",
     "fused_moe_out",
     "grouped_mm_out",
     "grouped_nvfp4_gemm_bf16_out",
+    "masked_experts_out",
+    "masked_workspace_bytes",
     "moe_group_gemm_out",
     "moe_workspace_bytes",
     "quantize_fp8_out",

@@ -24,8 +24,12 @@ def on(kernels):
     return pytest.mark.parametrize(("kernel", "device"), cases)
 
 
-# Hopper's fused kernels serve layers alone.
-GEMMS = [k for k in _C.gemm_kernels() if not (k.fuses and k.needs_hopper)]
+# Hopper's fused kernels serve layers alone, as do those that hold MXFP4's values in FP16.
+GEMMS = [
+    k
+    for k in _C.gemm_kernels()
+    if not (k.fuses and k.needs_hopper) and (k.format, k.dtype) != ("mxfp4", "float16")
+]
 plain_kernels = on([k for k in GEMMS if not k.dequantizes and not k.unswapped])
 unswapped_kernels = on([k for k in GEMMS if k.unswapped])
 dequantizing_kernels = on([k for k in GEMMS if k.dequantizes])
@@ -63,6 +67,8 @@ def variants(kernel, form):
         {"out_dtype": torch.float32, "bias": narrow},
         {"out_dtype": other, "bias": torch.float32},
     ]
+    if dtype == torch.float32:
+        results = [{}, {"bias": dtype}]
     for kind, result, line in zip(cycle(kinds), cycle(results), cycle(lines)):
         yield {"dtype": dtype, "lines": line} | kind | result
 

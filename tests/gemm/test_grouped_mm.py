@@ -37,6 +37,22 @@ def random_options(draw, ends):
 
 @every_form
 @every_order
+def test_fp32_operands_and_their_gradients_keep_fp32s_precision(form, orders, device):
+    draw = random.Random(orders + form)
+    for _ in range(6):
+        problem = random_problem(draw, form)
+        options = random_options(draw, problem[0]) | {"bias": draw.choice([None, torch.float32])}
+        Case.random(form, *problem, device, torch.float32, orders=orders, **options).check()
+    case = Case.small(form, device, torch.float32, orders=orders, bias=torch.float32)
+    leaves = [t.requires_grad_() for t in (case.a, case.b, *case.options.values())]
+    got, dy = case.run(), torch.randn(case.shape, device=device)
+    found, wanted = (torch.autograd.grad(y, leaves, dy.to(y)) for y in (got, case.exact()[0]))
+    for pair in zip(found, wanted, strict=True):
+        assert_rows_close(*pair, 2e-6)
+
+
+@every_form
+@every_order
 def test_random_problems_agree_with_float64(form, orders, device):
     draw = random.Random(form + orders)
     for _ in range(16):

@@ -54,7 +54,8 @@ def test_no_call_sees_the_counters_of_the_last(router, tokens):
     layer = Layer.random("dense", 1024, 256, 16, "cuda")
     workspace = torch.zeros(layer.workspace_bytes(tokens, 4, 16), dtype=torch.uint8, device="cuda")
     for _ in range(3):
-        given = layer.hidden(tokens), layer.router(), gmg.Routing(4)
+        weight = layer.router().float() if "fp32" in router else layer.router()
+        given = layer.hidden(tokens), weight, gmg.Routing(4)
         with forced_kernel(router):
             got, slots = layer.moe(*given, workspace=workspace), gmg.route(*given)
         assert_rows_close(got, layer.exact(given[0], *slots), LIMIT)

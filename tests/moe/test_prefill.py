@@ -26,6 +26,7 @@ from weight_cases import (
     both_dtypes,
     every_format,
     k_step,
+    mxfp4_values,
     random_weight,
 )
 
@@ -45,13 +46,12 @@ def forced():
         yield
 
 
-def forced_if_it_fits(layer, in_fp8=False):
+def forced_if_it_fits(layer):
     """Other layers must be served all the same, by the decode path."""
 
     def fits(weight):
-        step = 8 if torch.is_tensor(weight) else 16 if in_fp8 and not _C.portable_forced() else 32
-        too_wide = isinstance(weight, gmg.Mxfp4Weight) and layer.dtype == torch.float16
-        return weight.shape[2] % step == 0 and not too_wide
+        step = 8 if torch.is_tensor(weight) else 32 if _C.portable_forced() else 16
+        return weight.shape[2] % step == 0
 
     return forced_kernel("prefill") if all(map(fits, layer.weights)) else nullcontext()
 
@@ -97,13 +97,12 @@ def test_fp8_activations_with_every_option(format, dtype, option, device):
         layer = layer_of(
             format, h, i, 3, device, dtype, quantize_activations=True, **OPTIONS[option]
         )
-        in_fp8 = not layer.options.get("interleaved") and (i == 256 or "'fp8'" not in repr(format))
-        with forced_if_it_fits(layer, in_fp8):
+        with forced_if_it_fits(layer):
             check_result(layer, *with_strays(layer, 400 if device == "cuda" else 40, 2))
 
 
 @pytest.mark.parametrize("format", FP8)
-def test_none_takes_fp8_activations_only_for_many_rows_on_hopper(format, device):
+def test_none_takes_fp8_activations_only_for_prefill_on_hopper(format, device):
     layer = layer_of(format, 256, 128, 4, device, quantize_activations=None)
     for tokens in (16, 1000):
         inputs = layer.inputs(tokens, 2)
@@ -134,13 +133,13 @@ def test_concatenated_halves_keep_their_own_scales(format, i, device, forced):
     ("h", "i"),
     [(8, 8), (32, 32), (72, 96), (96, 72), (64, 128), (128, 136), (160, 352), (352, 160),
      (256, 256), (264, 120), (544, 384), (2880, 96), (96, 2880), (100, 36),
-     (77, 64), (80, 176), (128, 52)],
+     (77, 64), (80, 176), (176, 48), (1040, 400), (128, 52)],
 )  # fmt: skip
 def test_edges_of_h_and_i(format, quantize, h, i):
     h, i = (size + -size % k_step(format) for size in (h, i))
     for option in ("plain", "relu2") if quantize else ("plain", "gpt_oss", "relu2"):
         layer = layer_of(format, h, i, 3, "cuda", quantize_activations=quantize, **OPTIONS[option])
-        with forced_if_it_fits(layer, format == "fp8_channel"):
+        with forced_if_it_fits(layer):
             check_result(layer, *with_strays(layer, 250, 2))
 
 
@@ -248,6 +247,20 @@ def test_edges_of_each_fused_kernels_tiles(kernel, device):
         check_result(layer, *with_counts(layer, [rows - 1, 0, 1, rows + 1, rows, 2 * rows + 9]))
 
 
+@pytest.mark.parametrize("shift", [-22, -12, 9, 16])
+def test_fp16_need_not_hold_mxfp4s_scales(shift, device, forced):
+    """x and the routing weights make up for w2's scales, as far as they can."""
+    layer = layer_of("mxfp4", 64, 64, 3, device, torch.float16)
+    data, scale, _ = layer.w2.given.raw_arguments
+    scale = (scale.view(torch.uint8).int() + shift).to(torch.uint8)
+    values = mxfp4_values(data.view(torch.uint8).cpu(), scale.cpu())
+    layer.w2 = WeightCase(
+        gmg.Mxfp4Weight.from_checkpoint(data, scale), lambda e, r: values[e, r], "cpu"
+    )
+    hidden, weights, ids = layer.inputs(60, 2)
+    check_result(layer, hidden * (64 if shift < 0 else 1), weights * min(2.0**-shift, 1), ids)
+
+
 @every_kind
 def test_both_paths_agree(format, quantize, device):
     layer = layer_of(format, 160, 128, 6, device, quantize_activations=quantize)
@@ -326,7 +339,7 @@ def test_random_shapes_and_options(seed, device):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     formats, dtype = (draw.choice(FORMATS), draw.choice(FORMATS)), draw.choice(DTYPES)
-    h, i = (draw.randrange(32, 420, 32 if f not in FORMATS[:2] else 8) for f in formats)
+    h, i = (draw.randrange(32, 420, max(k_step(f), 8 if f in FORMATS[:2] else 16)) for f in formats)
     options = OPTIONS[draw.choice(list(OPTIONS))]
     layer = layer_of(formats, h, i, draw.choice([1, 2, 5, 12]), device, dtype, **options)
     experts = len(layer.options.get("expert_map", range(layer.w2.given.shape[0])))

@@ -62,7 +62,8 @@ def test_no_call_sees_what_the_last_left_in_the_workspace(kernel, router):
         hidden, *slots = layer.inputs(tokens, 8)
         with forced_kernel(router or kernel):
             if router:
-                given = hidden, layer.router(), gmg.Routing(8)
+                weight = layer.router().float() if "fp32" in router else layer.router()
+                given = hidden, weight, gmg.Routing(8)
                 got, slots = layer.moe(*given, workspace=workspace), gmg.route(*given)
             else:
                 got = layer.experts(hidden, *slots, workspace=workspace)

@@ -161,6 +161,8 @@ def test_autocast_casts_fp32_inputs_and_their_gradients_come_back_in_fp32(
 ):
     given = arguments(function, device)
     wide = {n: t.float() for n, t in given.items() if getattr(t, "dtype", 0) == torch.bfloat16}
+    for name in given.keys() & {"router_weight", "router_weights"}:  # which autocast leaves alone
+        given[name] = given[name].float()
 
     def under_autocast(given):
         with torch.autocast(device, torch.bfloat16):
@@ -216,7 +218,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if op.namespace == "grouped_moe_gemm" and "_plan_" not in op.name():
+        if op.namespace == "grouped_moe_gemm" and not op._opname.startswith("_validate_"):
             self.finished.append((op, args))
         return result
 

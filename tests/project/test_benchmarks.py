@@ -248,15 +248,17 @@ def test_a_cliff_is_a_slower_small_batch_or_a_jump_beyond_the_work(command, tmp_
     assert "Cliff in tiny, fp8: 65 tokens" in capsys.readouterr().out
 
 
-def test_the_calls_of_an_awkward_pair_fill_as_many_slots():
-    from cliffs import arguments, pairs
+def test_the_calls_of_an_awkward_pair_fill_as_many_slots(gmg):
+    from cliffs import call_of, pairs
 
-    small = [pair for pair in pairs() if pair[0].endswith("/dense/16")]
+    small = [pair for pair in pairs() if pair[0].endswith("/dense/12")]
     assert len(small) == 6
     for name, *layers in small:
         with torch.device("meta"):
-            shapes = [[x.shape for x in arguments(layer)] for layer in layers]
+            shapes = [[x.shape for x in call_of(gmg, layer).args] for layer in layers]
         assert shapes[0] != shapes[1] or name.startswith("fp16")
         for layer in layers:
-            ids = arguments(replace(layer, hidden=8, width=8))[-1]
-            assert (ids >= 0).sum() == 16 * 8 and ids.max() < (layer.busy or layer.experts)
+            ids = call_of(gmg, replace(layer, hidden=8, width=8)).args[-1]
+            local = (ids >= 0) & (ids < (layer.busy or layer.experts))
+            assert local.sum() == 12 * layer.top_k
+            assert (ids >= 0).sum() == local.sum() * layer.ranks

@@ -39,7 +39,8 @@ def calls():
 
     x, w = torch.randn(2, 16, 7168, device="cuda").bfloat16()
     for kernel in _C.router_kernels():
-        yield partial(forced, kernel, partial(gmg.dsv3_router_gemm, x, w))
+        weight = w.float() if kernel.fp32_weight else w
+        yield partial(forced, kernel, partial(gmg.dsv3_router_gemm, x, weight))
     codes, scales, alpha = gmg.quantize_nvfp4(torch.randn(2, 64, 2048, device="cuda"))
     for kernel in _C.tile_kernels():
         experts = torch.ones(64 // kernel.tokens, dtype=torch.int32, device="cuda")

@@ -28,7 +28,7 @@ def laid_out(values, order, lines):
     size, (*outer, inner) = values.element_size(), values.shape
     aligned = (inner * size // 16 + 1) * 16 // size
     step, first = {"aligned": (aligned, 0), "packed": (inner, 0), "odd": (aligned + 1, 1)}[lines]
-    bits = torch.int8 if size == 1 else torch.int16
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[size]
     whole = values.new_full((first + torch.Size(outer).numel() * step,), -1, dtype=bits)
     view = whole[first:].view(*outer, step)[..., :inner]
     return view.copy_(values.view(bits)).view(values.dtype)

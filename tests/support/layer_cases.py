@@ -25,14 +25,32 @@ def occupy_most_sms():
             gmg.moe_group_gemm(x, weight, None)
 
 
+def _gelu(x):
+    return x / 2 * (1 + (x / math.sqrt(2)).erf())
+
+
+def _gelu_tanh(x):
+    return x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
+
+
+GATES = {"silu": F.silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
+UNGATED = {"relu2": lambda x: x.clamp_min(0) ** 2} | {f"{n}_no_mul": f for n, f in GATES.items()}
+
+
 def activated(y, activation, interleaved):
-    if activation == "relu2":
-        return y.clamp_min(0) ** 2
+    if activation in UNGATED:
+        return UNGATED[activation](y)
     gate, up = (y[:, 0::2], y[:, 1::2]) if interleaved else y.tensor_split(2, 1)
-    if activation == "gelu_tanh":
-        return gate / 2 * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) * up
-    if activation == "silu":
-        return gate * gate.sigmoid() * up
+    if activation in GATES:
+        return GATES[activation](gate) * up
+    activation = {"situ": gmg.SiTU(1), "swiglustep": gmg.SwiGLUStep(7)}.get(activation, activation)
+    if isinstance(activation, gmg.SiTU):
+        beta, linear = activation.beta, activation.linear_beta
+        up = up if linear is None else linear * (up / linear).tanh()
+        return beta * (gate / beta).tanh() * gate.sigmoid() * up
+    if isinstance(activation, gmg.SwiGLUStep):
+        limit = activation.limit
+        return F.silu(gate).clamp_max(limit) * up.clamp(-limit, limit)
     if activation.limit is not None:
         gate, up = gate.clamp_max(activation.limit), up.clamp(-activation.limit, activation.limit)
     return gate * (activation.alpha * gate).sigmoid() * (up + activation.up_offset)
@@ -59,7 +77,7 @@ class Layer:
     def random(cls, format, h, i, experts, device, dtype=torch.bfloat16, bias=None, **options):
         """`format` may be a pair, for w13 and w2. `bias` is the biases' dtype."""
         first, second = (format, format) if isinstance(format, str) else format
-        n = i if options.get("activation") == "relu2" else 2 * i
+        n = i if options.get("activation") in UNGATED else 2 * i
         if bias:
             options["w13_bias"] = (torch.randn(experts, n) / 2).to(device, bias)
             options["w2_bias"] = (torch.randn(experts, h) / 2).to(device, bias)

@@ -77,7 +77,8 @@ __device__ __forceinline__ float dy_times_bias(const ActivationGradient& p, int6
   return total;
 }
 
-// `Plain` is the common case, with less to do: whole vectors, gate and up in halves, and no bias.
+// `Plain` is the common case, with less to do: whole vectors, a common activation with gate and up
+// in halves, and no bias.
 template <class T, bool Plain>
 __global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
     activation_gradient(const __grid_constant__ ActivationGradient p) {
@@ -86,6 +87,7 @@ __global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
   launch_dependents();
   grid_dependency_wait();
   if (row < 0) return;
+  __builtin_assume(!Plain || p.activation.is_common());
   // An empty slot has no row, so the warp of that number stands in.
   const bool empty = p.rows.row[row] < 0;
   const int experts = p.source.local_experts, rows = experts > 0 ? p.rows.ends[experts - 1] : 0;
@@ -178,7 +180,8 @@ void add_slot_totals(const SlotTotals& p, Plan& plan) {
 
 void add_activation_gradient(const ActivationGradient& p, Plan& plan) {
   if (p.slots == 0) return;
-  const bool plain = p.width % kVector == 0 && !p.activation.interleaved && !p.bias.data;
+  const bool plain = p.width % kVector == 0 && p.activation.is_common() &&
+                     !p.activation.interleaved && !p.bias.data;
   const Grid grid{
       .blocks = ceil_div(unsigned(p.slots), kWarps), .threads = 32 * kWarps, .pdl = true};
   with_16_bit_type(p.dtype, [&]<class T>() {

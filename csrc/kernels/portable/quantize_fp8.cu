@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "kernels/quantize.h"
+#include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/epilogue/arithmetic.cuh"
 
@@ -54,20 +55,18 @@ struct Values {
   }
 };
 
-// Left to itself, ptxas gives the unaligned kernel too few registers, and spills.
+// By a whole block. The scale groups are numbered within the rows from `first_row` on, of which
+// `rows` count.
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads, Width == 1 ? 4 : 0)
-    quantize_groups(const Fp8QuantizeProblem p, int log_threads) {
+__device__ __forceinline__ void quantize_some(const Fp8QuantizeProblem& p, int log_threads,
+                                              int64_t first_group, int64_t first_row, int rows) {
   __shared__ float of_warp[kThreads / 32];
-  // The kernel after a rounding may read its result before it waits.
-  if (p.scales) launch_dependents();
   const int threads = 1 << log_threads, first = (threadIdx.x & (threads - 1)) * Width,
             step = threads * Width;
-  const int64_t group =
-                    int64_t{blockIdx.x} * (kThreads >> log_threads) + (threadIdx.x >> log_threads),
-                row = group / p.blocks;
-  const int begin = (group - row * p.blocks) * p.block,
-            size = row < p.rows ? min(p.block, p.k - begin) : 0;
+  const int64_t group = first_group + (threadIdx.x >> log_threads), own_row = group / p.blocks,
+                row = first_row + own_row;
+  const int begin = (group - own_row * p.blocks) * p.block,
+            size = own_row < rows ? min(p.block, p.k - begin) : 0;
   const T* x = static_cast<const T*>(p.x) + row * p.k + begin;
 
   const auto for_the_rest = [&](auto visit) {
@@ -98,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, Width == 1 ? 4 : 0)
   }
 
   const float scale = fp8_scale<true>(largest);
-  if (p.scales && first == 0 && row < p.rows) p.scales[group] = scale;
+  if (p.scales && first == 0 && own_row < rows) p.scales[first_row * p.blocks + group] = scale;
   const auto write = [&](const Values<T, Width>& values, int64_t at) {
     at += row * p.k + begin;
     p.scales ? values.write_codes(static_cast<uint8_t*>(p.out) + at, scale)
@@ -109,6 +108,26 @@ __global__ void __launch_bounds__(kThreads, Width == 1 ? 4 : 0)
     if (first + i * step < size) write(kept[i], first + i * step);
   }
   for_the_rest(write);
+}
+
+// Left to itself, ptxas gives the unaligned kernel too few registers, and spills.
+template <class T, int Width, bool Masked>
+__global__ void __launch_bounds__(kThreads, Width == 1 || Masked ? 3 : 0)
+    quantize_groups(const Fp8QuantizeProblem p, int log_threads) {
+  // The kernel after a rounding may read its result before it waits.
+  if (p.scales) launch_dependents();
+  const int64_t each = kThreads >> log_threads;
+  if constexpr (Masked) {
+    const int rows = live_rows(p.live, p.rows);
+#pragma unroll 1
+    for (int64_t first = blockIdx.x * each; first < int64_t{rows} * p.blocks;
+         first += gridDim.x * each) {
+      quantize_some<T, Width>(p, log_threads, first, int64_t{blockIdx.y} * p.rows, rows);
+      __syncthreads();
+    }
+  } else {
+    quantize_some<T, Width>(p, log_threads, blockIdx.x * each, 0, p.rows);
+  }
   if (blockIdx.x == 0) grid_dependency_wait();
 }
 
@@ -117,8 +136,11 @@ void add_quantize(const Fp8QuantizeProblem& p, Plan& plan) {
   const unsigned threads = std::clamp(ceil_div(p.block, kKept * Width), 1, kThreads);
   const int log_threads = std::bit_width(threads - 1);
   const unsigned blocks = ceil_div(int64_t{p.rows} * p.blocks, kThreads >> log_threads);
-  plan.add(p.scales ? "quantize_fp8" : "round_through_fp8", quantize_groups<T, Width>,
-           {.blocks = blocks, .threads = kThreads, .pdl = p.beside}, p, log_threads);
+  plan.add(p.scales ? "quantize_fp8" : "round_through_fp8",
+           p.live.counts.data ? quantize_groups<T, Width, sizeof(T) == 2>
+                              : quantize_groups<T, Width, false>,
+           {.blocks = p.live.grid(blocks, plan.gpu), .threads = kThreads, .pdl = p.beside}, p,
+           log_threads);
 }
 
 }  // namespace

@@ -1,10 +1,9 @@
-// Kernels that copy, reorder or add up whole rows, at the speed of memory.
+// Kernels that gather or add up whole rows, at the speed of memory.
 
 #include "kernels/rows.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/vector.cuh"
-#include "kernels/shared/formats/fragment.cuh"
 
 namespace gmg {
 namespace {
@@ -34,52 +33,60 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const RowGather p) {
   }
 }
 
-// A thread for each 32 values.
-__global__ void __launch_bounds__(kThreads)
-    k_permute(const Words<4>* x, Words<4>* out, int64_t count) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  launch_dependents();
-  if (index < count) {
-    Words<4> chunks[4];
-#pragma unroll
-    for (int c = 0; c < 4; ++c) chunks[c] = x[4 * index + c];
-#pragma unroll
-    for (int j = 0; j < 4; ++j)
-      out[4 * index + j] = k_permuted_chunk(j, [&](int c, int word) { return chunks[c][word]; });
-  }
-  if (blockIdx.x == 0) grid_dependency_wait();
-}
-
-// A warp for each 256 columns of a token.
-template <class T>
+// A thread takes `Chunks` vectors of a token's columns, and has loads for eight in flight.
+template <class T, int Chunks, bool Extra>
 __global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int parts) {
-  const int lane = threadIdx.x % 32, token = blockIdx.x / parts;
-  const int column = ((blockIdx.x - token * parts) * blockDim.x + threadIdx.x) * kVector;
+  constexpr int kSlots = 8 / Chunks;
+  const int lane = threadIdx.x % 32, token = blockIdx.x / parts, step = blockDim.x * kVector;
+  const int column = (blockIdx.x - token * parts) * Chunks * step + threadIdx.x * kVector;
+  const auto read = [&](int64_t row, int at) {
+    return bit_cast<Vector<T>>(
+        __ldcs(reinterpret_cast<const uint4*>(static_cast<const T*>(p.y) + row * p.y_stride + at)));
+  };
   launch_dependents();
   grid_dependency_wait();
   const int own = lane < p.top_k ? p.row[token * p.top_k + lane] : -1;
   const float weight = own < 0 ? 0.f : p.weight ? p.weight[own] : 1.f;
-  float total[kVector] = {};
+  T* const out = static_cast<T*>(p.out.data) + int64_t{token} * p.n + column;
+  Vector<T> last{};
+  float gate = 1.f, total[Chunks][kVector] = {};
+  if (Extra && column < p.n) {
+    if (p.gates) gate = p.gates[token];
+    last = p.shared ? read(p.row[p.tokens * p.top_k + token], column)
+                    : Vector<T>::read(out, p.n - column);
+  }
+  // With several chunks, the loop passes over empty slots.
+  uint32_t live = __ballot_sync(~0u, own >= 0);
 #pragma unroll 1
-  for (int first = 0; first < p.top_k; first += 8) {
-    Words<4> terms[8] = {};
+  for (int first = 0; Chunks > 1 ? live != 0 : first < p.top_k; first += kSlots) {
+    Words<4> terms[kSlots][Chunks] = {};
+    float factors[kSlots];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int row = __shfl_sync(~0u, own, first + i);
-      if (row >= 0 && column < p.n) {
-        terms[i] = bit_cast<Words<4>>(__ldcs(reinterpret_cast<const uint4*>(
-            static_cast<const T*>(p.y) + row * p.y_stride + column)));
+    for (int i = 0; i < kSlots; ++i, live &= live - 1) {
+      const int place = Chunks > 1 ? __ffs(live) - 1 : first + i,
+                row = __shfl_sync(~0u, own, place);
+      if (Chunks > 1) factors[i] = live ? __shfl_sync(~0u, weight, place) : 0.f;
+#pragma unroll
+      for (int c = 0; c < Chunks; ++c) {
+        if ((Chunks > 1 ? place : row) >= 0 && column + c * step < p.n)
+          terms[i][c] = bit_cast<Words<4>>(read(row, column + c * step));
       }
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float factor = __shfl_sync(~0u, weight, first + i);
+    for (int i = 0; i < kSlots; ++i) {
+      const float factor = Chunks > 1 ? factors[i] : __shfl_sync(~0u, weight, first + i);
 #pragma unroll
-      for (int j = 0; j < kVector; ++j) total[j] += factor * bit_cast<Vector<T>>(terms[i])[j];
+      for (int j = 0; j < Chunks * kVector; ++j)
+        total[j / kVector][j % kVector] +=
+            factor * bit_cast<Vector<T>>(terms[i][j / kVector])[j % kVector];
     }
   }
-  Vector<T>::rounded(total).write(static_cast<T*>(p.out.data) + int64_t{token} * p.n + column,
-                                  p.n - column);
+  // The rounding gives a shared expert the same bits, whether it joined the others or ran apart.
+#pragma unroll
+  for (int j = 0; j < kVector && Extra; ++j) total[0][j] += float(T(gate * last[j]));
+#pragma unroll
+  for (int c = 0; c < Chunks; ++c)
+    Vector<T>::rounded(total[c]).write(out + c * step, p.n - column - c * step);
 }
 
 // A block for each 64 columns of a group. Eight lanes share a row.
@@ -119,21 +126,21 @@ void add_gather(const RowGather& p, Plan& plan) {
            {.blocks = ceil_div(unsigned(p.rows), kWarps), .threads = kThreads, .pdl = true}, p);
 }
 
-void add_k_permute(const void* x, void* out, int64_t count, Plan& plan) {
-  plan.add("k_permute", k_permute,
-           {.blocks = ceil_div(count, kThreads), .threads = kThreads, .pdl = true},
-           static_cast<const Words<4>*>(x), static_cast<Words<4>*>(out), count);
-}
-
 void add_combine(const RowCombine& p, Plan& plan) {
   if (p.tokens == 0 || p.n == 0) return;
-  const int warps = ceil_div(p.n, 32 * kVector), parts = ceil_div(warps, kWarps);
+  const bool extra = p.shared || p.accumulates, sparse = p.sparse && !extra;
+  const int warps = ceil_div(p.n, 32 * kVector * (sparse ? 4 : 1)), parts = ceil_div(warps, kWarps);
   const Grid grid{.blocks = p.tokens * parts,
                   .threads = 32 * ceil_div(warps, parts),
                   .shared_bytes = spreading_bytes(p.tokens * parts, plan.gpu),
                   .pdl = true};
-  with_16_bit_type(p.out.dtype,
-                   [&]<class T>() { plan.add("combine_rows", combine_rows<T>, grid, p, parts); });
+  with_16_bit_type(p.out.dtype, [&]<class T>() {
+    plan.add("combine_rows",
+             extra    ? combine_rows<T, 1, true>
+             : sparse ? combine_rows<T, 4, false>
+                      : combine_rows<T, 1, false>,
+             grid, p, parts);
+  });
 }
 
 void add_sums(const RowSums& p, Plan& plan) {

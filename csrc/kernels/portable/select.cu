@@ -43,14 +43,22 @@ __global__ void __launch_bounds__(kMaxGroupThreads)
   const int thread = threadIdx.x, threads = blockDim.x, slots = source.tokens * top_k;
   uint32_t* counts = memory;
   for (int e = thread; e < experts; e += threads) counts[e] = 0;
-  if (thread == 0) rows_so_far = groups_so_far = 0;
+  const int shared_rows = source.shared * source.tokens,
+            shared_groups = group_rows.divide(shared_rows + group_rows.value - 1);
+  if (thread == 0) rows_so_far = 0, groups_so_far = shared_groups;
   // The next kernel draws its first work tiles from these counters before it waits.
   if (thread < 2) table.counters[counter::kNextTile + thread] = -1, __threadfence();
   __syncthreads();
   launch_dependents();
 #pragma unroll 1
-  for (int slot = thread; slot < slots; slot += threads)
+  for (int slot = thread; slot < slots + shared_rows; slot += threads)
     table.counters[counter::kTiles + slot] = -1;
+  // The shared expert's groups come first, and its rows last.
+#pragma unroll 1
+  for (int i = thread; i < shared_rows; i += threads) {
+    table.sorted[slots + i] = slots + i;
+    if (i < shared_groups) table.groups[i] = {experts, slots, shared_rows, i};
+  }
   grid_dependency_wait();
 
   // A thread keeps its first slot's expert, and reads those of its later slots again.
@@ -120,7 +128,7 @@ void add_grouping(const SlotSource& given, const SlotTable& table, int group_row
     pdl = true;
   }
   const int selection = slots.logits ? slots.tokens * slots.rule.selection_bytes() : 0;
-  const int wanted = slots.tokens * (slots.logits ? 32 : slots.rule.top_k);
+  const int wanted = slots.tokens * (slots.logits ? 32 : slots.places());
   const int threads =
       std::min(round_up(std::max(wanted, slots.local_experts), 32), kMaxGroupThreads);
   plan.add("group_slots", group_slots,

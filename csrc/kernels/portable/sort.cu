@@ -4,6 +4,9 @@
 // Then each block counts a whole section but places only two warps' slots, since one SM is slow at
 // scattered stores. A slot's row is the number of slots of lower experts, plus that of its own
 // expert's in earlier sections, in earlier warps and earlier in its warp.
+//
+// That code is long, and takes 5 us however few the slots. So a few tokens have a kernel of their
+// own.
 
 #include <algorithm>
 
@@ -18,6 +21,7 @@ namespace {
 constexpr int kWarps = 32, kThreads = 32 * kWarps, kEach = kSortSection / kThreads;
 // With more sections, adding up their counts in every block costs more than a kernel that does it.
 constexpr int kMaxSummed = 32;
+constexpr int kFewThreads = 8 * 32;
 
 __device__ __forceinline__ uint32_t slot_at(int i) {
   return blockIdx.x * kSortSection + threadIdx.x / 32 * (32 * kEach) + 32 * i + threadIdx.x % 32;
@@ -77,6 +81,21 @@ __global__ void sum_sections(const SortedRows rows, int experts, int sections) {
   rows.counts[e] = total;
 }
 
+// By the whole grid. They follow the `routed` rows.
+__device__ __forceinline__ void place_shared_slots(const SlotSource& source, const SortedRows& rows,
+                                                   int routed) {
+  const int first = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x,
+            expert = source.local_experts;
+#pragma unroll 1
+  for (int token = first; token < source.tokens; token += gridDim.y * gridDim.x * blockDim.x) {
+    rows.row[source.routed_slots() + token] = routed + token;
+    rows.token[routed + token] = token, rows.weight[routed + token] = 1.f;
+  }
+  if (first > 0) return;
+  rows.counts[expert] = source.tokens, rows.ends[expert] = routed + source.tokens;
+  if (rows.zeros) rows.zeros[0] = rows.zeros[1 + expert] = 0;
+}
+
 __global__ void __launch_bounds__(kThreads)
     place_slots(const __grid_constant__ SlotSource source, const SortedRows rows, Divisor top_k) {
   // [4, experts]: of the warps before the two that place, of each of those, and of the later ones.
@@ -93,7 +112,7 @@ __global__ void __launch_bounds__(kThreads)
 
   int own[kEach], rank[kEach] = {};
   float weights[kEach] = {};
-  const uint32_t slots = source.tokens * top_k.value;
+  const uint32_t slots = source.routed_slots();
   const auto read_weights = [&]<class T>(T) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -156,6 +175,7 @@ __global__ void __launch_bounds__(kThreads)
     if (rows.zeros) rows.zeros[0] = rows.zeros[1 + e] = 0;
     if (sections <= kMaxSummed) rows.counts[e] = total;
   }
+  if (source.shared) place_shared_slots(source, rows, so_far);
   __syncthreads();
 
 #pragma unroll
@@ -166,9 +186,61 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A warp for each token. Then a thread for each slot, and for each expert, counts the slots before
+// it.
+__global__ void __launch_bounds__(kFewThreads, 1)
+    place_few_slots(const __grid_constant__ SlotSource source, const SortedRows rows) {
+  extern __shared__ __align__(16) uint8_t selection[];
+  __shared__ uint32_t experts[kFewThreads];  // an empty slot's is the largest
+  const int token = threadIdx.x / 32, top_k = source.rule.top_k, slots = source.routed_slots();
+  const int slot = token * top_k + threadIdx.x % 32;
+  const bool exists = token < source.tokens && threadIdx.x % 32 < top_k;
+  launch_dependents();
+  grid_dependency_wait();
+  Choice own{-1};
+  if (token < source.tokens)
+    own = route_token(source, token, selection + token * source.rule.selection_bytes());
+  if (exists) experts[slot] = own.expert;
+  const int routed = __syncthreads_count(exists && own.expert >= 0);
+  if (exists) {
+    int row = 0;
+#pragma unroll 8
+    for (int other = 0; other < slots; ++other)
+      row += experts[other] < uint32_t(own.expert + (other < slot));
+    rows.row[slot] = own.expert < 0 ? -1 : row;
+    if (own.expert >= 0) rows.token[row] = token, rows.weight[row] = own.weight;
+  }
+#pragma unroll 1
+  for (uint32_t e = threadIdx.x; e < source.local_experts; e += kFewThreads) {
+    int end = 0, count = 0;
+#pragma unroll 8
+    for (int other = 0; other < slots; ++other)
+      end += experts[other] <= e, count += experts[other] == e;
+    rows.ends[e] = end, rows.counts[e] = count;
+    if (rows.zeros) rows.zeros[0] = rows.zeros[1 + e] = 0;
+  }
+  if (source.shared) place_shared_slots(source, rows, routed);
+}
+
+__global__ void clear_counters(int* counters, int count) {
+  launch_dependents();
+  for (int i = threadIdx.x; i < count; i += blockDim.x) counters[i] = 0;
+}
+
 }  // namespace
 
+void add_zeros(int* counters, int count, Plan& plan) {
+  plan.add("clear_counters", clear_counters, {.blocks = 1, .threads = kFewThreads}, counters,
+           count);
+}
+
 void add_sort(const SlotSource& source, const SortedRows& rows, bool pdl, Plan& plan) {
+  if (are_few(source)) {
+    const int bytes = source.logits ? source.tokens * source.rule.selection_bytes() : 0;
+    return plan.add("place_few_slots", place_few_slots,
+                    {.blocks = 1, .threads = kFewThreads, .shared_bytes = bytes, .pdl = pdl},
+                    source, rows);
+  }
   const int experts = source.local_experts;
   const int64_t slots = std::max(source.tokens * source.rule.top_k, 1);
   const int sections = ceil_div(slots, kSortSection),
@@ -186,7 +258,7 @@ void add_sort(const SlotSource& source, const SortedRows& rows, bool pdl, Plan& 
             .threads = kThreads,
             .shared_bytes = 16 * experts,
             .pdl = pdl || sections > 1},
-           source, rows, Divisor(source.rule.top_k));
+           source, rows, Divisor(std::max(source.rule.top_k, 1)));
 }
 
 }  // namespace gmg

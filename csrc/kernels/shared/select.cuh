@@ -482,14 +482,19 @@ __device__ __forceinline__ Choice given_choice(const SlotSource& slots, int slot
   return {local_expert(slots, read_integer(slots.ids, slot)), read_float(slots.weights, slot)};
 }
 
-// One token's places, with local experts, from whichever source the layer has.
+// One token's places, with local experts, from whichever source the layer has. The lane after them
+// gets the shared expert's number.
 __device__ __forceinline__ Choice route_token(const SlotSource& slots, int token, void* memory,
                                               bool weighted = true) {
   const int lane = threadIdx.x % 32, top_k = slots.rule.top_k;
-  if (!slots.logits) return lane < top_k ? given_choice(slots, token * top_k + lane) : Choice{};
-  const Array logits(const_cast<float*>(slots.logits), DType::kFloat32);
-  Choice choice = select_experts(slots.rule, logits, token, memory, weighted);
-  choice.expert = local_expert(slots, choice.expert);
+  Choice choice{slots.local_experts, 1.f};
+  if (slots.logits) {
+    const Array logits(const_cast<float*>(slots.logits), DType::kFloat32);
+    const Choice chosen = select_experts(slots.rule, logits, token, memory, weighted);
+    if (lane < top_k) choice = {local_expert(slots, chosen.expert), chosen.weight};
+  } else if (lane < top_k) {
+    choice = given_choice(slots, token * top_k + lane);
+  }
   return choice;
 }
 

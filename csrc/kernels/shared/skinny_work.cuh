@@ -24,8 +24,10 @@ struct GroupRows {
   float factor[32];  // on the row's product
 
   __device__ __forceinline__ void set(int index, const SkinnyGemm& p, int slot, const Work& work) {
-    x_row[index] = p.slots_per_x_row.divide(slot), out_row[index] = slot;
-    const bool weighted = p.weight_on_input && !p.activation.is_none();
+    const bool shared = slot >= p.first_shared_slot;
+    x_row[index] = shared ? slot - p.first_shared_slot : p.slots_per_x_row.divide(slot);
+    out_row[index] = slot;
+    const bool weighted = p.weight_on_input && !p.activation.is_none() && !shared;
     factor[index] = !weighted                       ? 1.f
                     : p.source == RowSource::kTable ? __ldcg(p.table.weight + slot)
                                                     : work.weight;
@@ -49,7 +51,8 @@ __device__ __forceinline__ void route_one_token(const SkinnyGemm& p, Choice* cho
 __device__ __forceinline__ void fill_table(const SkinnyGemm& p, const Choice* choices) {
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int slot = lane; slot < p.slots.tokens * p.slots.rule.top_k; slot += 32)
+  for (int slot = lane; slot < (p.slots.tokens == 1 ? p.slots.places() : p.slots.routed_slots());
+       slot += 32)
     p.table.expert[slot] = choices[slot].expert, p.table.weight[slot] = choices[slot].weight;
   const int sums = p.slots.tokens == 1 ? ceil_div(p.weights.k, skinny_stage::kWarpTileRows) : 0;
 #pragma unroll 1
@@ -123,6 +126,7 @@ class WorkFinder {
     Work work = within({expert, expert * p.rows, p.rows, group - expert * groups});
     work.zero_count = min(max(work.first + work.count - end, 0), work.count);
     work.count -= work.zero_count;
+    if (p.leaves_rest) work.zero_count = 0;
     return work;
   }
 

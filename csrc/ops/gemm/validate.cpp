@@ -111,7 +111,7 @@ SkinnyGemm check_group_gemm(const Tensor& input, const WeightArguments& weight,
 
 GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const OptionalTensor& offs,
                                 const OptionalTensor& bias, const Tensor& out) {
-  require_dtype(a, {DType::kBFloat16, DType::kFloat16});
+  require_float(a);
   require_dtype(b, {a.dtype});
   if (bias) require_dtype(*bias, {a.dtype, DType::kFloat32});
   require_dtype(out, {a.dtype, DType::kFloat32});
@@ -175,7 +175,7 @@ GemmProblem validate_fp8_group_gemm(const Tensor& input, const Tensor& input_sca
   require_dtype(weight.data, {DType::kE4M3});
   require_dtype(out, {DType::kBFloat16, DType::kFloat16});
   GemmProblem p = gemm_of(check_group_gemm(input, weight, counts, out));
-  if (p.w.scale) {
+  if (weight.scale) {
     const int across = ceil_div(p.k, kFp8Block);
     require(p.w.scale_rows == p.n || p.w.scale_rows % kFp8Block == 0, weight.scale->name,
             "with two parts, half of N must be a multiple of 128; got N = ", p.n);

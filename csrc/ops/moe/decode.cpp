@@ -12,31 +12,72 @@
 namespace gmg {
 namespace {
 
-// Returns the bytes that it takes.
-int64_t lay_out_workspace(LayerProblem& p, int64_t tokens) {
+struct Scratch {
+  uint8_t* x;  // of 16 bits, where the input is dequantised or rounded
+  int64_t bytes;
+};
+
+Scratch lay_out_workspace(LayerProblem& p, int64_t tokens) {
   SkinnyGemm &up = p.up, &down = p.down;
-  const int64_t slots = tokens * up.slots.rule.top_k, hidden = down.weights.rows;
+  const int64_t slots = tokens * up.slots.places(), hidden = down.weights.rows;
+  const int64_t routed = p.masked ? 0 : slots;
   Arena arena(p.workspace);
   if (p.router.experts > 0) {
     p.router.out = {arena.take<float>(tokens * p.router.experts), DType::kFloat32};
     up.slots.logits = static_cast<float*>(p.router.out.data);
   }
-  up.table = {arena.take<int>(slots), arena.take<float>(slots), arena.take<int>(slots),
-              arena.take<Group>(slots),
+  float* gates = p.gate().data ? arena.take<float>(tokens) : nullptr;
+  up.table = {arena.take<int>(routed),
+              arena.take<float>(routed),
+              arena.take<int>(routed),
+              arena.take<Group>(routed),
               arena.take<int>(counter::kSums +
-                              std::max(ceil_div(hidden, skinny_stage::kWarpTileRows), slots))};
+                              std::max(ceil_div(hidden, skinny_stage::kWarpTileRows), routed)),
+              gates};
   down.table = up.table, down.slots = up.slots, down.layer_out = p.out;
   up.out_stride = down.weights.k, down.out_stride = round_up(hidden, 4);
   up.out = {arena.take<uint16_t>(slots * up.out_stride), up.dtype};
   down.x = static_cast<uint8_t*>(up.out.data);
-  down.out = {arena.take<float>(slots * down.out_stride), DType::kFloat32};
-  if (p.rounds(up.weights)) p.rounded_x = arena.take<uint16_t>(tokens * hidden);
-  return arena.used();
+  down.out = {arena.take<float>(routed * down.out_stride), DType::kFloat32};
+  const bool copies = p.x.spec.is_quantized() || p.quantizes_input();
+  uint8_t* x = arena.take<uint8_t>(copies * 2 * tokens * hidden);
+  return {x, arena.used()};
 }
 
-void round_input(const SkinnyGemm& gemm, void* to, int rows, Plan& plan) {
+// `rows` is those of each group in a masked layout.
+void round_input(const LayerProblem& p, const SkinnyGemm& gemm, void* to, int rows, Plan& plan) {
   const Operand& w = gemm.weights;
-  add_quantize_fp8({gemm.x, gemm.dtype, to, nullptr, rows, w.k, w.activation_block()}, plan);
+  add_quantize_fp8({.x = gemm.x,
+                    .dtype = gemm.dtype,
+                    .out = to,
+                    .rows = rows,
+                    .k = w.k,
+                    .block = w.activation_block(),
+                    .live = p.live},
+                   plan);
+}
+
+void prepare_input(LayerProblem& p, uint8_t* x, Plan& plan) {
+  if (p.x.spec.is_quantized()) {
+    add_copy({p.x, p.live, {x, p.up.dtype}}, plan);
+  } else if (p.quantizes_input()) {
+    round_input(p, p.up, x, p.x.rows, plan);
+  } else {
+    return;
+  }
+  p.up.x = x;
+}
+
+// For a masked layout that the prefill kernels cannot take.
+void plan_masked(LayerProblem& p, Plan& plan) {
+  p.down.out = p.out, p.down.out_stride = p.x.k;
+  for (SkinnyGemm* gemm : {&p.up, &p.down}) {
+    gemm->slots = {}, gemm->source = RowSource::kPaddedCounts, gemm->leaves_rest = true;
+    gemm->rows = p.x.rows, gemm->counts = p.live.counts;
+  }
+  if (p.up.weights.rows > 0) plan_skinny_gemm(p.up, plan);
+  if (p.rounds(p.down.weights)) round_input(p, p.down, p.up.out.data, p.x.rows, plan);
+  plan_skinny_gemm(p.down, plan);
 }
 
 // Runs the router, if there is one, and sets every bit from the first counter to `end`.
@@ -57,8 +98,11 @@ struct SkinnyPath {
   const RowLoad load{slots, up.weights.groups, tokens};
   const SkinnyKernel &up_kernel = select_skinny_kernel(up, load, plan),
                      &down_kernel = select_skinny_kernel(down, load, plan);
+  // Routing may be skewed, so the persistent kernel, whose work follows a group's true rows, takes
+  // the largest groups that it can.
   const int group_rows =
-      std::min({up_kernel.tokens, down_kernel.tokens, tokens, round_up(load.likely_max + 1, 8)});
+      std::min({up_kernel.tokens, down_kernel.tokens, tokens,
+                up_kernel.persistent() ? tokens : round_up(load.likely_max + 1, 8)});
   bool one_token = false;
   int groups = 0;
 
@@ -85,11 +129,12 @@ struct SkinnyPath {
   // Both GEMMs, if one kernel can take them as a pair. Returns whether it did.
   bool plan_pair() {
     using namespace skinny_stage::persistent;
-    if (!up_kernel.persistent() || up_kernel.add_pair != down_kernel.add_pair || p.rounded_x)
+    if (!up_kernel.persistent() || up_kernel.add_pair != down_kernel.add_pair ||
+        p.quantizes_input() || p.rounds(down.weights))
       return false;
     // The blocks select in their pipelines.
     const bool blocks_route =
-        tokens <= kMaxRoutedTokens && slots <= kMaxRoutedSlots &&
+        tokens <= kMaxRoutedTokens && up.slots.routed_slots() <= kMaxRoutedSlots &&
         tokens * up.slots.rule.selection_bytes() <= skinny_stage::kMinStages * kWeightBytes;
     choose_sources(blocks_route);
     SkinnyPair pair{
@@ -103,23 +148,25 @@ struct SkinnyPath {
   void plan_apart() {
     choose_sources(tokens == 1 && has_up && up_kernel.takes_one_token() &&
                    down_kernel.takes_one_token());
-    if (p.rounded_x) {
-      round_input(up, p.rounded_x, tokens, plan);
-      up.x = static_cast<uint8_t*>(p.rounded_x);
-    }
+    up.slots.gate = {};
+    if (p.gate().data) add_gates({p.x, up.dtype, p.gate(), up.table.gates}, plan);
     route();
     if (has_up) up_kernel.add(up_kernel, up, schedule(up_kernel, up), plan);
-    if (p.rounds(down.weights)) round_input(down, up.out.data, slots, plan);
+    if (p.rounds(down.weights)) round_input(p, down, up.out.data, slots, plan);
     down_kernel.add(down_kernel, down, schedule(down_kernel, down), plan);
   }
 };
 
 }  // namespace
 
-int64_t decode_bytes(LayerProblem p, int tokens) { return lay_out_workspace(p, tokens); }
+int64_t decode_bytes(LayerProblem p, int tokens) { return lay_out_workspace(p, tokens).bytes; }
 
 SlotSource plan_decode(LayerProblem p, Plan& plan) {
-  lay_out_workspace(p, p.up.slots.tokens);
+  const SlotSource slots = p.up.slots;
+  prepare_input(p, lay_out_workspace(p, slots.tokens).x, plan);
+  if (p.masked) return plan_masked(p, plan), slots;
+  p.up.slots_per_x_row = Divisor(std::max(slots.rule.top_k, 1));
+  p.up.first_shared_slot = slots.routed_slots(), p.up.slots.gate = p.gate();
   if (SingleLayer whole; const SingleKernel* kernel = select_single_kernel(p, whole, plan)) {
     // The workspace has the activations right after the counters.
     route_and_fill_sentinel(p, p.down.x + 2 * int64_t{p.slots()} * p.up.out_stride, plan);

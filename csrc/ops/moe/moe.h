@@ -28,6 +28,18 @@ struct LayerOptions {
   }
 };
 
+// What the layer's raw ops take after `out`.
+struct BlockArguments {
+  OptionalTensor w13, w13_scale, w13_row_scale, w2, w2_scale, w2_row_scale,
+      gate;  // the shared expert
+  bool batch_invariant;
+
+  auto fields() {
+    return std::tie(w13, w13_scale, w13_row_scale, w2, w2_scale, w2_row_scale, gate,
+                    batch_invariant);
+  }
+};
+
 // The inputs of fused_experts, which its backward pass has too.
 struct ExpertsArguments {
   Tensor hidden;
@@ -57,15 +69,22 @@ struct BackwardProblem {
   WeightGradient for_w13, for_w2;
 };
 
-LayerProblem validate_fused_experts(const ExpertsArguments& arguments, const Tensor& out);
+LayerProblem validate_fused_experts(const ExpertsArguments& arguments, const Tensor& out,
+                                    const BlockArguments& block,
+                                    const OptionalTensor& hidden_scale);
 LayerProblem validate_fused_moe(const Tensor& hidden, const Tensor& router_weight,
                                 const WeightArguments& w13, const WeightArguments& w2,
                                 const RoutingArguments& routing, const LayerOptions& options,
-                                const Tensor& out);
+                                const Tensor& out, const BlockArguments& block);
+LayerProblem validate_masked_experts(const Tensor& hidden, const WeightArguments& w13,
+                                     const WeightArguments& w2, const Tensor& expert_counts,
+                                     const LayerOptions& options, const Tensor& out,
+                                     bool batch_invariant, const OptionalTensor& hidden_scale);
 // For training, the forward pass keeps the preactivation, with a row for each slot that is not
 // empty, in the order of the stable sort. The backward pass sorts again, and needs nothing else.
 LayerProblem validate_saving_layer(const ExpertsArguments& arguments, const Tensor& out,
-                                   const Tensor& preactivation);
+                                   const Tensor& preactivation, const BlockArguments& block,
+                                   const OptionalTensor& shared_preactivation);
 BackwardProblem validate_backward(const Tensor& gradient, const Tensor& preactivation,
                                   const ExpertsArguments& arguments,
                                   const GradientArguments& gradients);
@@ -86,7 +105,13 @@ int64_t prefill_bytes(const LayerProblem& problem, int tokens);
 SlotSource plan_decode(LayerProblem problem, Plan& plan);
 SlotSource plan_prefill(const LayerProblem& problem, Plan& plan);
 // Sets `prefill` and `quantizes_x`.
-void choose_path(LayerProblem& problem, Plan& plan);
+void choose_path(LayerProblem& problem, Plan& plan, bool prefers_prefill = false);
+
+// The layer as one or two problems with their paths, to run in order. A shared expert joins the
+// routed ones where it can. Otherwise it runs first, and they add to its result.
+std::vector<LayerProblem> passes_of(const LayerProblem& problem, Plan& plan);
+// The shared expert, as a layer with no routed slots.
+LayerProblem shared_expert_alone(const LayerProblem& problem);
 
 // A layer's GEMM over its sorted rows.
 GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,

@@ -1,5 +1,6 @@
 // The layer's path for many rows an expert: the router, selection, a stable sort of the slots, gate
-// and up with the activation, down, and the sum of each token's slots.
+// and up with the activation, down, and the sum of each token's slots. A masked layout is sorted
+// already, and takes the two GEMMs alone.
 
 #include "kernels/quantize.h"
 #include "kernels/single_kernel.h"
@@ -7,9 +8,6 @@
 
 namespace gmg {
 namespace {
-
-// With fewer rows an expert, reading the weights sets the pace, whatever the tensor cores multiply.
-constexpr int kRowsForFp8 = 64;
 
 // A fused GEMM of `rows` packed rows of type `operand`, less the addresses of x and the result.
 GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int rows, DType operand) {
@@ -20,6 +18,21 @@ GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int row
   p.epilogue = {.bias = gemm.bias, .activation = gemm.activation, .dtype = gemm.dtype};
   return p;
 }
+
+// One of the layer's two.
+GemmProblem fused_gemm(const LayerProblem& layer, const SkinnyGemm& gemm,
+                       const SortedRows& sorted) {
+  GemmProblem p = fused_gemm(gemm, sorted, layer.slots(),
+                             layer.quantizes_x ? gemm.weights.spec.element : gemm.dtype);
+  p.expected_rows = layer.expected_rows(), p.max_group_rows = layer.x.rows;
+  p.batch_invariant = layer.batch_invariant;
+  if (layer.masked) p.sizes = layer.live.counts, p.cumulative = false, p.capacity = layer.x.rows;
+  return p;
+}
+
+// The width of K-permuted rows.
+int padded(int k) { return round_up(k, 32); }
+void pad(Operand& x) { x.k = padded(x.k), x.row_stride = x.row_bytes(); }
 
 bool has_kernel(const SkinnyGemm& gemm, DType operand, Plan& plan) {
   return select_gemm_kernel(fused_gemm(gemm, {}, 1, operand), plan);
@@ -34,38 +47,41 @@ bool takes_quantized_x(const SkinnyGemm& gemm, Plan& plan) {
          has_kernel(gemm, w.spec.element, plan);
 }
 
-// The start of the weights, where reading them binds.
+// The start of the weights, where most experts are busy and reading them binds.
 Prefetch start_of(const Operand& w, const LayerProblem& p) {
   constexpr int64_t kBytes = 8 << 20;
-  const int64_t expert = w.rows * w.row_bytes();
-  if (p.rows_of_expert() > kRowsForFp8 || w.group_stride != expert) return {};
-  return {w.data, uint32_t(std::min(kBytes, w.groups * expert) / Prefetch::kChunkBytes)};
+  const int64_t expert = w.rows * w.row_bytes(), rows = p.rows_of_expert();
+  if (rows < 4 || rows > 64 || w.group_stride != expert || !w.has_aligned_lines()) return {};
+  return {w.data, uint32_t(std::min(kBytes, w.stack().groups * expert) / Prefetch::kChunkBytes)};
 }
 
 struct Scratch {
-  float *logits, *weights;
+  float *logits, *weights, *gates;
   int* ids;
-  SortedRows rows;
-  uint8_t *x, *h_fp8;  // x is quantised, or K-permuted
+  SortedRows rows{};
+  uint8_t *x, *h_fp8;  // x is quantised, dequantised or K-permuted
   float *x_scales, *h_scales;
   uint8_t *h, *y;
   int64_t bytes;
 
   Scratch(const LayerProblem& p, int64_t tokens) {
-    const bool fp8 = p.quantizes_x;
+    const bool fp8 = p.quantizes_x, fp8_input = p.x.spec.is_quantized();
     const Operand &first = p.up.weights, &second = p.down.weights;
-    const int64_t slots = tokens * p.up.slots.rule.top_k, routed = p.router.experts > 0;
+    const int64_t slots = tokens * p.up.slots.places(), routed = p.router.experts > 0;
     Arena arena(p.workspace);
     logits = arena.take<float>(tokens * p.router.experts);
     weights = arena.take<float>(routed * slots), ids = arena.take<int>(routed * slots);
-    rows = arena.sorted_rows(slots, first.groups);
+    gates = p.gate().data ? arena.take<float>(tokens) : nullptr;
+    if (!p.masked) rows = arena.sorted_rows(slots, first.groups);
     rows.zeros = arena.take<int>(1 + first.groups);
-    x = arena.take<uint8_t>(tokens * first.k * (fp8 ? 1 : 2 * first.spec.is_quantized()));
-    x_scales = arena.take<float>(fp8 * tokens * ceil_div(first.k, kFp8Block));
+    x = arena.take<uint8_t>(tokens *
+                            (fp8 ? !fp8_input * first.k
+                                 : 2 * (fp8_input || first.spec.is_quantized()) * padded(first.k)));
+    x_scales = arena.take<float>((fp8 && !fp8_input) * tokens * ceil_div(first.k, kFp8Block));
     h_fp8 = arena.take<uint8_t>(fp8 * slots * second.k);
     h_scales = arena.take<float>(fp8 * slots * ceil_div(second.k, kFp8Block));
-    h = arena.take<uint8_t>(fp8 && second.scale ? 0 : 2 * slots * second.k);
-    y = arena.take<uint8_t>(2 * slots * second.rows);
+    h = arena.take<uint8_t>(fp8 && second.scale ? 0 : 2 * slots * padded(second.k));
+    y = p.masked ? static_cast<uint8_t*>(p.out.data) : arena.take<uint8_t>(2 * slots * second.rows);
     bytes = arena.used();
   }
 };
@@ -77,7 +93,15 @@ SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, Plan& plan)
     RouterProblem router = p.router;
     router.out = {scratch.logits, DType::kFloat32};
     plan_router(router, plan);
-    add_select({slots.rule, router.out, slots.tokens, scratch.weights, scratch.ids,
+  }
+  if (routes && are_few(slots)) {
+    slots.logits = scratch.logits;
+  } else if (routes) {
+    add_select({slots.rule,
+                {scratch.logits, DType::kFloat32},
+                slots.tokens,
+                scratch.weights,
+                scratch.ids,
                 start_of(p.up.weights, p)},
                true, plan);
     slots.ids = {scratch.ids, DType::kInt32}, slots.weights = {scratch.weights, DType::kFloat32};
@@ -86,27 +110,52 @@ SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, Plan& plan)
   return slots;
 }
 
+// Quantises a GEMM's input, or without `scales` rounds it through FP8.
+Fp8QuantizeProblem quantizing(const LayerProblem& p, const GemmProblem& gemm, const void* from,
+                              void* to, float* scales, int rows) {
+  return {.x = from,
+          .dtype = p.up.dtype,
+          .out = to,
+          .scales = scales,
+          .rows = p.masked ? p.x.rows : rows,
+          .k = gemm.x.k,
+          .block = gemm.w.scale ? gemm.w.activation_block() : gemm.x.k,
+          .live = p.live};
+}
+
+// Lets `down` start on each expert as soon as `first` has stored its activations.
+void overlap(GemmProblem& up, const GemmKernel& first, GemmProblem& down, const Scratch& scratch) {
+  up.dependency = {scratch.rows.zeros}, up.next = {};
+  down.dependency = {scratch.rows.zeros, ceil_div(up.n, first.weight_rows)};
+}
+
 void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
                         GemmProblem down, Plan& plan) {
-  const Fp8QuantizeProblem x{.x = p.up.x,
-                             .dtype = p.up.dtype,
-                             .out = scratch.x,
-                             .scales = scratch.x_scales,
-                             .rows = p.up.slots.tokens,
-                             .k = up.k,
-                             .block = up.w.activation_block(),
-                             .beside = true};
-  add_quantize_fp8(x, plan);
-  up.x.data = scratch.x, up.x.set_block_scales(x.scales, 0, x.blocks, up.w.scale != nullptr);
+  if (const Operand& x = p.x; x.spec.is_quantized()) {
+    // The kernel numbers the rows of all groups in turn.
+    const int64_t rest = p.masked ? x.scale_group_stride - x.rows * x.scale_row_stride : 0;
+    up.x.data = x.data, up.x.set_block_scales(x.scale, rest, x.scale_row_stride, x.scale_k_stride);
+  } else {
+    Fp8QuantizeProblem input = quantizing(p, up, x.data, scratch.x, scratch.x_scales, x.rows);
+    input.beside = !p.masked;
+    add_quantize_fp8(input, plan);
+    up.x.data = scratch.x,
+    up.x.set_block_scales(input.scales, 0, input.blocks, up.w.scale != nullptr);
+  }
   down.x.data = scratch.h_fp8, down.fused = false;
   if (down.w.scale) {
     up.out = {scratch.h_fp8, down.dtype}, up.epilogue.out_scales = scratch.h_scales;
     down.x.set_block_scales(scratch.h_scales, 0, ceil_div(down.k, kFp8Block), 1);
   }
+  const GemmKernel& second = found(select_gemm_kernel(down, plan));
+  if (down.w.scale && second.estimate(second, down, plan.gpu).gains_by_overlap) {
+    overlap(up, found(select_gemm_kernel(up, plan)), down, scratch);
+  }
+  if (p.masked && up.dependency.counters) add_zeros(up.dependency.counters, 1 + up.groups, plan);
   plan_gemm(up, plan);
   if (!down.w.scale) {
-    add_quantize_fp8(
-        {scratch.h, p.up.dtype, scratch.h_fp8, scratch.h_scales, up.rows, down.k, down.k}, plan);
+    add_quantize_fp8(quantizing(p, down, scratch.h, scratch.h_fp8, scratch.h_scales, up.rows),
+                     plan);
     down.x.row_scale = scratch.h_scales;
   }
   plan_gemm(down, plan);
@@ -114,32 +163,43 @@ void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProbl
 
 void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
                          GemmProblem down, Plan& plan) {
-  const int tokens = p.up.slots.tokens;
-  up.x.data = p.up.x, down.x.data = scratch.h;
+  down.x.data = scratch.h;
   const GemmKernel& second = found(select_gemm_kernel(down, plan));
-  const bool overlaps =
-      !p.rounds(down.w) && second.estimate(second, down, plan.gpu).gains_by_overlap;
   up.epilogue.permutes_out = second.needs_permuted_x();
-  if (overlaps) up.dependency = {scratch.rows.zeros}, up.next = {};
+  if (second.needs_permuted_x()) pad(down.x), up.out_row_stride = down.x.k;
   const GemmKernel& first = found(select_gemm_kernel(up, plan));
-  if (first.needs_permuted_x()) {
-    add_k_permute(p.up.x, scratch.x, int64_t{tokens} * up.k / 32, plan);
+  const bool overlaps = !p.rounds(down.w) && first.serves_dependency &&
+                        second.estimate(second, down, plan.gpu).gains_by_overlap;
+  if (overlaps) overlap(up, first, down, scratch);
+
+  up.x.data = p.x.data;
+  if (first.needs_permuted_x() || p.x.spec.is_quantized()) {
+    add_copy({p.x, p.live, {scratch.x, up.dtype}, first.needs_permuted_x(), !p.masked}, plan);
+    up.x.data = scratch.x;
+    if (first.needs_permuted_x()) pad(up.x);
+  }
+  if (p.quantizes_input()) {
+    add_quantize_fp8(quantizing(p, up, up.x.data, scratch.x, nullptr, p.x.rows), plan);
     up.x.data = scratch.x;
   }
-  if (p.rounds(up.w)) {
-    add_quantize_fp8(
-        {up.x.data, up.dtype, scratch.x, nullptr, tokens, up.k, up.w.activation_block()}, plan);
-    up.x.data = scratch.x;
-  }
+  if (p.masked && overlaps) add_zeros(up.dependency.counters, 1 + up.groups, plan);
   plan_gemm(up, plan);
   if (p.rounds(down.w))
-    add_quantize_fp8(
-        {scratch.h, up.dtype, scratch.h, nullptr, up.rows, down.k, down.w.activation_block()},
-        plan);
-  if (overlaps) down.dependency = {scratch.rows.zeros, ceil_div(up.n, first.weight_rows)};
+    add_quantize_fp8(quantizing(p, down, scratch.h, scratch.h, nullptr, up.rows), plan);
   // With a short k the stores set the pace, and the fused kernel's are the faster.
-  down.fused = overlaps || down.dequantizes() || (down.k <= 512 && p.rows_of_expert() >= 160);
+  down.fused = overlaps || down.dequantizes() || second.producer == Producer::kStrips ||
+               (down.k <= 512 && p.rows_of_expert() >= 160);
   plan_gemm(down, plan);
+}
+
+// For None, where the tensor cores can take FP8 activations.
+bool prefers_quantized_x(const LayerProblem& p) {
+  if (p.x.spec.is_quantized()) return true;
+  // Without a split of K, an expert of few tiles keeps too few SMs busy on one token, and only
+  // 16-bit activations have a kernel with smaller tiles.
+  if (p.batch_invariant) return p.up.weights.rows > 2048;
+  // Measured: with fewer rows, the faster GEMMs do not make up for quantising x.
+  return !p.masked && p.rows_of_expert() >= 24;
 }
 
 }  // namespace
@@ -152,14 +212,15 @@ GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand&
   return p;
 }
 
-void choose_path(LayerProblem& p, Plan& plan) {
+void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
   const bool forces_decode =
       plan.forces(kDecode) || is_forced<SkinnyKernel>(plan) || is_forced<SingleKernel>(plan);
-  const bool wanted =
-      plan.forces(kPrefill) || is_forced<GemmKernel>(plan) || outgrows_skinny_gemms(p, plan.gpu);
+  const bool wanted = plan.forces(kPrefill) || is_forced<GemmKernel>(plan) || prefers_prefill ||
+                      p.masked || p.batch_invariant || outgrows_skinny_gemms(p, plan.gpu);
+  p.prefill = p.quantizes_x = false;
   if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
-    p.quantizes_x = p.quantizes.value_or(p.rows_of_expert() >= kRowsForFp8) &&
-                    takes_quantized_x(p.up, plan) && takes_quantized_x(p.down, plan);
+    p.quantizes_x = p.quantizes.value_or(prefers_quantized_x(p)) && takes_quantized_x(p.up, plan) &&
+                    takes_quantized_x(p.down, plan);
     p.prefill = p.quantizes_x ||
                 (has_kernel(p.up, p.up.dtype, plan) && has_kernel(p.down, p.up.dtype, plan));
   }
@@ -170,18 +231,20 @@ int64_t prefill_bytes(const LayerProblem& p, int tokens) { return Scratch(p, tok
 
 SlotSource plan_prefill(const LayerProblem& p, Plan& plan) {
   const Scratch scratch(p, p.up.slots.tokens);
-  const SlotSource slots = sort_slots(p, scratch, plan);
-  const DType operand = p.quantizes_x ? p.up.weights.spec.element : p.up.dtype;
+  const SlotSource slots = p.masked ? p.up.slots : sort_slots(p, scratch, plan);
+  if (scratch.gates) add_gates({p.x, p.up.dtype, p.gate(), scratch.gates, true}, plan);
   const bool on_input = p.up.weight_on_input;
-  GemmProblem up = fused_gemm(p.up, scratch.rows, p.slots(), operand),
-              down = fused_gemm(p.down, scratch.rows, p.slots(), operand);
+  GemmProblem up = fused_gemm(p, p.up, scratch.rows), down = fused_gemm(p, p.down, scratch.rows);
   up.x.gather = scratch.rows.token, up.out.data = scratch.h, down.out.data = scratch.y;
   up.epilogue.row_weight = on_input ? scratch.rows.weight : nullptr;
   up.epilogue.preactivation = p.preactivation, up.next = start_of(down.w, p);
   (p.quantizes_x ? multiply_quantized : multiply_in_16_bits)(p, scratch, up, down, plan);
-  add_combine({scratch.y, down.n, scratch.rows.row, on_input ? nullptr : scratch.rows.weight,
-               slots.tokens, slots.rule.top_k, down.n, p.out},
-              plan);
+  if (p.masked) return slots;
+  add_combine(
+      {scratch.y, down.n, scratch.rows.row, on_input ? nullptr : scratch.rows.weight, slots.tokens,
+       slots.rule.top_k, down.n, p.out, slots.shared, p.down.accumulates, scratch.gates,
+       slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens},
+      plan);
   return slots;
 }
 

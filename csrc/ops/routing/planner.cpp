@@ -6,9 +6,6 @@
 namespace gmg {
 namespace {
 
-// What a grid's second dimension holds.
-constexpr int kMaxRouterExperts = 65535;
-
 // The router as an ordinary GEMM of one group. Such kernels fill no sentinel.
 SkinnyGemm as_gemm(const RouterProblem& p, Plan& plan) {
   if (p.sentinel.chunks > 0) add_sentinel(p.sentinel, plan);
@@ -18,7 +15,8 @@ SkinnyGemm as_gemm(const RouterProblem& p, Plan& plan) {
           .out_stride = p.experts,
           .weights = Operand::matrix(p.weight, p.dtype, p.experts, p.k, p.k),
           .source = RowSource::kPaddedCounts,
-          .rows = p.tokens};
+          .rows = p.tokens,
+          .batch_invariant = p.batch_invariant};
 }
 
 const Register<RouterKernel> registered{
@@ -33,7 +31,7 @@ const Register<RouterKernel> registered{
 
 void plan_router(const RouterProblem& p, Plan& plan) {
   if (p.tokens == 0 || p.experts == 0) return;
-  if (p.k % 8 != 0 || p.k == 0 || p.experts > kMaxRouterExperts)
+  if (!p.fp32_weight && (p.k % 8 != 0 || p.k == 0 || p.experts > kMaxRouterExperts))
     return plan_skinny_gemm(as_gemm(p, plan), plan);
   const RouterKernel& kernel = found(
       cheapest<RouterKernel>(plan, [&](const RouterKernel& k) { return k.cost(p, plan.gpu); }));

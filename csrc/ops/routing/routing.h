@@ -6,6 +6,9 @@
 
 namespace gmg {
 
+// What a grid's second dimension holds.
+inline constexpr int kMaxRouterExperts = 65535;
+
 // Nine arguments of a raw op.
 struct RoutingArguments {
   int64_t top_k, scoring;
@@ -46,12 +49,14 @@ SelectionGradientProblem validate_selection_gradient(
     const OptionalTensor& for_scale, const OptionalTensor& for_bias);
 void plan_selection_gradient(const SelectionGradientProblem& problem, Plan& plan);
 
-RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out);
+RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out,
+                              bool batch_invariant);
 SelectProblem validate_select(const Tensor& logits, const RoutingArguments& routing,
                               const Tensor& topk_weights, const Tensor& topk_ids);
 RouteProblem validate_route(const Tensor& hidden, const Tensor& weight,
                             const RoutingArguments& routing, const Tensor& logits,
-                            const Tensor& topk_weights, const Tensor& topk_ids);
+                            const Tensor& topk_weights, const Tensor& topk_ids,
+                            bool batch_invariant);
 
 void plan_router(const RouterProblem& problem, Plan& plan);
 inline void plan_select(const SelectProblem& problem, Plan& plan) {

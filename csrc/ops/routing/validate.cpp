@@ -42,21 +42,26 @@ int check_hidden(const Tensor& hidden) {
 
 RouterProblem check_router(const Tensor& hidden, const Tensor& weight) {
   const int tokens = check_hidden(hidden);
-  require_dtype(weight, {hidden.dtype});
+  require_dtype(weight, {hidden.dtype, DType::kFloat32});
   require_dim(weight, 2, "[E, H]");
   require_shape(weight, {weight.size(0), hidden.size(-1)}, "[E, H]");
+  const bool fp32 = weight.dtype == DType::kFloat32;
+  require(!fp32 || weight.size(0) <= kMaxRouterExperts, weight.name, "in FP32, E must be at most ",
+          kMaxRouterExperts, "; got ", weight.size(0));
   require_contiguous(weight);
-  return {hidden.data,
-          weight.data,
-          hidden.dtype,
-          {},
-          tokens,
-          require_int(weight.size(0), weight.name, "E"),
-          require_int(hidden.size(-1), hidden.name, "H")};
+  return {.x = hidden.data,
+          .weight = weight.data,
+          .dtype = hidden.dtype,
+          .tokens = tokens,
+          .experts = require_int(weight.size(0), weight.name, "E"),
+          .k = require_int(hidden.size(-1), hidden.name, "H"),
+          .fp32_weight = fp32};
 }
 
-RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out) {
+RouterProblem validate_router(const Tensor& hidden, const Tensor& weight, const Tensor& out,
+                              bool batch_invariant) {
   RouterProblem problem = check_router(hidden, weight);
+  problem.batch_invariant = batch_invariant;
   require_dtype(out, {hidden.dtype, DType::kFloat32});
   require_shape_like(out, hidden, problem.experts, "[..., E]");
 
@@ -80,10 +85,11 @@ SelectProblem validate_select(const Tensor& logits, const RoutingArguments& rout
 
 RouteProblem validate_route(const Tensor& hidden, const Tensor& weight,
                             const RoutingArguments& routing, const Tensor& logits,
-                            const Tensor& weights, const Tensor& ids) {
+                            const Tensor& weights, const Tensor& ids, bool batch_invariant) {
   routing.check(check_router(hidden, weight).experts, weight);
   require_dtype(logits, {DType::kFloat32});
-  return {validate_router(hidden, weight, logits), validate_select(logits, routing, weights, ids)};
+  return {validate_router(hidden, weight, logits, batch_invariant),
+          validate_select(logits, routing, weights, ids)};
 }
 
 SelectionGradientProblem validate_selection_gradient(

@@ -16,10 +16,10 @@ from .._runtime.arguments import DIFFERENTIABLE, Layer
 from .._runtime.library import copying, declarations, opaque_op, packed
 from .common import in_places, new_gradient, present, refuse_second_order
 
-_saving = copying(ops._fused_experts_saving_out)
+saving_op = copying(ops._fused_experts_saving_out)
 _backward = copying(ops._fused_experts_backward_out)
 
-_LAYER = declarations(ops.fused_experts_out, Layer._fields)
+LAYER = declarations(ops.fused_experts_out, Layer._fields)
 _HIDDEN, _W13, _W2, _IDS, _ACTIVATION = map(
     Layer._fields.index, ("hidden", "w13", "w2", "topk_ids", "activation")
 )
@@ -34,7 +34,7 @@ def sizes_of(layer: tuple[Any, ...]) -> tuple[int, int, int, int, int, int]:
     return math.prod(hidden[:-1]), top_k, sum(hidden[-1:]), intermediate, rows, sum(w13[:1])
 
 
-def _new_results(*layer: Any) -> tuple[Tensor, Tensor]:
+def new_results(*layer: Any) -> tuple[Tensor, Tensor]:
     hidden, rows = layer[_HIDDEN], sum(layer[_W13].shape[1:2])
     return hidden.new_empty(hidden.shape), hidden.new_empty(layer[_IDS].numel(), rows)
 
@@ -45,17 +45,19 @@ def is_too_small(workspace: Tensor, size: int, device: torch.device) -> bool:
     return sound and len(workspace) < size
 
 
+def saving_workspace(layer: tuple[Any, ...], offered: Tensor | None, least: int = 0) -> Tensor:
+    """`offered`, or new memory if it is absent or too small."""
+    tokens, top_k, width, intermediate, _, experts = sizes_of(layer)
+    size = max(_C.saving_workspace_bytes(tokens, top_k, width, intermediate, experts), least)
+    if offered is None or is_too_small(offered, size, layer[_HIDDEN].device):
+        return layer[_HIDDEN].new_empty(size, dtype=torch.uint8)
+    return offered
+
+
 def saving_forward(*layer: Any, workspace: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The layer's result, and each slot's w13 @ x."""
-    tokens, top_k, width, intermediate, _, experts = sizes_of(layer)
-    hidden, size = (
-        layer[_HIDDEN],
-        _C.saving_workspace_bytes(tokens, top_k, width, intermediate, experts),
-    )
-    if workspace is None or is_too_small(workspace, size, hidden.device):
-        workspace = hidden.new_empty(size, dtype=torch.uint8)
-    results = _new_results(*layer)
-    _saving(*layer, workspace, *results)
+    results = new_results(*layer)
+    saving_op(*layer, saving_workspace(layer, workspace), *results)
     return results
 
 
@@ -84,10 +86,10 @@ def layer_gradients(
 
 
 _experts_forward = opaque_op(
-    f"_fused_experts_saving({_LAYER}) -> (Tensor, Tensor)", saving_forward, _new_results
+    f"_fused_experts_saving({LAYER}) -> (Tensor, Tensor)", saving_forward, new_results
 )
 _experts_backward = opaque_op(
-    f"_fused_experts_gradients(bool[] wanted, Tensor gradient, Tensor preactivation, {_LAYER}) "
+    f"_fused_experts_gradients(bool[] wanted, Tensor gradient, Tensor preactivation, {LAYER}) "
     "-> Tensor[]",
     layer_gradients,
     lambda wanted, gradient, preactivation, *layer: present(_new_gradients(wanted, layer)),

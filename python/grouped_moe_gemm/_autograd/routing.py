@@ -30,9 +30,9 @@ def new_choice(like: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return like.new_empty(shape, dtype=torch.float32), like.new_empty(shape, dtype=torch.int32)
 
 
-def _logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype, invariant: bool) -> Tensor:
     logits = new_logits(hidden, weight, dtype)
-    _router_gemm(hidden, weight, logits)
+    _router_gemm(hidden, weight, logits, invariant)
     return logits
 
 
@@ -42,9 +42,10 @@ def _selected(logits: Tensor, *rule: Any) -> tuple[Tensor, Tensor]:
     return choice
 
 
-def _routed(hidden: Tensor, weight: Tensor, *rule: Any) -> tuple[Tensor, Tensor]:
+def _routed(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *rule, invariant = rest
     choice = new_choice(hidden, rule[0])
-    _route(hidden, weight, *rule, new_logits(hidden, weight, torch.float32), *choice)
+    _route(hidden, weight, *rule, new_logits(hidden, weight, torch.float32), *choice, invariant)
     return choice
 
 
@@ -62,14 +63,19 @@ def _new_gradients(wanted: list[bool], *inputs: Tensor | None) -> list[Tensor | 
     return [new_gradient(like, want) for like, want in zip(inputs, wanted, strict=True)]
 
 
+def _has_wide_gradients(hidden: Tensor, weight: Tensor) -> bool:
+    """Whether those of the logits and of `hidden` are FP32, for `shares` to add or for the GEMM."""
+    return hidden.dtype is torch.float16 or weight.dtype is torch.float32
+
+
 def _new_router_gradients(
-    wanted: list[bool], hidden: Tensor, *others: Tensor | None
+    wanted: list[bool], hidden: Tensor, weight: Tensor, *vectors: Tensor | None
 ) -> list[Tensor | None]:
-    """An FP16 `hidden`'s is FP32, for `shares` to add. Elsewhere autograd rounds it."""
-    if wanted[0] and hidden.dtype is torch.float16:
+    """Autograd rounds a wide one for `hidden`, where that is needed."""
+    if wanted[0] and _has_wide_gradients(hidden, weight):
         wide = hidden.new_empty(hidden.shape, dtype=torch.float32)
-        return [wide, *_new_gradients(wanted[1:], *others)]
-    return _new_gradients(wanted, hidden, *others)
+        return [wide, *_new_gradients(wanted[1:], weight, *vectors)]
+    return _new_gradients(wanted, hidden, weight, *vectors)
 
 
 def _multiply_gradient(gradient: Tensor, turned: bool, other: Tensor, out: Tensor) -> None:
@@ -97,7 +103,7 @@ def _through_gemm(
     if for_hidden is not None:
         _multiply_gradient(gradient, False, packed(weight), _matrix(for_hidden))
     if for_weight is not None:
-        _multiply_gradient(gradient, True, _matrix(hidden), for_weight)
+        _multiply_gradient(gradient, True, _matrix(hidden).to(weight.dtype), for_weight)
 
 
 def _through_selection(
@@ -126,7 +132,8 @@ def _gemm_gradients(
 ) -> list[Tensor]:
     for_hidden, for_weight = results = _new_router_gradients(wanted, hidden, weight)
     gradient = _matrix(gradient)
-    dtype = gradient.dtype if hidden.dtype == torch.float16 else hidden.dtype
+    keeps = weight.dtype == torch.float16  # an FP32 gradient may not fit
+    dtype = gradient.dtype if keeps else weight.dtype
     if gradient.dtype != dtype or len(weight) % 8:
         gradient = _new_logits_gradient(hidden, len(weight), dtype).copy_(gradient)
     _through_gemm(gradient, hidden, weight, for_hidden, for_weight)
@@ -161,8 +168,8 @@ def _route_gradients(
     """The logits are computed again: at many experts they would outweigh all else that is saved."""
     results = _new_router_gradients(wanted, hidden, weight, rule[EXPERT_SCALE], rule[LOGIT_BIAS])
     hidden, weight = packed(hidden), packed(weight)
-    logits = _logits(hidden, weight, torch.float32)
-    dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
+    logits = _logits(hidden, weight, torch.float32, False)
+    dtype = torch.float32 if _has_wide_gradients(hidden, weight) else hidden.dtype
     for_logits = _new_logits_gradient(hidden, len(weight), dtype) if any(wanted[:2]) else None
     _through_selection(gradient, logits, ids, rule, for_logits, *results[2:])
     if for_logits is not None:
@@ -171,9 +178,10 @@ def _route_gradients(
 
 
 _gemm_forward = opaque_op(
-    "_router_gemm(Tensor hidden_states, Tensor router_weights, ScalarType dtype) -> Tensor",
+    "_router_gemm(Tensor hidden_states, Tensor router_weights, ScalarType dtype, "
+    "bool batch_invariant) -> Tensor",
     _logits,
-    new_logits,
+    lambda hidden, weight, dtype, _: new_logits(hidden, weight, dtype),
 )
 _gemm_backward = opaque_op(
     "_router_gemm_gradients(bool[] wanted, Tensor gradient, Tensor hidden, Tensor weight) "
@@ -193,7 +201,8 @@ _selection_backward = opaque_op(
     _new_select_gradients,
 )
 _route_forward = opaque_op(
-    f"_route(Tensor hidden, Tensor router_weight, {_RULE}) -> (Tensor, Tensor)",
+    f"_route(Tensor hidden, Tensor router_weight, {_RULE}, bool batch_invariant) "
+    "-> (Tensor, Tensor)",
     _routed,
     lambda hidden, weight, top_k, *_: new_choice(hidden, top_k),
 )
@@ -225,15 +234,17 @@ def _choice_backward(ctx: Any, op: Any, gradient: Tensor) -> tuple[Tensor | None
 
 class RouterGemm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, dtype: torch.dtype, invariant: bool
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        return _gemm_forward(hidden, weight, dtype)
+        return _gemm_forward(hidden, weight, dtype, invariant)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order(gradient)
         wanted = list(ctx.needs_input_grad[:2])
-        return *in_places(_gemm_backward(wanted, gradient, *ctx.saved_tensors), wanted), None
+        return *in_places(_gemm_backward(wanted, gradient, *ctx.saved_tensors), wanted), None, None
 
 
 class Select(torch.autograd.Function):
@@ -249,12 +260,14 @@ class Select(torch.autograd.Function):
 
 
 class Route(torch.autograd.Function):
+    """After the weight come a `Rule` and `batch_invariant`."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, *rule: Any) -> tuple[Tensor, Tensor]:
-        weights, ids = _route_forward(hidden, weight, *rule)
-        _save_choice(ctx, ids, (hidden, weight), rule)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        weights, ids = _route_forward(hidden, weight, *rest)
+        _save_choice(ctx, ids, (hidden, weight), rest)
         return weights, ids
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return _choice_backward(ctx, _route_backward, gradient)
+        return *_choice_backward(ctx, _route_backward, gradient), None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._activations import ACTIVATIONS
-from .._runtime.arguments import Layer, Rule
+from .._runtime.arguments import Block, Layer, Rule, shared_layer
 from .._weights import RawWeight, expert_values, format_of
 from .._weights.fp8 import FP8_BLOCK
 from .quantize import rounded_through_fp8
@@ -31,12 +31,16 @@ def matmul(a: Tensor, b: Tensor, transposed: bool, out: Tensor) -> None:
     out.copy_(a.float() @ (b if transposed else b.T).float().contiguous().T)
 
 
+def _scaled(values: Tensor, scale: Tensor) -> Tensor:
+    """`scale` has one value for each row, or one for each 128 values of a row."""
+    if scale.shape[-1] != 1:
+        scale = scale.repeat_interleave(FP8_BLOCK, -1)[..., : values.shape[-1]]
+    return values.float() * scale
+
+
 def moe_group_gemm_fp8(input: Tensor, input_scale: Tensor, *rest: Any) -> None:
-    if input_scale.dim() == input.dim():
-        factors = input_scale.repeat_interleave(FP8_BLOCK, -1)[..., : input.shape[-1]]
-    else:
-        factors = input_scale[..., None]
-    moe_group_gemm(input.float() * factors, *rest)
+    by_row = input_scale.dim() < input.dim()
+    moe_group_gemm(_scaled(input, input_scale[..., None] if by_row else input_scale), *rest)
 
 
 def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -80,35 +84,102 @@ def split_layer(arguments: tuple[Any, ...]) -> tuple[Layer, RawWeight, RawWeight
     return layer, w13, w2, arguments[count + 1 :]
 
 
-def fused_experts(*arguments: Any) -> None:
-    """A second output, if there is one, receives each slot's w13 @ x for the backward pass."""
-    layer, w13, w2, (out, *saved) = split_layer(arguments)
-    hidden, topk_weights, topk_ids = layer.hidden, layer.topk_weights, layer.topk_ids
+def _sum_of_slots(
+    layer: Layer,
+    dtype: torch.dtype,
+    invariant: bool,
+    fp8_input: bool,
+    preactivation: Tensor | None = None,
+) -> Tensor:
+    """FP32 [T, H].
 
-    def product(x: Tensor, weight: RawWeight, expert: int) -> Tensor:
-        if layer.quantize_activations and (format := format_of(weight)) and format._fp8_activations:
+    torch sums and vectorises by the batch's size. So for batch invariance those steps are made in
+    FP64, whose differences do not survive the rounding to FP32.
+    """
+    _, w13, w2, _ = split_layer(layer)
+    wide = torch.float64 if invariant else torch.float32
+
+    def product(x: Tensor, weight: RawWeight, expert: int, rounds: bool = True) -> Tensor:
+        format = format_of(weight)
+        if rounds and layer.quantize_activations and format and format._fp8_activations:
             block = x.shape[-1] if weight[1] is None else FP8_BLOCK
-            x = rounded(rounded_through_fp8(x.float(), block), hidden.dtype)
-        return x.float() @ expert_values(weight, expert).T
+            x = rounded(rounded_through_fp8(x.float(), block), dtype)
+        return (x.to(wide) @ expert_values(weight, expert).to(wide).T).float()
 
-    top_k = topk_ids.shape[-1]
-    x, weights = hidden.view(topk_ids.numel() // top_k, hidden.shape[-1]), topk_weights.flatten()
+    top_k, weights = layer.topk_ids.shape[-1], layer.topk_weights.flatten()
+    x = layer.hidden.view(layer.topk_ids.numel() // top_k, layer.hidden.shape[-1])
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, slots, rows in slots_by_expert(topk_ids, layer.expert_map, len(layer.w13)):
+    for expert, slots, rows in slots_by_expert(layer.topk_ids, layer.expert_map, len(layer.w13)):
         token, weight = slots // top_k, weights[slots, None].float()
-        y = product(x[token], w13, expert)
-        for preactivation in saved:
+        y = product(x[token], w13, expert, not fp8_input)
+        if preactivation is not None:
             preactivation[rows] = y
         y = y * weight if layer.apply_router_weight_on_input else y
         y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
-        y = product(rounded(activate(y, layer), x.dtype), w2, expert)
+        y = product(rounded(activate(y.to(wide), layer).float(), dtype), w2, expert)
         y = y if layer.w2_bias is None else y + layer.w2_bias[expert]
         total.index_add_(0, token, y if layer.apply_router_weight_on_input else y * weight)
+    return total
+
+
+def _whole_block(
+    layer: Layer,
+    block: Block,
+    out: Tensor,
+    hidden_scale: Tensor | None = None,
+    saved: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> None:
+    if hidden_scale is not None:
+        layer = layer._replace(hidden=_scaled(layer.hidden, hidden_scale).contiguous())
+    how = out.dtype, block.batch_invariant, hidden_scale is not None
+    total = _sum_of_slots(layer, *how, saved[0])
+    if block.shared_w13 is not None:
+        gates = torch.ones(len(total), 1)
+        if (gate := block.shared_gate) is not None:
+            gates = (
+                (layer.hidden.view_as(total).double() @ gate.double()[:, None]).sigmoid().float()
+            )
+        alone = shared_layer(layer, block, gates)
+        alone = alone._replace(quantize_activations=layer.quantize_activations)
+        total += _sum_of_slots(alone, *how, saved[1])
     out.copy_(total.view(out.shape))
+
+
+def _split_block(rest: list[Any]) -> tuple[Block, Tensor | None]:
+    """The block, and the tensor that may follow it. The dispatcher leaves out trailing defaults."""
+    count = len(Block._fields)
+    return Block(*rest[:count]), rest[count] if len(rest) > count else None
+
+
+def fused_experts(*arguments: Any) -> None:
+    layer, _, _, (out, *rest) = split_layer(arguments)
+    block, hidden_scale = _split_block(rest)
+    _whole_block(layer, block, out, hidden_scale)
+
+
+def fused_experts_saving(*arguments: Any) -> None:
+    """Also keeps each slot's w13 @ x for the backward pass."""
+    layer, _, _, (out, preactivation, *rest) = split_layer(arguments)
+    block, shared_preactivation = _split_block(rest)
+    _whole_block(layer, block, out, saved=(preactivation, shared_preactivation))
 
 
 def fused_moe(hidden: Tensor, router_weight: Tensor, *rest: Any) -> None:
     end = 6 + len(Rule._fields)  # each weight is three arguments
     weights, rule, options = rest[:6], Rule(*rest[6:end]), rest[end:]
-    chosen = selection(logits_of(hidden, router_weight), rule)
-    fused_experts(hidden, *weights, *(part.contiguous() for part in chosen), *options)
+    layer, _, _, (out, *block) = split_layer((hidden, *weights, None, None, *options))
+    logits = logits_of(hidden, router_weight, Block(*block).batch_invariant)
+    topk_weights, topk_ids = selection(logits, rule)
+    _whole_block(layer._replace(topk_weights=topk_weights, topk_ids=topk_ids), Block(*block), out)
+
+
+def masked_experts(hidden: Tensor, *rest: Any) -> None:
+    """The live rows, as tokens of one slot each."""
+    weights, counts, options = rest[:6], rest[6], rest[7:]
+    layer, _, _, (out, *others) = split_layer((hidden, *weights, None, None, *options))
+    invariant, scale = any(others[:1]), others[1] if len(others) > 1 else None
+    live = torch.arange(hidden.shape[1]) < counts[:, None]
+    ids = live.nonzero()[:, :1]
+    rows = hidden[live] if scale is None else _scaled(hidden[live], scale[live])
+    layer = layer._replace(hidden=rows, topk_weights=torch.ones(ids.shape), topk_ids=ids)
+    out[live] = _sum_of_slots(layer, out.dtype, invariant, scale is not None).to(out.dtype)

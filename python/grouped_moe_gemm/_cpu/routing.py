@@ -9,8 +9,10 @@ from torch import Tensor
 from .._runtime.arguments import Rule
 
 
-def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
-    return hidden.float() @ weight.float().T
+def logits_of(hidden: Tensor, weight: Tensor, invariant: bool) -> Tensor:
+    """torch sums by the batch's size. In FP64, that does not survive the rounding to FP32."""
+    wide = torch.float64 if invariant else torch.float32
+    return (hidden.to(wide) @ weight.to(wide).T).float()
 
 
 def _nan_last(values: Tensor) -> Tensor:
@@ -44,11 +46,11 @@ def _best_groups(choice: Tensor, logits: Tensor, rule: Rule) -> Tensor:
 
 
 def selection(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    logits = biased(logits, rule.logit_bias)
-    scores, logits = scores_of(logits, rule.scoring), logits.double()
+    logits = biased(logits, rule.logit_bias).double()
+    scores = scores_of(logits, rule.scoring)
     choice = logits  # without a bias they are in the scores' order
     if rule.selection_bias is not None:
-        choice = scores_of(logits, rule.scoring) + rule.selection_bias
+        choice = scores + rule.selection_bias
 
     size = logits.shape[-1] // rule.num_groups
     groups = _best_groups(choice, logits, rule).sort().values
@@ -56,15 +58,16 @@ def selection(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     order = _order(choice.gather(-1, eligible), logits.gather(-1, eligible))
     ids = eligible.gather(-1, order[..., : rule.top_k])
 
-    weights = scores.gather(-1, ids)
+    weights = scores.gather(-1, ids).float().double()
     if rule.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     scale, expert_scale = rule.scale, rule.expert_scale
-    return weights * (scale if expert_scale is None else scale * expert_scale.float()[ids]), ids
+    factor = scale if expert_scale is None else scale * expert_scale.float()[ids]
+    return weights.float() * factor, ids
 
 
-def router_gemm(hidden: Tensor, weight: Tensor, out: Tensor) -> None:
-    out.copy_(logits_of(hidden, weight))
+def router_gemm(hidden: Tensor, weight: Tensor, out: Tensor, invariant: bool = False) -> None:
+    out.copy_(logits_of(hidden, weight, invariant))
 
 
 def select_experts(logits: Tensor, *rest: Any) -> None:
@@ -75,6 +78,7 @@ def select_experts(logits: Tensor, *rest: Any) -> None:
 
 
 def route(hidden: Tensor, weight: Tensor, *rest: Any) -> None:
-    *routing, logits, topk_weights, topk_ids = rest
-    router_gemm(hidden, weight, logits)
-    select_experts(logits, *routing, topk_weights, topk_ids)
+    count = len(Rule._fields)
+    logits, topk_weights, topk_ids, *invariant = rest[count:]
+    router_gemm(hidden, weight, logits, *invariant)
+    select_experts(logits, *rest[:count], topk_weights, topk_ids)

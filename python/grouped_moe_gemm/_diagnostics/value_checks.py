@@ -63,7 +63,7 @@ def _scale_bytes(name: str, linear: Tensor, axes: str, counted: Tensor | None = 
 def _weight_scales(given: Arguments, *names: str) -> None:
     """Among the formats, only NVFP4 has scales of type E4M3."""
     for name in names:
-        if (scale := given[name]) is not None and scale.dtype == E4M3:
+        if (scale := given.get(name)) is not None and scale.dtype == E4M3:
             _scale_bytes(name, scale.view(torch.uint8), "expert, row, block")
 
 
@@ -140,14 +140,36 @@ def _experts(given: Arguments) -> None:
     if table is not None:  # both marks of an empty slot index the entry that is added
         ids = torch.cat([table, table.new_full((1,), -1)])[ids.long() % (experts + 1)]
     filled = (ids >= 0) & (ids < local)
-    _finite(given, "hidden", filled.any(-1).reshape(*given["hidden"].shape[:-1], 1))
+    used = filled.any(-1) | (given.get("shared_w13") is not None)
+    _input(given, used.reshape(*given["hidden"].shape[:-1], 1))
     _finite(given, "topk_weights", filled)
-    _weight_scales(given, "w13_scale", "w2_scale")
+    _layer_weights(given)
+
+
+def _input(given: Arguments, counted: Tensor) -> None:
+    _finite(given, "hidden", counted)
+    if given.get("hidden_scale") is not None:
+        _finite(given, "hidden_scale", counted)
+
+
+def _layer_weights(given: Arguments) -> None:
+    """The dispatcher leaves out trailing arguments that have their defaults."""
+    _weight_scales(given, "w13_scale", "w2_scale", "shared_w13_scale", "shared_w2_scale")
+    if given.get("shared_gate") is not None:
+        _finite(given, "shared_gate")
+
+
+def _masked(given: Arguments) -> None:
+    hidden, counts = given["hidden"], given["expert_counts"]
+    need = f"must be from 0 to the {hidden.shape[1]} rows of an expert"
+    _refuse("expert_counts", need, counts, (counts < 0) | (counts > hidden.shape[1]))
+    _input(given, _first_rows(hidden, counts.tolist()))
+    _layer_weights(given)
 
 
 def _moe(given: Arguments) -> None:
     _route(given)
-    _weight_scales(given, "w13_scale", "w2_scale")
+    _layer_weights(given)
 
 
 # The quantisers cannot tell padding from tokens, and keep a NaN for the GEMM that can. The backward
@@ -165,4 +187,5 @@ CHECKS: dict[str, Callable[[Arguments], None]] = {
     "fused_experts_out": _experts,
     "_fused_experts_saving_out": _experts,
     "fused_moe_out": _moe,
+    "masked_experts_out": _masked,
 }

@@ -1,4 +1,4 @@
-"""Grouped GEMM of 16-bit operands, in four forms, with gradients."""
+"""Grouped GEMM of 16-bit or FP32 operands, in four forms, with gradients."""
 
 from typing import Any
 
@@ -172,7 +172,7 @@ def grouped_mm(
         [G, M, K]   [G, K, N]   (None)          [G, M, N]
 
     Args:
-        a, b: BF16 or FP16, each row- or column-major.
+        a, b: BF16, FP16 or FP32, each row- or column-major.
         offs: [G], int32 or int64: each group's end. An end counts as the largest so far, clamped
             to the split dimension. Rows or columns of the result past the last end are zero.
         bias: [G, N], of a's dtype or FP32, for the first and last forms.

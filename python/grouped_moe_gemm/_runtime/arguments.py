@@ -1,7 +1,8 @@
-"""The two groups of arguments that several raw ops share, by name and in the ops' order."""
+"""The groups of arguments that several raw ops share, by name and in the ops' order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -35,6 +36,34 @@ class Layer(NamedTuple):
 
 # In the order of the backward op's results.
 DIFFERENTIABLE = "hidden", "w13", "w2", "topk_weights", "w13_bias", "w2_bias"
+
+
+class Block(NamedTuple):
+    """What the layer's raw ops take after their results."""
+
+    shared_w13: Tensor | None = None
+    shared_w13_scale: Tensor | None = None
+    shared_w13_row_scale: Tensor | None = None
+    shared_w2: Tensor | None = None
+    shared_w2_scale: Tensor | None = None
+    shared_w2_row_scale: Tensor | None = None
+    shared_gate: Tensor | None = None
+    batch_invariant: bool = False
+
+
+SHARED_W13, SHARED_W2, SHARED_GATE, BATCH_INVARIANT = (
+    Block._fields.index(name)
+    for name in ("shared_w13", "shared_w2", "shared_gate", "batch_invariant")
+)
+
+
+def shared_layer(layer: Layer, block: Any, weights: Tensor) -> Layer:
+    """The shared expert as a layer of one expert, whose `weights` are [..., 1]."""
+    return Layer._make((
+        layer.hidden, *block[:SHARED_GATE], weights, torch.zeros_like(weights, dtype=torch.int32),
+        layer.activation, *layer.activation_parameters, None, None, layer.interleaved, False, None,
+        False,
+    ))  # fmt: skip
 
 
 class Rule(NamedTuple):

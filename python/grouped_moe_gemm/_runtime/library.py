@@ -140,7 +140,7 @@ def _straight_to_dispatcher(op: Any) -> Callable[..., None]:
 
 
 def direct_call(op: Any) -> Callable[..., Any]:
-    """Runs `op` on plain CUDA tensors without the dispatcher, and returns its last argument.
+    """Runs `op` on plain CUDA tensors without the dispatcher, and returns the last that it writes.
 
     It returns None, having done nothing, for any other call. torch.compile cannot trace it.
     """

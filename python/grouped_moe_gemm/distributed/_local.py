@@ -12,9 +12,10 @@ from .._autograd.common import any_autocast, autocast
 from .._autograd.function import transforms_active
 from .._autograd.layer import is_too_small, sizes_of
 from .._fp16 import Term, term_of
-from .._moe import _fused_experts, check_interleavable, fused_experts
+from .._moe import _fused_experts, fused_experts
 from .._runtime.arguments import Layer
 from .._runtime.library import checks_of, refused_layout, require_tensor
+from .._shared import check_interleavable
 from .._weights import operand_of
 
 _check = checks_of("fused_experts_out")

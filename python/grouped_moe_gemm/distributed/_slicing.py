@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from .._moe import check_interleavable
 from .._runtime.library import require_tensor
+from .._shared import check_interleavable
 from .._weights import Weight, operand_of
 from .._weights.slicing import take
 from ._group import ProcessGroup

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS, NO_PARAMETERS, SwiGLU, activation_arguments
+from .._activations import ACTIVATIONS, SwiGLU, activation_arguments
 
 Function = Callable[[Tensor], Tensor]
 _HUGE = 2.0**16  # past any limit in use, and past FP16's range
@@ -49,7 +49,7 @@ def fit_gated(apply_gate: Function, interleaved: bool) -> str | SwiGLU | None:
     gate, up = points.expand(len(points), -1), points[(steps[:, None] + steps) % len(points)]
     got, size = function(gate, up), up.abs() + 1
     for row in ACTIVATIONS.values():
-        if row.gated and _agree(got, row.value(gate, up, *NO_PARAMETERS), size):
+        if row.gated and _agree(got, row.value(gate, up, *row.parameters), size):
             return row.name
     swiglu = _fitted_swiglu(function)
     if swiglu is None:
@@ -63,6 +63,6 @@ def fit_ungated(act_fn: Function) -> str | None:
     points = _points().view(2, -1)
     got = act_fn(points.clone())
     for row in ACTIVATIONS.values():
-        if not row.gated and _agree(got, row.value(points, *NO_PARAMETERS)):
+        if not row.gated and _agree(got, row.value(points, *row.parameters)):
             return row.name
     return None

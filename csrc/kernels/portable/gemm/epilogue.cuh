@@ -21,7 +21,9 @@ class Epilogue : Block {
     for (int i = 0; i < 8; ++i) {
       const int n = source_in_w(column(i / 4) + i % 4);
       scale[i] = Loop::Format::template kFactor<typename Loop::Element>;
-      if (p.w.row_scale && scaled) scale[i] *= *p.w.scale_of_row(tile.group, n);
+      if (p.w.row_scale && scaled)
+        scale[i] *=
+            p.w.row_scale[int64_t{tile.group} * p.w.row_scales + p.w.rows_per_scale.divide(n)];
       bias[i] =
           tile.group < 0 ? 0.f : read_float_or(p.epilogue.bias, int64_t{tile.group} * p.n + n, 0.f);
     }
@@ -34,7 +36,8 @@ class Epilogue : Block {
   __device__ __forceinline__ void write(const typename Loop::Accumulators& sum) const {
     const Activation& activation = epilogue.activation;
     const bool plain = p.out.dtype == kDTypeOf<Out> && p.out_n_stride == 1 &&
-                       !epilogue.preactivation && !activation.ungated() &&
+                       !epilogue.preactivation &&
+                       (activation.is_none() || activation.is_common()) &&
                        (reinterpret_cast<uintptr_t>(p.out.data) / 2 | p.out_row_stride |
                         p.n >> activation.gated()) %
                                4 ==
@@ -122,7 +125,8 @@ class Epilogue : Block {
   }
 
   // Leaves four results.
-  __device__ __forceinline__ void apply_gates(float (&v)[8]) const {
+  template <class Gated>
+  __device__ __forceinline__ void apply_gates(float (&v)[8], Gated gated) const {
     const Activation& activation = epilogue.activation;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -142,7 +146,7 @@ class Epilogue : Block {
       float v[8];
       read_scaled(first + warp() + i * kWarps, v);
       weigh_and_add_bias(first + warp() + i * kWarps, v);
-      if (Gated) apply_gates(v);
+      if (Gated) apply_gates(v, common_gated);
       results[i][0] = rounded<2>(v, kIsHalf<Out>), results[i][1] = rounded<2>(v + 4, kIsHalf<Out>);
     }
 #pragma unroll
@@ -161,13 +165,13 @@ class Epilogue : Block {
       store_both({epilogue.preactivation, epilogue.dtype}, out_row * p.n, 1, v);
     weigh_and_add_bias(row, v);
     if (epilogue.activation.gated()) {
-      apply_gates(v);
+      apply_gates(v, activate);
       const int n = tile.n / 2 + 4 * lane_id();
       return store_vector(p.out, out_row * p.out_row_stride + n, 1, v, p.n / 2 - n);
     }
     if (epilogue.activation.ungated()) {
 #pragma unroll
-      for (float& value : v) value = ungated(value);
+      for (float& value : v) value = ungated(epilogue.activation, value);
     }
     store_both(p.out, out_row * p.out_row_stride, p.out_n_stride, v);
   }

@@ -8,10 +8,12 @@ namespace {
 bool can_run(const GemmProblem& p) {
   const bool gathers_rows = p.split != Split::kK && size_of(p.dtype) == 2 &&
                             !p.epilogue.permutes_out && !p.dependency.counters;
+  if (p.w.appends()) return false;
   if (p.fused && !(gathers_rows && suits_fusion(p))) return false;
   if (!p.dequantizes()) return true;
-  // Scale bytes are copied in words, and block scales once for each eight rows.
   const Operand& w = p.w;
+  if (w.spec.has_wide_scales() && p.dtype == DType::kFloat16 && !p.fused) return false;
+  // Scale bytes are copied in words, and block scales once for each eight rows.
   const bool scales_suit = w.spec.group_k() > 0
                                ? reinterpret_cast<uintptr_t>(w.scale) % 4 == 0
                                : !w.scale || w.scale_rows == w.rows || w.scale_rows % 8 == 0;

@@ -5,5 +5,6 @@
 namespace gmg::portable {
 static const Register<GemmKernel> registered{kernel_of<DequantMainloop<__nv_bfloat16, Nvfp4>>(),
                                              kernel_of<DequantMainloop<__half, Nvfp4>>(),
-                                             kernel_of<DequantMainloop<__nv_bfloat16, Mxfp4>>()};
+                                             kernel_of<DequantMainloop<__nv_bfloat16, Mxfp4>>(),
+                                             kernel_of<DequantMainloop<__half, Mxfp4>>()};
 }

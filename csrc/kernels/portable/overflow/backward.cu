@@ -62,9 +62,9 @@ struct Repair : Block {
   __device__ __forceinline__ void add_slot(int token, int place, Range columns) const {
     const Choice choice = memory.choices[place];
     const int row = row_at(token, place);
-    const __half* dy = row_of(p.dy, token);
+    const auto dy = row_of(p.dy, token);
     float for_weight = 0.f;
-    for_units(token, choice.expert, [&](const Units& units) {
+    for_units(row_of(up.x, token), choice.expert, [&](const Units& units) {
       clear(memory.h, units.count);
       add_product(memory.h, down.weights, choice.expert, {0, hidden}, units, true, dy);
       for (int i = threadIdx.x; i < units.count; i += kThreads) {
@@ -75,13 +75,13 @@ struct Repair : Block {
 #pragma unroll 1
       for (int part = 0; part < units.parts(); ++part) {
         add_product(memory.total, up.weights, choice.expert, units.rows(part), columns, true,
-                    memory.z + part * kMaxUnits);
+                    PlainRow<float>{memory.z + part * kMaxUnits});
       }
     });
     if (threadIdx.x == 0) p.in_bf16[row] = true;
     if (!p.for_weights.data) return;
     for (int i = threadIdx.x; i < hidden && down.bias.data && !up.weight_on_input; i += kThreads)
-      for_weight += float(dy[i]) * read_float(down.bias, int64_t{choice.expert} * hidden + i);
+      for_weight += dy[i] * read_float(down.bias, int64_t{choice.expert} * hidden + i);
     for_weight = warp_sum(for_weight);
     if (lane == 0) memory.h[warp] = for_weight;
     __syncthreads();

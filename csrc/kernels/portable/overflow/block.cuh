@@ -10,6 +10,7 @@
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
 #include "kernels/shared/formats/expand.cuh"
+#include "kernels/shared/input.cuh"
 #include "kernels/shared/select.cuh"
 
 namespace gmg::overflow {
@@ -121,7 +122,7 @@ struct Block {
   // to += w * v or, if `back`, w^T * v, for those rows and columns of the expert's weights.
   template <class V>
   __device__ __forceinline__ void add_product(float* to, const Operand& w, int expert, Range rows,
-                                              Range columns, bool back, const V* v) const {
+                                              Range columns, bool back, const V& v) const {
     const bool transposed = !w.k_major;
     const Range lines = transposed ? columns : rows, span = transposed ? rows : columns;
     transposed == back ? add_along_lines(to, w, expert, lines, span, v)
@@ -147,8 +148,8 @@ struct Block {
   }
 
   // Calls visit(units) with their w13 * x in `Memory::z`.
-  template <class Visit>
-  __device__ __forceinline__ void for_units(int token, int expert, Visit visit) const {
+  template <class Row, class Visit>
+  __device__ __forceinline__ void for_units(const Row& x, int expert, Visit visit) const {
 #pragma unroll 1
     for (int first = 0; first < width; first += kMaxUnits) {
       const Units units{{first, min(width - first, kMaxUnits)}, up.activation, width};
@@ -156,7 +157,7 @@ struct Block {
 #pragma unroll 1
       for (int part = 0; part < units.parts(); ++part) {
         add_product(memory.z + part * kMaxUnits, up.weights, expert, units.rows(part), {0, hidden},
-                    false, row_of(up.x, token));
+                    false, x);
       }
       visit(units);
     }
@@ -174,21 +175,21 @@ struct Block {
   __device__ float weight_after(const Choice& choice) const {
     return up.weight_on_input ? 1.f : choice.weight;
   }
-  __device__ const __half* row_of(const void* rows, int token) const {
-    return static_cast<const __half*>(rows) + int64_t{token} * hidden;
+  __device__ PlainRow<__half> row_of(const void* rows, int token) const {
+    return {static_cast<const __half*>(rows) + int64_t{token} * hidden};
   }
 
  private:
   template <class V>
   __device__ __forceinline__ void add_along_lines(float* to, const Operand& w, int expert,
-                                                  Range lines, Range span, const V* v) const {
+                                                  Range lines, Range span, const V& v) const {
 #pragma unroll 1
     for (int i = warp; i < lines.count; i += kWarps) {
       const WeightLine<__half> line(w, expert, lines.first + i);
       float sum = 0.f, values[kVector];
 #pragma unroll 2
       for (int at = lane * kVector; at < span.count; at += kStrip) {
-        const auto vector = Vector<V>::read(v + at, span.count - at);
+        const auto vector = v.read(at, span.count - at);
         line.read(span.first + at, span.first + span.count, values);
 #pragma unroll
         for (int j = 0; j < kVector; ++j) sum += values[j] * vector[j];
@@ -200,7 +201,7 @@ struct Block {
 
   template <class V>
   __device__ __forceinline__ void add_across_lines(float* to, const Operand& w, int expert,
-                                                   Range lines, Range span, const V* v) const {
+                                                   Range lines, Range span, const V& v) const {
 #pragma unroll 1
     for (int first = 0; first < span.count; first += kStrip) {
       const int at = first + lane * kVector;
@@ -209,8 +210,9 @@ struct Block {
       for (int i = warp; i < lines.count && at < span.count; i += kWarps) {
         WeightLine<__half>(w, expert, lines.first + i)
             .read(span.first + at, span.first + span.count, values);
+        const float factor = v[i];
 #pragma unroll
-        for (int j = 0; j < kVector; ++j) sums[j] += values[j] * float(v[i]);
+        for (int j = 0; j < kVector; ++j) sums[j] += values[j] * factor;
       }
       __syncthreads();
 #pragma unroll

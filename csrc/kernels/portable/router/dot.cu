@@ -5,36 +5,40 @@
 #include "kernels/shared/device/elements.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sentinel.cuh"
+#include "kernels/shared/device/vector.cuh"
 
 namespace gmg {
 namespace {
 
-constexpr int kMaxWarps = 16, kChunks = 2;  // of 16 bytes, that a thread loads at a time
+constexpr int kMaxWarps = 16, kChunks = 2;  // of eight values, that a thread loads at a time
 
-template <class T>
+// With an FP32 weight, K may be anything.
+template <class T, class W>
 __global__ void __launch_bounds__(32 * kMaxWarps) router_dot(const RouterProblem p) {
   __shared__ float of_warp[kMaxWarps];
   const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.x} * p.k;
-  const T* weight = static_cast<const T*>(p.weight) + int64_t{blockIdx.y} * p.k;
+  const W* weight = static_cast<const W*>(p.weight) + int64_t{blockIdx.y} * p.k;
 
   launch_dependents();
   fill_sentinel(p.sentinel, blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
   float sums[kChunks] = {};
 #pragma unroll 1
   for (int first = 8 * threadIdx.x; first < p.k; first += 8 * kChunks * blockDim.x) {
-    uint4 a[kChunks] = {}, b[kChunks] = {};
+    Vector<W> a[kChunks];
+    Vector<T> b[kChunks];
+    const auto read = [&]<bool Whole>(std::bool_constant<Whole>) {
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        const int k = first + 8 * i * blockDim.x;
+        a[i] = Vector<W>::template read<Whole>(weight + k, p.k - k);
+        b[i] = Vector<T>::template read<Whole>(x + k, p.k - k);
+      }
+    };
+    sizeof(W) == 2 || p.k % 8 == 0 ? read(std::true_type{}) : read(std::false_type{});
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      if (const int k = first + 8 * i * blockDim.x; k < p.k)
-        a[i] = load<uint4>(weight + k), b[i] = load<uint4>(x + k);
-    }
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      float u[8], v[8];
-      load_floats(reinterpret_cast<const T*>(a + i), u);
-      load_floats(reinterpret_cast<const T*>(b + i), v);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sums[i] += u[j] * v[j];
+      for (int j = 0; j < 8; ++j) sums[i] += a[i][j] * b[i][j];
     }
   }
   float sum = sums[0];
@@ -52,12 +56,14 @@ __global__ void __launch_bounds__(32 * kMaxWarps) router_dot(const RouterProblem
 void add_router_dot(const RouterKernel& kernel, const RouterProblem& p, Plan& plan) {
   const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMaxWarps);
   with_16_bit_type(p.dtype, [&]<class T>() {
-    plan.add(kernel.name.c_str(), router_dot<T>, {Blocks(p.tokens, p.experts), 32 * warps}, p);
+    plan.add(kernel.name.c_str(), p.fp32_weight ? router_dot<T, float> : router_dot<T, T>,
+             {Blocks(p.tokens, p.experts), 32 * warps}, p);
   });
 }
 
 const Register<RouterKernel> registered{
-    {{"router_dot", Arch::kAny, 1, 1}, 128, 0., add_router_dot}};
+    {{"router_dot", Arch::kAny, 1, 1}, 128, 0., add_router_dot},
+    {{"router_dot_fp32", Arch::kAny, 1, 1}, 128, 0., add_router_dot, true, false, true}};
 
 }  // namespace
 }  // namespace gmg

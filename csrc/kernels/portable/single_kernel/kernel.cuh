@@ -5,6 +5,8 @@
 // own output columns, in every slot, and sums the slots. The first of those weights are on their
 // way while it waits for the activations.
 //
+// Each block also has its share of a shared expert's tiles, which are in L2 by then.
+//
 // An atomic counter hands out the shares, and a block takes any that are left before it waits. So
 // it only ever waits for blocks that are running.
 //
@@ -13,7 +15,9 @@
 #pragma once
 
 #include "kernels/shared/device/pdl.cuh"
+#include "kernels/shared/device/prefetch.cuh"
 #include "kernels/shared/device/sentinel.cuh"
+#include "kernels/shared/device/vector.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
 #include "kernels/shared/epilogue/arithmetic.cuh"
 #include "kernels/shared/formats/register_tile.cuh"
@@ -21,7 +25,8 @@
 
 namespace gmg {
 
-template <class RegisterTile, class T>
+// With `Shared`, the layer has a shared expert: among these slots, or in the result so far.
+template <class RegisterTile, class T, bool Shared>
 struct SingleBlock {
   using Format = typename RegisterTile::Format;
   static constexpr int kThreads = kSingleThreads, kWarps = kThreads / 32,
@@ -31,12 +36,15 @@ struct SingleBlock {
 
   // Register tiles in flight for each warp. FP4's code is long, and a second copy costs more than
   // it hides.
-  static constexpr int kDepth = Format::kBits == 4 ? 1 : 2;
+  static constexpr int kDepth = Format::kBits == 4 ? 1 : 2,
+                       kDownDepth = 2 * kDepth + (Shared && kDepth > 1);
+
+  static constexpr int kStagers = (kWarps / 4 - 1) * 96;  // the threads that stage x
 
   struct Header {
     int expert[kMaxTopK], id[kMaxTopK];  // local, and as selected
     bool has_scores;                     // of the selection
-    float weight[kMaxTopK];
+    float weight[kMaxTopK], gate, gate_parts[kStagers / 32];
     int share, next_share;
   };
   static_assert(sizeof(Header) <= single_memory::kZeros);
@@ -53,6 +61,8 @@ struct SingleBlock {
     const SingleGemm& cut;
     int begin, count;
     bool down;
+    // In gate and up, so many come from routed experts, and the others from the shared one.
+    int routed, shared_begin;
   };
   struct Tile {
     int slot, first_row;
@@ -62,29 +72,43 @@ struct SingleBlock {
   uint8_t* memory;
   Header& header = *reinterpret_cast<Header*>(memory);
   const uint32_t base = __cvta_generic_to_shared(memory);
-  const int top_k = layer.top_k.value, shares = layer.blocks.value;
-  const uint32_t token = blockIdx.y, first_slot = token * top_k;
+  const int places = layer.places.value, top_k = Shared ? layer.up.slots.rule.top_k : places,
+            shares = layer.blocks.value;
+  // The activations lie in the order of tokens and their places.
+  const uint32_t token = blockIdx.y, first_slot = token * top_k, first_row = token * places;
 
   __device__ __forceinline__ Tiles up_tiles(int share) const {
-    const int all = top_k * layer.up_cut.tiles.value, begin = layer.blocks.divide(share * all);
-    const int count = share < shares ? layer.blocks.divide((share + 1) * all) - begin : 0;
-    return {layer.up, layer.up_cut, begin, count, false};
+    const auto start = [&](int all) -> int { return layer.blocks.divide(share * all); };
+    const auto count = [&](int all) -> int {
+      return share < shares ? layer.blocks.divide((share + 1) * all) - start(all) : 0;
+    };
+    const int routed = count(layer.routed_tiles), shared = Shared ? layer.shared_tiles : 0;
+    return {layer.up,
+            layer.up_cut,
+            start(layer.routed_tiles),
+            routed + (Shared ? count(shared) : 0),
+            false,
+            routed,
+            start(shared)};
   }
 
   __device__ __forceinline__ Tiles down_tiles() const {
     const int begin = blockIdx.x * layer.down_span;
     return {layer.down, layer.down_cut, begin,
-            top_k * min(layer.down_span, int(layer.down_cut.tiles.value) - begin), true};
+            places * min(layer.down_span, int(layer.down_cut.tiles.value) - begin), true};
   }
 
   // Gate and up's tiles count within slots, and down's slots within tiles.
   __device__ __forceinline__ Tile tile_at(const Tiles& tiles, int index) const {
     if (tiles.down) {
-      const int tile = layer.top_k.divide(index);
-      return {index - tile * top_k, (tiles.begin + tile) * kRegisterRows};
+      const int tile = layer.places.divide(index);
+      return {index - tile * places, (tiles.begin + tile) * kRegisterRows};
     }
-    const int slot = tiles.cut.tiles.divide(tiles.begin + index);
-    return {slot, int(tiles.begin + index - slot * tiles.cut.tiles.value) * tiles.cut.tile_step};
+    const int number = !Shared || index < tiles.routed
+                           ? tiles.begin + index
+                           : layer.routed_tiles + tiles.shared_begin + index - tiles.routed;
+    const int slot = tiles.cut.tiles.divide(number);
+    return {slot, int(number - slot * tiles.cut.tiles.value) * tiles.cut.tile_step};
   }
 
   __device__ __forceinline__ void list_register_tiles(const Tiles& tiles, int thread,
@@ -116,14 +140,50 @@ struct SingleBlock {
   template <class Read>
   __device__ __forceinline__ void stage_x(const Tiles& tiles, int rows, int thread, int threads,
                                           Read read) const {
-    const SingleGemm& cut = tiles.cut;
 #pragma unroll 1
-    for (uint32_t i = thread; i < rows * cut.register_tiles.value * kXChunks; i += threads) {
-      const uint32_t row = tiles.down ? cut.register_tiles.divide(i / kXChunks) : 0,
-                     k = 8 * (i - row * cut.register_tiles.value * kXChunks);
-      const uint4 chunk = k < tiles.p.weights.k ? read(row, k) : uint4{};
-      RegisterTile::template stage_x<T>(base + cut.x + i / kXChunks * kXPitch + i % kXChunks * 16,
-                                        chunk);
+    for (uint32_t i = thread; i < chunks_of(tiles, rows); i += threads)
+      stage_chunk(tiles, i, read_chunk(tiles, i, read));
+  }
+
+  __device__ static uint32_t chunks_of(const Tiles& tiles, int rows) {
+    return rows * tiles.cut.register_tiles.value * kXChunks;
+  }
+
+  template <class Read>
+  __device__ __forceinline__ static uint4 read_chunk(const Tiles& tiles, uint32_t i, Read read) {
+    const uint32_t row = tiles.down ? tiles.cut.register_tiles.divide(i / kXChunks) : 0,
+                   k = 8 * (i - chunks_of(tiles, row));
+    return k < tiles.p.weights.k ? read(row, k) : uint4{};
+  }
+
+  __device__ __forceinline__ void stage_chunk(const Tiles& tiles, uint32_t i, uint4 chunk) const {
+    RegisterTile::template stage_x<T>(
+        base + tiles.cut.x + i / kXChunks * kXPitch + i % kXChunks * 16, chunk);
+  }
+
+  // A shared slot often gives some threads a second chunk, so they then poll for two at a time.
+  __device__ __forceinline__ void stage_activations(const Tiles& down) const {
+    const auto reading = [&](auto read) {
+      return [=, this](int slot, int k) {
+        return header.expert[slot] < 0
+                   ? uint4{}
+                   : read(layer.down.x + 2 * ((first_row + slot) * layer.up.out_stride + k));
+      };
+    };
+    if (!Shared)
+      return stage_x(down, places, threadIdx.x, kThreads,
+                     reading([](const void* from) { return await_published(from); }));
+    const auto peeking = reading([](const void* from) { return peek(from); });
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x, end = chunks_of(down, places); i < end; i += 2 * kThreads) {
+      uint4 first, second{};
+      do {
+        first = read_chunk(down, i, peeking);
+        if (i + kThreads < end) second = read_chunk(down, i + kThreads, peeking);
+      } while (has_sentinel(first) | has_sentinel(second));
+#pragma unroll 1
+      for (uint32_t own = i; own < min(end, i + 2 * kThreads); own += kThreads, first = second)
+        stage_chunk(down, own, first);
     }
   }
 
@@ -145,17 +205,19 @@ struct SingleBlock {
       Entry entry{};
       if (i < tiles.count * int(cut.register_tiles.value))
         entry = load_shared<Entry>(base + cut.table + i * sizeof(Entry));
-      const uint32_t expert = header.expert[entry.rest >> 8 & 31];
-      RegisterSource from{w.data + uint64_t{expert} * uint32_t(w.group_stride) +
-                              (entry.values + row * uint32_t(w.row_stride) + 16 * c),
-                          w.scale + uint64_t{expert} * cut.scale_bytes + entry.scales,
-                          cut.bottom * uint32_t(w.row_stride), entry.rest >> 13 << 2,
-                          w.scale != nullptr};
+      const int group = header.expert[entry.rest >> 8 & 31];
+      const uint32_t expert = Shared ? w.index_of(group) : group;
+      RegisterSource from{
+          (Shared ? w.data_for(group) : w.data) + uint64_t{expert} * uint32_t(w.group_stride) +
+              (entry.values + row * uint32_t(w.row_stride) + 16 * c),
+          (Shared ? w.scale_for(group) : w.scale) + uint64_t{expert} * cut.scale_bytes +
+              entry.scales,
+          cut.bottom * uint32_t(w.row_stride), entry.rest >> 13 << 2, w.scale != nullptr};
       if constexpr (RegisterTile::kLaneScale > 0) {
         from.scales += row * cut.scale_row_bytes + c * RegisterTile::kLaneScale,
             from.scale_bottom = cut.bottom * cut.scale_row_bytes;
       }
-      held.register_tile[d].load(from, int(expert) < 0 ? 0 : entry.rest & 0xFF);
+      held.register_tile[d].load(from, group < 0 ? 0 : entry.rest & 0xFF);
       held.places[d] = entry.places;
     }
   }
@@ -166,14 +228,20 @@ struct SingleBlock {
     if (first >= end) return;
 #pragma unroll 1
     while (true) {
-#pragma unroll
+      // With a shared expert, a few warps have one more of down's tiles. Code that only they ran
+      // would come from memory, at the worst time, so FP4's tiles move up to one copy of it.
+      constexpr bool kRolled = Shared && Format::kBits == 4 && Depth > 1;
+#pragma unroll(kRolled ? 1 : Depth)
       for (int d = 0; d < Depth; ++d) {
         if (d > 0 && first + d * kWarps >= end) continue;
-        const float sum = held.register_tile[d].template multiply<T>(
-            base + (held.places[d] & 0xFFFF) * 16, base + single_memory::kZeros);
+        const uint32_t places = held.places[kRolled ? 0 : d];
+        const float sum = held.register_tile[kRolled ? 0 : d].template multiply<T>(
+            base + (places & 0xFFFF) * 16, base + single_memory::kZeros);
         if (lane_id() % 4 < 2)
-          store_shared(base + (held.places[d] >> 16) * 16 + lane_id() % 2 * 32 + lane_id() / 4 * 4,
-                       sum);
+          store_shared(base + (places >> 16) * 16 + lane_id() % 2 * 32 + lane_id() / 4 * 4, sum);
+#pragma unroll
+        for (int i = 1; kRolled && i < Depth; ++i)
+          held.register_tile[i - 1] = held.register_tile[i], held.places[i - 1] = held.places[i];
       }
       first += Depth * kWarps;
       if (first >= end) return;
@@ -192,9 +260,9 @@ struct SingleBlock {
     const SingleGemm& cut = tiles.cut;
     if (tiles.down) {
       const int slot = thread & ((1 << layer.log_places) - 1), row = thread >> layer.log_places;
-      const int index = row / kRegisterRows * top_k + slot;
+      const int index = row / kRegisterRows * places + slot;
       return {index, row % kRegisterRows, slot, tiles.begin * kRegisterRows + row,
-              slot < top_k && index < tiles.count};
+              slot < places && index < tiles.count};
     }
     const int index = thread / kRegisterRows, r = thread % kRegisterRows;
     const Tile tile = tile_at(tiles, index);
@@ -213,7 +281,7 @@ struct SingleBlock {
     const Output out = output(tiles, thread);
     if (!out.exists || header.expert[out.slot] < 0) return {};
     const int64_t expert = header.expert[out.slot];
-
+    __builtin_assume(Shared || !w.is_appended(expert));
     return {w.row_scale ? *w.scale_of_row(expert, out.row) : 1.f,
             read_float_or(tiles.p.bias, expert * w.rows + out.row, 0.f)};
   }
@@ -243,7 +311,7 @@ struct SingleBlock {
                                  : 0.f;
     const T value = activate(p.activation, own, __shfl_down_sync(~0u, own, 8));
     if (out.exists && (out.tile_row < 8 || !p.activation.gated())) {
-      publish(static_cast<T*>(p.out.data) + (first_slot + out.slot) * p.out_stride +
+      publish(static_cast<T*>(p.out.data) + (first_row + out.slot) * p.out_stride +
                   (out.row >> p.activation.interleaved),
               value);
     }
@@ -253,14 +321,18 @@ struct SingleBlock {
     const Output out = output(tiles, thread);
     float total = 0.f;
     if (out.exists && header.expert[out.slot] >= 0)
-      total = result(tiles, out, thread, 1.f) *
-              (layer.down.weight_on_input ? 1.f : header.weight[out.slot]);
+      total = result(tiles, out, thread, 1.f) * (Shared && out.slot == top_k ? header.gate
+                                                 : layer.down.weight_on_input
+                                                     ? 1.f
+                                                     : header.weight[out.slot]);
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      if (distance < top_k) total += __shfl_xor_sync(~0u, total, distance);
+      if (distance < places) total += __shfl_xor_sync(~0u, total, distance);
     }
-    if (out.exists && out.slot == 0)
-      static_cast<T*>(layer.down.layer_out.data)[token * layer.down.weights.rows + out.row] = total;
+    if (!out.exists || out.slot > 0) return;
+    T& to = static_cast<T*>(layer.down.layer_out.data)[token * layer.down.weights.rows + out.row];
+    if (Shared && layer.down.accumulates) total += float(to);
+    to = total;
   }
 
   // By the first warp. The weights can wait until the first register tiles have been requested.
@@ -277,16 +349,45 @@ struct SingleBlock {
     } else if (lane < top_k) {
       id = read_integer(slots.ids, first_slot + lane);
     }
-    header.expert[lane] = local_expert(slots, id);
+    header.expert[lane] = !Shared || lane < top_k ? local_expert(slots, id) : slots.local_experts;
   }
 
   __device__ __forceinline__ void weigh_experts() const {
     const SlotSource& slots = layer.up.slots;
     const int lane = threadIdx.x;
-    header.weight[lane] = slots.logits ? weight_of(slots.rule, {header.id[lane], header.has_scores},
-                                                   memory + layer.selection)
-                          : lane < top_k ? read_float(slots.weights, first_slot + lane)
-                                         : 0.f;
+    const float weight = slots.logits ? weight_of(slots.rule, {header.id[lane], header.has_scores},
+                                                  memory + layer.selection)
+                         : lane < top_k ? read_float(slots.weights, first_slot + lane)
+                                        : 0.f;
+    header.weight[lane] = !Shared || lane < top_k ? weight : 1.f;
+  }
+
+  // By the stagers, while the router runs.
+  __device__ __forceinline__ void multiply_by_gate(int thread) const {
+    const int k = layer.up.weights.k;
+    const T* x = reinterpret_cast<const T*>(layer.up.x) + token * k;
+    float sum = 0.f;
+    with_element_type<T>(layer.up.slots.gate, [&]<class G>(G* gate) {
+#pragma unroll 1
+      for (int at = kVector * thread; at < k; at += kVector * kStagers) {
+        const auto a = Vector<T>::template read<true>(x + at, kVector);
+        const auto b = Vector<G>::template read<true>(gate + at, kVector);
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) sum += a[i] * b[i];
+      }
+    });
+    sum = warp_sum(sum);
+    if (lane_id() == 0) header.gate_parts[thread / 32] = sum;
+  }
+
+  // By one thread.
+  __device__ __forceinline__ void finish_gate() const {
+    float sum = 0.f;
+    if (layer.up.slots.gate.data) {
+#pragma unroll
+      for (float part : header.gate_parts) sum += part;
+    }
+    header.gate = layer.up.slots.gate.data ? sigmoid(sum) : 1.f;
   }
 
   __device__ int take_number() const { return atomicAdd(layer.share_counters + token, 1) + 1; }
@@ -306,16 +407,19 @@ struct SingleBlock {
       __barrier_sync_count(1, 96);
       list_register_tiles(up_tiles(header.share), thread, 96);
     } else if (warp % 4 > 0) {  // the selecting warp has its scheduler to itself
-      const int thread = threadIdx.x - 128 - warp / 4 * 32, threads = (kWarps / 4 - 1) * 96;
+      const int thread = threadIdx.x - 128 - warp / 4 * 32, threads = kStagers;
+      if (Shared && layer.up.slots.gate.data) multiply_by_gate(thread);
       stage_x(up_tiles(0), 1, thread, threads, [&](int, int k) {
         return load<uint4>(layer.up.x + 2 * (token * layer.up.weights.k + k));
       });
       list_register_tiles(down, threads - 1 - thread, threads);
+    } else if (Shared && warp < 12 && lane_id() == 0) {
+      prefetch_appended((warp == 4 ? layer.up : layer.down).weights);
     }
     __syncthreads();
     launch_dependents();
 
-    Held<2 * kDepth> held;
+    Held<kDownDepth> held;
 #pragma unroll 1
     for (bool first = true;; first = false) {
       const Tiles up = up_tiles(header.share);
@@ -324,6 +428,7 @@ struct SingleBlock {
       int taken = 0;
       if (threadIdx.x == kThreads - 1) taken = __ldcg(layer.share_counters + token);
       if (warp == 0 && first) weigh_experts();
+      if (Shared && threadIdx.x == kThreads - 64 && first) finish_gate();
       const Affine up_affine = read_affine(up), down_affine = read_affine(down);
       affine(up, threadIdx.x) = up_affine, affine(down, threadIdx.x) = down_affine;
 #pragma unroll 1
@@ -343,12 +448,7 @@ struct SingleBlock {
       __syncthreads();
     }
     if (down.count <= 0) return;
-    stage_x(down, top_k, threadIdx.x, kThreads, [&](int slot, int k) {
-      return header.expert[slot] < 0
-                 ? uint4{}
-                 : await_published(layer.down.x +
-                                   2 * ((first_slot + slot) * layer.up.out_stride + k));
-    });
+    stage_activations(down);
     __syncthreads();
     multiply(down, kWarps - 1 - warp, held);
     __syncthreads();
@@ -358,11 +458,11 @@ struct SingleBlock {
   }
 };
 
-template <class RegisterTile, class T>
+template <class RegisterTile, class T, bool Shared>
 __global__ void __launch_bounds__(kSingleThreads, 1)
     single_kernel(const __grid_constant__ SingleLayer layer) {
   extern __shared__ __align__(128) uint8_t memory[];
-  SingleBlock<RegisterTile, T>{layer, memory}.run();
+  SingleBlock<RegisterTile, T, Shared>{layer, memory}.run();
 }
 
 // A format's kernels: both activation types.
@@ -372,7 +472,15 @@ struct RegisterSingle {
 
   template <class T>
   static void add(const SingleKernel& kernel, const SingleLayer& layer, Plan& plan) {
-    plan.add(kernel.name.c_str(), single_kernel<RegisterTile, T>,
+    const bool shared = layer.up.slots.shared || layer.down.accumulates;
+    auto function =
+        shared ? single_kernel<RegisterTile, T, true> : single_kernel<RegisterTile, T, false>;
+    using Format = typename RegisterTile::Format;
+    if constexpr (HasRaggedForm<Format>) {
+      if (layer.up.has_ragged_rows() || layer.down.has_ragged_rows())
+        function = single_kernel<Fp4RegisterTile<typename Format::RaggedForm>, T, true>;
+    }
+    plan.add(kernel.name.c_str(), function,
              {.blocks = {layer.blocks.value, layer.up.slots.tokens},
               .threads = kSingleThreads,
               .shared_bytes = layer.shared_bytes,

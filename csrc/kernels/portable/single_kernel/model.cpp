@@ -24,7 +24,7 @@ bool suits(const SkinnyGemm& gemm) {
          w.rows % kRegisterRows == 0 &&
          (!gemm.activation.interleaved || w.scale_rows % kRegisterRows == 0) &&
          std::max(w.group_stride, w.rows * w.row_stride) < int64_t{1} << 32 &&
-         w.has_aligned_lines() && w.row_bytes() % 16 == 0;
+         gemm.has_loadable_rows();
 }
 
 SingleGemm cut_up(const SkinnyGemm& gemm) {
@@ -50,19 +50,23 @@ bool lay_out(const LayerProblem& p, const GpuSpec& gpu, SingleLayer& layer) {
   using namespace single_memory;
   const SlotSource& slots = p.up.slots;
   const QuantSpec& spec = p.up.weights.spec;
-  if (p.batch > std::min(kMaxTokens, gpu.sms) || spec != p.down.weights.spec || p.rounded_x ||
-      !suits(p.up) || !suits(p.down))
+  if (p.batch > std::min(kMaxTokens, gpu.sms) || spec != p.down.weights.spec ||
+      p.quantizes_input() || p.rounds(p.down.weights) || p.batch_invariant || !suits(p.up) ||
+      !suits(p.down))
     return false;
 
-  const int top_k = slots.rule.top_k;
-  layer.up = p.up, layer.down = p.down, layer.top_k = Divisor(top_k);
-  layer.log_places = std::bit_width(unsigned(top_k - 1));
+  const int places = slots.places();
+  layer.up = p.up, layer.down = p.down, layer.places = Divisor(places);
+  layer.log_places = std::bit_width(unsigned(places - 1));
   SingleGemm &up = layer.up_cut = cut_up(p.up), &down = layer.down_cut = cut_up(p.down);
   layer.blocks = Divisor(
-      std::min<int>(gpu.sms / slots.tokens, std::max(top_k * up.tiles.value, down.tiles.value)));
+      std::min<int>(gpu.sms / slots.tokens, std::max(places * up.tiles.value, down.tiles.value)));
   layer.down_span = ceil_div(down.tiles.value, layer.blocks.value);
-  up.max_tiles = ceil_div(top_k * up.tiles.value, layer.blocks.value),
-  down.max_tiles = top_k * layer.down_span;
+  layer.routed_tiles = slots.rule.top_k * up.tiles.value;
+  layer.shared_tiles = slots.shared * up.tiles.value;
+  up.max_tiles = ceil_div(layer.routed_tiles, layer.blocks.value) +
+                 ceil_div(layer.shared_tiles, layer.blocks.value);
+  down.max_tiles = places * layer.down_span;
   layer.down_outputs = round_up(kRegisterRows * layer.down_span << layer.log_places, 32);
   if (kRegisterRows * up.max_tiles > kSingleThreads) return false;
 
@@ -72,7 +76,7 @@ bool lay_out(const LayerProblem& p, const GpuSpec& gpu, SingleLayer& layer) {
             down_tiles = down.max_tiles * down.register_tiles.value;
   up.table = take(up_tiles * kEntryBytes), down.table = take(down_tiles * kEntryBytes);
   up.x = take(up.register_tiles.value * x_pitch(spec.bits)),
-  down.x = take(top_k * down.register_tiles.value * x_pitch(spec.bits));
+  down.x = take(places * down.register_tiles.value * x_pitch(spec.bits));
   layer.sums = take(std::max(up_tiles, down_tiles) * kSumsPitch);
   layer.selection = take(slots.logits ? slots.rule.selection_bytes() : 0);
   layer.shared_bytes = used, layer.share_counters = p.up.table.counters;
@@ -89,7 +93,11 @@ const SingleKernel* select_single_kernel(const LayerProblem& p, SingleLayer& lay
     const auto count = [](const SingleGemm& cut) {
       return cut.max_tiles * cut.register_tiles.value;
     };
-    const bool faster = count(layer.up_cut) + count(layer.down_cut) <= max_register_tiles(plan.gpu);
+    // Memory delivers a shared expert while the router runs.
+    const SlotSource& slots = p.up.slots;
+    const bool faster =
+        (count(layer.up_cut) + count(layer.down_cut)) * std::max(slots.rule.top_k, 1) <=
+        max_register_tiles(plan.gpu) * slots.places();
     return plan.forces(kernel.name) || (faster && !is_forced<SkinnyKernel>(plan)) ? 0
                                                                                   : kUnsupported;
   });

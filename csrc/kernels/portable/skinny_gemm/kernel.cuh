@@ -45,7 +45,7 @@ __device__ __forceinline__ void stream_tiles(const SkinnyGemm& p, const SkinnySc
   for (int i = 0; i < ahead && weights.first < end; ++i)
     weights.load_next(pipeline + i * stage_bytes);
 
-  const SkinnyEpilogue epilogue(p, tile, work.expert, count, Format::template kFactor<T>,
+  const SkinnyEpilogue epilogue(p, tile, work.expert, count, kSkinnyFactor<Format, T>,
                                 {p.weights, work.expert});
   epilogue.prefetch(begin, end, threadIdx.x);
   if (threadIdx.x < count) rows.set(threadIdx.x, p, slot, work);

@@ -25,7 +25,7 @@ class WeightLoader {
     const uint32_t chunk = threadIdx.x & ((4 << s.log_columns) - 1),
                    line = threadIdx.x >> (2 + s.log_columns);
     to = kept(chunk / 4 * s.column_bytes + chunk_offset<64>(line, chunk % 4));
-    from = w.data + expert * w.group_stride;
+    from = w.values_of(expert);
     if constexpr (kTransposed) {
       from += line * w.k_stride + 2 * s.tile.weight_row(begin, 8 * chunk);
       first_end = s.tile.rows_left(0, 8 * chunk), k_end = w.k - line;
@@ -37,7 +37,7 @@ class WeightLoader {
     if constexpr (kPerScale > 0) {
       const int log_words = s.tile.log_across + kScaleWords - 1;
       const int row = threadIdx.x >> log_words, word = threadIdx.x & ((1 << log_words) - 1);
-      first_scale = w.scale + (int64_t{expert} * w.rows + begin) * s.scales_of_row;
+      first_scale = w.scale_bytes_of(expert, s.scales_of_row) + int64_t{begin} * s.scales_of_row;
       scale_from = first_scale + int64_t{s.tile.weight_row(0, row)} * s.scales_of_row + 4 * word;
       scale_to = kept(skinny_stage::kWeightBytes + row * s.scale_pitch + 4 * word);
       scale_first_end = kept(s.tile.rows_left(0, row)),
@@ -80,6 +80,14 @@ class WeightLoader {
         copy16(stage + to + i * s.quarter_bytes, i ? from + s.quarter_offset[i] : from,
                room > (i ? s.quarter_line[i] : 0), policy);
       }
+    } else if (kPerScale == 16 && s.half_aligned) {
+      // What is left out has scales of zero, or is not stored.
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        copy8_if(lines_left > s.quarter_line[i / 2] && values_left > i % 2 * 16,
+                 stage + to + i / 2 * s.quarter_bytes + i % 2 * 8,
+                 from + s.quarter_offset[i / 2] + i % 2 * 8);
+      }
     } else {
 #pragma unroll 1
       for (int i = 0; i < 4; ++i) {
@@ -98,6 +106,13 @@ class WeightLoader {
   }
 
  private:
+  // Where an expert's scales are whole words, so is a row's last word within the tensor.
+  __device__ __forceinline__ void copy_scale_word(uint32_t to, const uint8_t* from,
+                                                  int available) const {
+    available > 0 && w.rows % 4 == 0 ? copy4_first(to, from, min(available, 4))
+                                     : copy4_partial(to, from, available);
+  }
+
   // A row of scales may start at any byte. Then the stage gets the aligned words around its share,
   // which is one more.
   __device__ __forceinline__ void load_scale_bytes(uint32_t first_to) const {
@@ -112,8 +127,8 @@ class WeightLoader {
       } else {
         const int before = reinterpret_cast<uintptr_t>(word_from) % 4;
         const int available = exists ? (scale_k_end - k) / kPerScale + before : 0;
-        copy4_partial(word_to, word_from - before, available);
-        if (last_word) copy4_partial(word_to + 4, word_from - before + 4, available - 4);
+        copy_scale_word(word_to, word_from - before, available);
+        if (last_word) copy_scale_word(word_to + 4, word_from - before + 4, available - 4);
       }
     }
   }

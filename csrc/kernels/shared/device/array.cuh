@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include "common/array.h"
+#include "kernels/live_rows.h"
 
 namespace gmg {
 
@@ -48,6 +49,12 @@ __device__ __forceinline__ int64_t read_integer(const Array& array, int64_t inde
   if (array.dtype == DType::kUInt16) return at(uint16_t{});
   if (array.dtype == DType::kUInt32) return at(uint32_t{});
   return min(static_cast<uint64_t>(at(int64_t{})), uint64_t{INT64_MAX});
+}
+
+// How many of the `rows` of the block's group count.
+__device__ __forceinline__ int live_rows(const LiveRows& live, int rows) {
+  if (!live.counts.data) return rows;
+  return min(max(read_integer(live.counts, blockIdx.y), int64_t{0}), int64_t{rows});
 }
 
 }  // namespace gmg

@@ -35,6 +35,14 @@ __device__ __forceinline__ void copy16(uint32_t to, const void* from, bool real,
       "l"(from), "r"(uint32_t{real}), "l"(policy));
 }
 
+// Unless `wanted`, does nothing at all.
+__device__ __forceinline__ void copy8_if(bool wanted, uint32_t to, const void* from) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], "
+      "8;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{wanted}));
+}
+
 __device__ __forceinline__ void copy4(uint32_t to, const void* from, bool real) {
   asm volatile(
       "{.reg .pred skip; setp.eq.u32 skip, %2, 0;"
@@ -106,6 +114,13 @@ __device__ __forceinline__ void arrive_after_copies(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(
                    uint32_t(__cvta_generic_to_shared(barrier)))
                : "memory");
+}
+
+// Keeps an mbarrier's phase open until then, and counts as none of its arrivals.
+__device__ __forceinline__ void hold_for_copies(uint64_t* barrier) {
+  asm volatile(
+      "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(uint32_t(__cvta_generic_to_shared(barrier)))
+      : "memory");
 }
 
 template <class T>

@@ -16,7 +16,20 @@ __device__ __forceinline__ Words<4> load_once(const void* from, bool real) {
   return w;
 }
 
-// The same for data that other blocks read too.
+// The same from a multiple of 8 bytes, in halves, of which `bytes` exist.
+__device__ __forceinline__ Words<4> load_halves_once(const uint8_t* from, int bytes) {
+  Words<4> w{};
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    asm volatile(
+        "{.reg .pred p; setp.gt.s32 p, %3, 0; @p ld.global.nc.L2::128B.v2.u32 {%0, %1}, [%2];}"
+        : "+r"(w[i]), "+r"(w[i + 1])
+        : "l"(from + 4 * i), "r"(bytes - 4 * i));
+  }
+  return w;
+}
+
+// As load_once, for data that other blocks read too.
 __device__ __forceinline__ Words<4> load_chunk(const void* from, bool real) {
   Words<4> w{};
   asm volatile(

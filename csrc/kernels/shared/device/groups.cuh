@@ -30,11 +30,28 @@ struct GroupScanner {
     return p.sizes.data && group < p.groups ? read_integer(p.sizes, group) : limit();
   }
 
+  // Whether the 32 groups of these sizes, which follow `last_end`, have no rows to compute or zero.
+  __device__ __forceinline__ bool are_idle(int first, int64_t given, int last_end) const {
+    return p.leaves_rest && p.cumulative &&
+           __all_sync(~0u, given <= last_end || first + threadIdx.x % 32 >= p.groups);
+  }
+
+  // Brings the sizes into L1, so that no later step of a scan waits for memory.
+  __device__ __forceinline__ void prefetch() const {
+    if (p.sizes.dtype == DType::kInt32 && p.sizes.data && 32 * (threadIdx.x % 32) < p.groups)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const int*>(p.sizes.data) +
+                                                    32 * (threadIdx.x % 32)));
+  }
+
   // `last_end` is that of the group before lane 0's, and becomes that of lane 31's.
   __device__ __forceinline__ GemmGroup group_at(int index, int64_t given, int& last_end) const {
     const int size = min(max(given, int64_t{0}), int64_t{limit()});
     if (p.split <= Split::kPadded)
       return index < p.groups ? GemmGroup{index, 0, 0, size, p.rows - size, 0, p.k} : GemmGroup{};
+    if (p.capacity > 0)
+      return index < p.groups
+                 ? GemmGroup{index, index * p.capacity, 0, min(size, p.capacity), 0, 0, p.k}
+                 : GemmGroup{};
     const auto combine = [&](int a, int b) {
       return p.cumulative ? max(a, b) : min(a + b, limit());
     };

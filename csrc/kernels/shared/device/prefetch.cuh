@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/array.h"
+#include "common/operand.h"
 
 namespace gmg {
 
@@ -15,6 +16,18 @@ __device__ __forceinline__ void prefetch_share(const Prefetch& range) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(range.data + i * kChunk),
                  "n"(kChunk));
 #endif
+}
+
+// Likewise for the start of a shared expert that has joined `w`, which no routing holds back.
+__device__ __forceinline__ void prefetch_appended(const Operand& w) {
+  constexpr int64_t kMaxBytes = 6 << 20;  // for each GEMM: about what memory delivers meanwhile
+  if (!w.appended.data || reinterpret_cast<uintptr_t>(w.appended.data) % 16 != 0 ||
+      w.row_stride != w.row_bytes())
+    return;
+  const uint32_t chunks = min(w.rows * w.row_stride, kMaxBytes) / Prefetch::kChunkBytes;
+  prefetch_share({w.appended.data, chunks});
+  if (w.spec.block_rows == 1 && reinterpret_cast<uintptr_t>(w.appended.scale) % 16 == 0)
+    prefetch_share({w.appended.scale, chunks * 8 / (w.spec.bits * w.spec.block_k)});
 }
 
 }  // namespace gmg

@@ -22,17 +22,26 @@ __device__ __forceinline__ void publish(T* to, T value) {
                : "memory");
 }
 
+// Eight values, of which some may still be the sentinel.
+__device__ __forceinline__ uint4 peek(const void* from) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ bool has_sentinel(const uint4& v) {
+  const uint32_t most = __vmaxu2(__vmaxu2(v.x, v.y), __vmaxu2(v.z, v.w));
+  return most >= 0xFFFF0000 || (most & 0xFFFF) == 0xFFFF;
+}
+
 // Eight values, once all have been published.
 __device__ __forceinline__ uint4 await_published(const void* from) {
   uint4 v;
-  uint32_t most;
-  do {
-    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from)
-                 : "memory");
-    most = __vmaxu2(__vmaxu2(v.x, v.y), __vmaxu2(v.z, v.w));
-  } while (most >= 0xFFFF0000 || (most & 0xFFFF) == 0xFFFF);
+  do v = peek(from);
+  while (has_sentinel(v));
   return v;
 }
 

@@ -52,4 +52,15 @@ struct alignas(16) Vector {
   __device__ __forceinline__ float operator[](int i) const { return float(value[i]); }
 };
 
+// Up to `Count` bytes from any address, and zeros after them.
+template <int Count>
+__device__ __forceinline__ Words<Count / 4> read_bytes(const uint8_t* from, int available) {
+  if (available >= Count && reinterpret_cast<uintptr_t>(from) % Count == 0)
+    return load<Words<Count / 4>>(from);
+  Words<Count / 4> words{};
+#pragma unroll
+  for (int i = 0; i < Count; ++i) words[i / 4] |= (i < available ? from[i] : 0) << i % 4 * 8;
+  return words;
+}
+
 }  // namespace gmg

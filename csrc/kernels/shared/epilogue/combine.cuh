@@ -31,7 +31,20 @@ struct SlotSum {
     const float* rows = static_cast<const float*>(down.out.data) +
                         int64_t{token} * top_k * down.out_stride + column;
     const uint32_t live_places = __ballot_sync(~0u, live);
-    float total[4] = {};
+    uint16_t* to = static_cast<uint16_t*>(out.data) + int64_t{token} * down.weights.rows + column;
+    float4 shared{};
+    float gate = 1.f, total[4] = {};
+    if (down.slots.shared && column < end) {
+      const int64_t later = down.slots.routed_slots() + token - token * top_k;
+      shared = __ldcg(reinterpret_cast<const float4*>(rows + later * down.out_stride));
+      if (down.table.gates) gate = __ldcg(down.table.gates + token);
+    }
+    if (down.accumulates) [[unlikely]] {
+      const auto held = [&](int i) {
+        return column + i < end ? read_float({to, out.dtype}, i) : 0.f;
+      };
+      shared = {held(0), held(1), held(2), held(3)};
+    }
 #pragma unroll 1
     for (int first = 0; first < top_k; first += 8) {
       float4 parts[8] = {};
@@ -49,8 +62,9 @@ struct SlotSum {
         total[2] += factor * parts[i].z, total[3] += factor * parts[i].w;
       }
     }
+    total[0] += gate * shared.x, total[1] += gate * shared.y;
+    total[2] += gate * shared.z, total[3] += gate * shared.w;
     const auto bits = bit_cast<uint64_t>(rounded<2>(total, out.dtype == DType::kFloat16));
-    uint16_t* to = static_cast<uint16_t*>(out.data) + int64_t{token} * down.weights.rows + column;
     if (column + 4 <= end && reinterpret_cast<uintptr_t>(to) % 8 == 0) return store(to, bits);
 #pragma unroll 1
     for (int i = 0; i < min(end - column, 4); ++i) to[i] = bits >> 16 * i;
@@ -71,7 +85,7 @@ __device__ __forceinline__ void sum_if_last(const SlotSum& slots, int row_block,
                  : "l"(p.table.counters + counter::kSums + row_block)
                  : "memory");
   }
-  if (!any_of_threads<Threads>(arrived == p.slots.rule.top_k - 2)) return;
+  if (!any_of_threads<Threads>(arrived == p.slots.places() - 2)) return;
 #pragma unroll 1
   for (int column = begin + thread / 32 * 128; column < end; column += 4 * Threads) {
     slots.write(p.layer_out, column + thread % 32 * 4, end);

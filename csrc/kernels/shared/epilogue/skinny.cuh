@@ -37,8 +37,8 @@ class SkinnyEpilogue {
 
     __device__ __forceinline__ PartScales(const Operand& w, int expert) {
       if (!w.row_scale || w.row_scales > 2) return;
-      first = w.row_scale[expert * w.row_scales];
-      second = w.row_scale[expert * w.row_scales + w.row_scales - 1];
+      const float* own = w.row_scales_of(expert);
+      first = own[0], second = own[w.row_scales - 1];
     }
   };
 
@@ -61,7 +61,7 @@ class SkinnyEpilogue {
     if (row >= end || part >= p.weights.rows) return;
     const int64_t index = int64_t{expert} * p.weights.rows + part + row;
     if (p.bias.data) prefetch_l2(static_cast<const uint8_t*>(p.bias.data) + index * bias_bytes);
-    if (channels) prefetch_l2(p.weights.row_scale + index);
+    if (channels) prefetch_l2(p.weights.row_scales_of(expert) + part + row);
   }
 
   // A thread keeps one output column of a tile, and takes every few tokens.
@@ -115,7 +115,8 @@ class SkinnyEpilogue {
     const Operand& w = p.weights;
     const int64_t index = int64_t{expert} * w.rows + weight_row;
     const float part = 2 * weight_row < w.rows ? parts.first : parts.second;
-    return {w.row_scales > 2 ? w.row_scale[index] : part, read_float_or(p.bias, index, 0.f)};
+    return {w.row_scales > 2 ? w.row_scales_of(expert)[weight_row] : part,
+            read_float_or(p.bias, index, 0.f)};
   }
 
   const SkinnyGemm& p;

@@ -51,18 +51,6 @@ class WeightLine {
   }
 
  private:
-  // Up to `Count` bytes from any address.
-  template <int Count>
-  __device__ __forceinline__ static Words<Count / 4> read_bytes(const uint8_t* from,
-                                                                int available) {
-    if (available >= Count && reinterpret_cast<uintptr_t>(from) % Count == 0)
-      return load<Words<Count / 4>>(from);
-    Words<Count / 4> words{};
-#pragma unroll
-    for (int i = 0; i < Count; ++i) words[i / 4] |= (i < available ? from[i] : 0) << i % 4 * 8;
-    return words;
-  }
-
   const Operand& w;
   const int expert, line;
   const uint8_t* const start = w.data + expert * w.group_stride + line * w.line_stride();

@@ -22,14 +22,23 @@ template <int Number>
 struct FormatOf {
   static constexpr QuantSpec kSpec = kQuantSpecs[Number];
   static constexpr int kBits = kSpec.bits, kGroupK = kSpec.group_k();
-  static constexpr bool kBlockScales = kSpec.has_block_scales(), kTransposed = false;
-  // No 16-bit type holds the range of such scales beside a dequantisation factor, nor FP16 alone.
-  static constexpr bool kWideScales = kSpec.scale == DType::kE8M0;
+  static constexpr bool kBlockScales = kSpec.has_block_scales(), kTransposed = false,
+                        kRagged = false;
+  static constexpr bool kWideScales = kSpec.has_wide_scales();
 
   // The dequantisation factor: what sums of values of type T must be multiplied by.
   template <class T>
   static constexpr float kFactor = 1.f;
 };
+
+// The skinny GEMM applies wide scales to FP32 sums, and so needs no factor for them.
+template <class F, class T>
+inline constexpr float kSkinnyFactor = F::kWideScales ? 1.f : F::template kFactor<T>;
+
+// The decode kernels need rows at multiples of 16 bytes. For a format whose scale groups are 8
+// bytes, they are compiled once more, for this form of it.
+template <class F>
+concept HasRaggedForm = requires { typename F::RaggedForm; };
 
 template <class F>
 concept WeightFormat =

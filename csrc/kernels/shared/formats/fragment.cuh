@@ -21,6 +21,11 @@ __device__ __forceinline__ Words<4> k_permuted_chunk(int j, Word word) {
   return chunk;
 }
 
+// Where value k of a row lies once that is K-permuted.
+__device__ __forceinline__ int k_permuted_place(int k) {
+  return (k & ~31) | (k & 3) << 3 | (k >> 2 & 7);
+}
+
 // Eight activations, K-permuted as dequantised weights are.
 __device__ __forceinline__ e2m1::Pairs k_permuted(const uint4& x) {
   return {{__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),

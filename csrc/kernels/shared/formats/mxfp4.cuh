@@ -7,11 +7,24 @@
 namespace gmg {
 
 struct Mxfp4 : FormatOf<spec_number("MXFP4")>, MatrixLoads {
+  // FP16 lacks the range of E8M0. Where it must hold the weights, they are exact for scales from
+  // 2^-29 to 2^7. Larger scales give NaN, so only a layer may do that: it computes such tokens
+  // again in FP32. Under smaller ones, weights are off by up to 2^-28.
+  template <class T>
+  static constexpr float kFactor = kIsHalf<T> ? 0x1p-6f : 1.f;
+
+  __device__ __forceinline__ static __half2 half_scales(float low, float high) {
+    constexpr float kInverse = 1 / kFactor<__half>;
+    const __half2 two = __floats2half2_rn(low * kInverse, high * kInverse);
+    return __hfma2(__hmul2(two, __float2half2_rn(4.f)), __float2half2_rn(0.f), two);
+  }
+
   template <class T>
   __device__ __forceinline__ static T scale(uint32_t byte, int) {
-    static_assert(!kIsHalf<T>, "FP16 lacks the range of E8M0");
     if constexpr (sizeof(T) == 4) {
       return __uint_as_float(byte << 23);
+    } else if constexpr (kIsHalf<T>) {
+      return half_scales(__uint_as_float(byte << 23), 0.f).x;
     } else {
       return __ushort_as_bfloat16(byte << 7);
     }
@@ -20,20 +33,32 @@ struct Mxfp4 : FormatOf<spec_number("MXFP4")>, MatrixLoads {
   __device__ static uint32_t scale_selector(uint32_t offset) { return offset * 0x1111 + 0x1100; }
 
   template <class T>
-  __device__ __forceinline__ static __nv_bfloat162 scale_pair(uint32_t low, uint32_t high,
-                                                              uint32_t selector, int pair) {
-    return bit_cast<__nv_bfloat162>(permute_bytes(low, high, selector + 0x2222 * (pair % 2)) << 7 &
-                                    0x7F807F80);
+  __device__ __forceinline__ static PairOf<T> scale_pair(uint32_t low, uint32_t high,
+                                                         uint32_t selector, int pair) {
+    const uint32_t two = permute_bytes(low, high, selector + 0x2222 * (pair % 2)) << 7 & 0x7F807F80;
+    if constexpr (kIsHalf<T>) {
+      return half_scales(__uint_as_float(two << 16), __uint_as_float(two & 0xFFFF0000));
+    } else {
+      return bit_cast<__nv_bfloat162>(two);
+    }
   }
 
-  __device__ __forceinline__ static e2m1::Pairs dequantize(uint32_t codes, __nv_bfloat16 scale) {
-    e2m1::Pairs values = e2m1::dequantize_unscaled<__nv_bfloat16>(codes);
+  template <class T>
+  __device__ __forceinline__ static e2m1::Pairs dequantize(uint32_t codes, T scale) {
+    e2m1::Pairs values = e2m1::spread<T>(codes);
 #pragma unroll
-    for (uint32_t& pair : values.pair) pair = times_bfloat(pair, scale);
+    for (uint32_t& pair : values.pair) {
+      if constexpr (kIsHalf<T>) {
+        const __half2 code = __hmul2(bit_cast<__half2>(pair), __float2half2_rn(e2m1::kHalfFactor));
+        pair = bit_cast<uint32_t>(__hmul2(code, __half2half2(scale)));
+      } else {
+        pair = times_bfloat(times_bfloat(pair, bfloat_power_of_two(126)), scale);
+      }
+    }
     return values;
   }
 
-  // A step is one scale group, and its scale applies to FP32 sums.
+  // In the skinny GEMM a step is one scale group, whose scale applies to FP32 sums with no factor.
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return token * 256 + (chunk ^ (token % 2 * 4)) * 16;
   }

@@ -5,7 +5,13 @@
 
 namespace gmg {
 
-struct Nvfp4 : FormatOf<spec_number("NVFP4")> {
+// With `Ragged`, rows may be an odd number of scale groups. They then start at any multiple of 8
+// bytes, and their scales at any byte.
+template <bool Ragged>
+struct Nvfp4In : FormatOf<spec_number("NVFP4")> {
+  using RaggedForm = Nvfp4In<true>;
+  static constexpr bool kRagged = Ragged;
+
   template <class T>
   static constexpr float kFactor = e2m1::kFactor<T>;
 
@@ -65,8 +71,8 @@ struct Nvfp4 : FormatOf<spec_number("NVFP4")> {
     for (int r = 0; r < 4; ++r) {  // row g + 8r
       load_codes(r, 0);
       const uint32_t at = warp_tile.scales[r / 2] + r % 2 * warp_tile.scale_step;
-      // With a pitch of 128 rows are aligned, so their scales start at even addresses.
-      const uint32_t two = Pitch == 128
+      // The portable kernel, whose pitch is 64, takes any rows.
+      const uint32_t two = Pitch == 128 && !Ragged
                                ? load_shared<uint16_t>(at)
                                : load_shared<uint8_t>(at) + (load_shared<uint8_t>(at + 1) << 8);
       scales[r] = two_scales<T>(two);
@@ -88,5 +94,7 @@ struct Nvfp4 : FormatOf<spec_number("NVFP4")> {
     }
   }
 };
+
+using Nvfp4 = Nvfp4In<false>;
 
 }  // namespace gmg

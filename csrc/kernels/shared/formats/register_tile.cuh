@@ -85,9 +85,28 @@ template <WeightFormat F>
 struct Fp4RegisterTile : RegisterValues {
   using Format = F;
   static constexpr int kLaneScale = 32 / F::kGroupK, kScaleStep = 8 * kLaneScale;
-  uint32_t scales[2][2];
+  uint32_t scales[2][2], second_scales[2][2];  // the second only where they come byte by byte
+
+  __device__ __forceinline__ void load_ragged(const RegisterSource& from, int left) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int bytes = left - int(i % 2 * 64 + lane_id() % 4 * 16);
+      const uint8_t* own = from.scales + i / 2 * from.scale_bottom + i % 2 * 4 * kLaneScale;
+      values[i % 2][i / 2] =
+          load_halves_once(from.values + i / 2 * from.bottom + i % 2 * 64, bytes);
+      scales[i % 2][i / 2] = load_ahead<uint8_t>(own, bytes > 0);
+      second_scales[i % 2][i / 2] = load_ahead<uint8_t>(own + 1, bytes > 8);
+    }
+  }
+
+  __device__ __forceinline__ float scale_of(int half, int row, int block) const {
+    if constexpr (F::kRagged)
+      return F::template scale<float>((block ? second_scales : scales)[half][row], 0);
+    return F::template scale<float>(scales[half][row], block);
+  }
 
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
+    if constexpr (F::kRagged) return load_ragged(from, left);
     RegisterValues::load(from, left);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -133,8 +152,7 @@ struct Fp4RegisterTile : RegisterValues {
       }
       // E8M0's range leaves no room to apply the factor afterwards.
       if constexpr (F::kWideScales) sum[0] *= factor, sum[2] *= factor;
-      top += sum[0] * F::template scale<float>(scales[half][0], block),
-          bottom += sum[2] * F::template scale<float>(scales[half][1], block);
+      top += sum[0] * scale_of(half, 0, block), bottom += sum[2] * scale_of(half, 1, block);
     }
     float total = (c % 2 ? bottom : top) + __shfl_xor_sync(~0u, c % 2 ? top : bottom, 1);
     total += __shfl_xor_sync(~0u, total, 2);

@@ -20,6 +20,11 @@ struct Params {
   // With k contiguous, one for each width of tile. A box that is too tall costs L2 bandwidth, also
   // where it is clipped.
   CUtensorMap x[16];
+  CUtensorMap appended_w;
+
+  __device__ const CUtensorMap& w_for(int group) const {
+    return gemm.w.is_appended(group) ? appended_w : w;
+  }
 };
 
 using Tile = GemmTile;
@@ -71,7 +76,7 @@ inline ByteMatrices matrices_of(const Operand& of) {
   return {of.data,
           of.k_major ? of.row_bytes() : int64_t{of.rows} * of.spec.bits / 8,
           of.k_major ? of.rows : of.k,
-          of.group_stride ? of.groups : 1,
+          of.group_stride ? of.stack().groups : 1,
           of.line_stride(),
           of.group_stride,
           of.k_major};
@@ -213,6 +218,11 @@ struct Block {
     const Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
     warp_arrive(memory.tile_empty[slot]);
     return tile;
+  }
+
+  // Whether that would not wait.
+  __device__ __forceinline__ bool has_tile(uint32_t i) const {
+    return __all_sync(~0u, memory.tile_full[i % kTileSlots].test_wait(i / kTileSlots % 2));
   }
 
   // Calls visit(tile, i) with the block's i-th.

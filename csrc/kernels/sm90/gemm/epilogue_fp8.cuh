@@ -131,17 +131,22 @@ struct Fp8Epilogue : Block<S> {
     if (epilogue.activation.is_silu()) {
 #pragma unroll
       for (int i = 0; i < kFp8Block / 2; ++i) sum[0][i] = tanh_silu(sum[0][i]) * sum[1][i];
+    } else if (epilogue.activation.is_common()) {
+#pragma unroll
+      for (int i = 0; i < kFp8Block / 2; ++i)
+        sum[0][i] = common_gated(epilogue.activation, sum[0][i], sum[1][i]);
     } else if (gated) {
 #pragma unroll
       for (int i = 0; i < kFp8Block / 2; ++i)
-        sum[0][i] = gmg::gated(epilogue.activation, sum[0][i], sum[1][i]);
+        sum[0][i] = other_gated(epilogue.activation, sum[0][i], sum[1][i]);
     }
 #pragma unroll 1
     for (int half = 0; half < 2 - gated; ++half) {
       number = thread_number();
       if (!gated) {
 #pragma unroll
-        for (int i = 0; i < kFp8Block / 2; ++i) sum[0][i] = ungated(half ? sum[1][i] : sum[0][i]);
+        for (int i = 0; i < kFp8Block / 2; ++i)
+          sum[0][i] = ungated(epilogue.activation, half ? sum[1][i] : sum[0][i]);
       }
       const int first = (tile.n >> gated) + kFp8Block * half, end = p.n >> gated;
       epilogue.out_scales ? store_quantized(tile, sum[0], first, end)

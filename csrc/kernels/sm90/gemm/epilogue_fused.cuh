@@ -56,11 +56,16 @@ class FusedEpilogue : protected Block<S> {
     if (activation.interleaved) deinterleave(tile, sum);
     if (activation.is_silu()) {
       for_each_value(tile, [&](int i) { set(sum[0][i], tanh_silu(sum[0][i]) * sum[1][i]); });
+    } else if (activation.is_common()) {
+      for_each_value(
+          tile, [&](int i) { set(sum[0][i], common_gated(activation, sum[0][i], sum[1][i])); });
     } else if (activation.gated()) {
-      for_each_value(tile, [&](int i) { set(sum[0][i], gated(activation, sum[0][i], sum[1][i])); });
+      for_each_value(tile,
+                     [&](int i) { set(sum[0][i], other_gated(activation, sum[0][i], sum[1][i])); });
     } else {
       for_each_value(tile, [&](int i) {
-        set(sum[0][i], ungated(sum[0][i])), set(sum[1][i], ungated(sum[1][i]));
+        set(sum[0][i], ungated(activation, sum[0][i])),
+            set(sum[1][i], ungated(activation, sum[1][i]));
       });
     }
     const bool gates = activation.gated();
@@ -187,7 +192,9 @@ class FusedEpilogue : protected Block<S> {
                        subtiles + swizzled(number % 32 / 16 * 8 + number % 8,
                                            16 * (deinterleaved ? 4 * h + warp : 2 * warp + h)),
                    read = subtiles + swizzled(r, Pairs ? chunk / 4 * 64 : chunk * 16);
-    const int rows = first + 8 * chunk < end ? tile.rows - r : 0;
+    // K-permuted rows end in a whole 32 values, of which the last 16 may be zeros.
+    const int own = first + (Pairs ? chunk / 4 * 32 : 8 * chunk),
+              rows = own < end ? tile.rows - r : 0;
     uint16_t* out = static_cast<uint16_t*>(to) +
                     ((kSplitsK ? tile.out_row : tile.row) + r) * stride + first + 8 * chunk;
 #pragma unroll
@@ -209,7 +216,8 @@ class FusedEpilogue : protected Block<S> {
         const uint32_t offset = subtile + i * 16 * 128;
         if constexpr (Pairs) {
           chunks[i] = k_permuted_chunk(chunk % 4, [&](int c, int word) {
-            return load_shared<uint32_t>((read ^ 16 * c) + offset + 4 * word);
+            const auto two = load_shared<uint32_t>((read ^ 16 * c) + offset + 4 * word);
+            return c < 2 || own + 16 < end ? two : 0;
           });
         } else {
           chunks[i] = load_shared<Words<4>>(read + offset);

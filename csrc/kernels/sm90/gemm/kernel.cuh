@@ -62,7 +62,7 @@ template <class S>
 __device__ __forceinline__ void set_up(const Block<S>& block, int warp, int producers) {
   auto& memory = block.memory;
   if (warp == S::kConsumerWarps && cute::elect_one_sync()) {
-    if (!S::kConverts) cute::prefetch_tma_descriptor(&block.params.w);
+    if (!S::kConverts && !block.s.copies_w) cute::prefetch_tma_descriptor(&block.params.w);
 #pragma unroll
     for (int i = 0; i < kGemmMaxStages; ++i) {
       memory.full[i].init(S::kArrivals);
@@ -162,7 +162,8 @@ GemmKernel kernel_of() {
           G::kWBytes,
           128 * G::kXBlocks,
           estimate_sm90,
-          add<G>};
+          add<G>,
+          G::template Scheduler<G>::kDepends};
 }
 
 template <class... G>

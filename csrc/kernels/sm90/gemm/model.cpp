@@ -18,12 +18,15 @@ bool stores_boxes(const GemmProblem& p) {
 }
 
 bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
-  if (kernel.fuses() != p.fused) return false;
+  if (kernel.fuses() != p.fused || (p.dependency.counters && !kernel.serves_dependency))
+    return false;
   if (p.fused) {
-    return (kernel.producer == Producer::kGatherK) == (p.split == Split::kK) && suits_fusion(p) &&
+    return (kernel.producer == Producer::kGatherK) == (p.split == Split::kK) &&
+           suits_fusion(p, !kernel.needs_aligned_scales) &&
            (!kernel.needs_aligned_scales || p.w.has_aligned_scales());
   }
-  if (kernel.promotes != p.promotes) return false;
+  if (kernel.promotes != p.promotes || (p.w.appends() && kernel.producer != Producer::kTma))
+    return false;
   if (kernel.consumers == Consumers::kUnswapped &&
       (!p.x.scale || p.x.scale_row_stride > UINT32_MAX / 4 || !stores_boxes(p) ||
        p.epilogue.bias.data || p.w.row_scale))
@@ -41,8 +44,8 @@ bool streams_weights(const GemmProblem& p, int tile_rows) {
   // Weights must not leave before all of their readers have come, as they would among many stores.
   // With 4 bits that is several stages, whose lines are fetched together.
   return p.pdl && p.split == Split::kRows &&
-         p.out_rows() * p.n * size_of(p.out.dtype) < kKeptBytes && p.w.spec.bits > 4 &&
-         RowLoad{p.rows, p.groups, p.rows}.likely_max <= tile_rows;
+         int64_t{p.likely_rows()} * p.n * size_of(p.out.dtype) < kKeptBytes && p.w.spec.bits > 4 &&
+         RowLoad{p.likely_rows(), p.groups, p.likely_rows()}.likely_max <= tile_rows;
 }
 
 int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
@@ -53,8 +56,9 @@ int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
   // most where k is long, since L2 then loses what they share. With few rows, widths do not set
   // the time.
   const bool coarse = step >= 64;
-  const bool gains = p.rows / p.groups >= (coarse ? 256 : 640) && stages >= (coarse ? 16 : 40) &&
-                     int64_t{p.rows} / s.tokens * s.n_blocks >= 3 * s.clusters;
+  const bool gains = p.likely_rows() / p.groups >= (coarse ? 256 : 640) &&
+                     stages >= (coarse ? 16 : 40) &&
+                     int64_t{p.likely_rows()} / s.tokens * s.n_blocks >= 3 * s.clusters;
   // The scheduler must assign a round in the time of a tile.
   return gains && s.clusters / size <= std::min<int64_t>(kMaxClusterGroups, 2 * stages) ? size : 0;
 }
@@ -69,20 +73,24 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
     pairs = p.w.gather ? n_tiles % 2 == 0 || n_tiles > 8 : p.rows > kernel.tokens;
   } else if (kernel.producer == Producer::kGather) {
     const int wanted = kernel.needs_aligned_scales ? 2 * load.rows : load.likely_max_rows * 5 / 4;
-    tokens = round_up(wanted, kernel.step);
+    // Routing may be skewed, and a group that is cut up reads its weights again for each tile.
+    tokens = round_up(std::max(wanted, p.max_group_rows), kernel.step);
     // Two blocks that share the weights move in step, so their tiles are cut more coarsely.
-    pairs = !p.dequantizes() && p.dependency.awaited_tiles == 0 && load.rows >= kernel.tokens;
+    pairs = !p.dequantizes() && p.dependency.awaited_tiles == 0 && load.rows >= kernel.tokens &&
+            p.capacity == 0;
   } else {
     // Where x's rows are contiguous, boxes are 64 of them wide and start up to seven early.
-    tokens = p.x.k_major
-                 ? round_up(std::min(p.rows, std::max(2 * load.likely_max_rows, 64)), kernel.step)
-                 : round_up(2 * int64_t{load.likely_max_rows} + 7, 64);
+    tokens = p.x.k_major ? round_up(std::min(p.rows, std::max({2 * load.likely_max_rows, 64,
+                                                               std::min(p.max_group_rows, 128)})),
+                                    kernel.step)
+                         : round_up(2 * int64_t{load.likely_max_rows} + 7, 64);
     // Two blocks that share x move in step, which costs more than it saves where tiles are short,
     // unless the result is very wide. With an odd number of tiles one idles now and then, which
     // shows where reading w binds.
     const bool short_tiles = p.split == Split::kRows && p.k <= 1024 && n_tiles <= 32;
     pairs = kernel.producer != Producer::kElements && tokens > 64 && !short_tiles &&
-            (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64));
+            !p.dependency.counters && (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64)) &&
+            (p.max_group_rows == 0 || load.likely_max_rows > 32);
   }
   const bool shares_w = p.fused && !p.w.gather;
   return {.tokens = int(std::min<int64_t>(kernel.tokens, tokens)),
@@ -92,10 +100,12 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
 }
 
 // An atomic counter evens out the SMs only if each draws several tiles. A cluster cannot share a
-// draw, so 16-bit weights with many rows and a long k gain more from clusters that share loads.
-bool gains_by_overlap(const GemmProblem& p, const GroupLoad& load, const GemmSchedule& s, int sms) {
-  return (p.dequantizes() || p.k <= 512 || p.rows <= 64 * load.groups) &&
-         std::max<double>(load.groups, p.rows / s.tokens) * s.n_blocks >= 2 * sms;
+// draw, so weights with many rows and a long k gain more from clusters that share loads.
+bool gains_by_overlap(const GemmProblem& p, const GroupLoad& load, int n_tiles, int tokens,
+                      int sms) {
+  const int bytes = size_of(p.dtype);
+  return (p.dequantizes() || p.k * bytes <= 1024 || p.likely_rows() * bytes <= 128 * load.groups) &&
+         std::max<double>(load.groups, p.likely_rows() / tokens) * n_tiles >= 2 * sms;
 }
 
 }  // namespace
@@ -108,17 +118,19 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
   if (!p.fused) s.clusters = std::min<int64_t>(s.clusters, p.max_row_tiles(s.tokens) * s.n_blocks);
   s.stage_bytes = kernel.w_bytes + s.tokens * kernel.token_bytes;
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMaxStages);
-  s.stores_boxes = !p.fused && stores_boxes(p), s.loads_scales = p.w.has_aligned_scales();
+  s.stores_boxes = !p.fused && stores_boxes(p), s.copies_w = !p.w.has_aligned_lines();
+  s.loads_scales = p.w.has_aligned_scales() && !s.copies_w;
   s.streams_w = streams_weights(p, s.tokens);
   s.cluster_group = cluster_group_for(p, s, kernel.step);
   if (p.fused) {
     // The narrowest tile that holds twice the mean of an expert's rows, or else the widest.
-    const double lacking = std::max<int64_t>(2 * int64_t{p.rows} / p.groups - kernel.tokens, 0);
+    const double lacking =
+        std::max<int64_t>(2 * int64_t{p.likely_rows()} / p.groups - kernel.tokens, 0);
     return {.cost = lacking + kernel.tokens / 1024.,
             .schedule = s,
-            .gains_by_overlap = gains_by_overlap(p, load, s, gpu.sms)};
+            .gains_by_overlap = gains_by_overlap(p, load, s.n_blocks, s.tokens, gpu.sms)};
   }
-  return timed(kernel, p, load, s, gpu, [&](double width, double stages) {
+  GemmEstimate estimate = timed(kernel, p, load, s, gpu, [&](double width, double stages) {
     constexpr double kL2BytesPerClock = 42;  // to one SM
     const bool column_scales = p.x.scale && kernel.consumers != Consumers::kUnswapped;
     const double tensor = kernel.weight_rows / 32. * std::max(width, 64.) *
@@ -134,6 +146,10 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
                                                                           : 0;
     return stages * std::max({tensor + 0.25 * from_l2, from_l2, converting});
   });
+  estimate.gains_by_overlap =
+      kernel.serves_dependency &&
+      gains_by_overlap(p, load, ceil_div(p.n, kernel.weight_rows), s.tokens, gpu.sms);
+  return estimate;
 }
 
 }  // namespace gmg

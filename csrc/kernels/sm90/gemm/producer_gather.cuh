@@ -17,13 +17,19 @@ struct GatherProducer : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s, B::params;
 
+  // The first two of x's descriptors are free, and serve w's scales.
   static void describe(Params& params, const Plan& plan) {
+    const auto describe_one = [&](const Operand& w, CUtensorMap& values, CUtensorMap& scales) {
+      values = box_map(plan, matrices_of(w), 64, S::kLineBytes, true);
+      if (!params.schedule.loads_scales) return;
+      const int64_t row = w.k / w.spec.group_k();
+      scales =
+          box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row}, 64, S::kScalePitch);
+    };
     const Operand& w = params.gemm.w;
-    params.w = box_map(plan, matrices_of(w), 64, S::kLineBytes, true);
-    if (!params.schedule.loads_scales) return;
-    const int64_t row = w.k / w.spec.group_k();
-    params.x[0] =
-        box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row}, 64, S::kScalePitch);
+    if (params.schedule.copies_w) return;
+    describe_one(w.stack(), params.w, params.x[0]);
+    if (w.appends()) describe_one(w.last(), params.appended_w, params.x[1]);
   }
 
   __device__ static int warps() { return 3; }
@@ -40,11 +46,30 @@ struct GatherProducer : Block<S> {
     this->advance(at);
   }
 
+  // For FP4 rows that start at odd multiples of 8 bytes, which TMA cannot load. What lies outside
+  // the weights keeps its old codes: those are finite, and have scales of zero or are not stored.
+  __device__ __forceinline__ void copy_weights(const Tile& tile, const PipelineState& at,
+                                               int stage) const {
+    const uint32_t lane = thread_number() % 32, line = lane / 8, stride = p.w.row_stride;
+    const int byte = 64 * stage + lane % 8 * 8;
+    const uint32_t to = this->address(at) + chunk_offset<64>(line, lane % 8 / 2) + lane % 2 * 8;
+#pragma unroll 1
+    for (int box = 0; box < 4; ++box) {
+      const int row = first_row(*this, tile, box) + line, left = 2 * byte < p.k ? p.n - row : 0;
+      const uint8_t* from = indexed(p.w.values_of(tile.group) + byte, row, stride);
+#pragma unroll
+      for (int i = 0; i < 64; i += 4)
+        copy8_if(i < left, (to ^ i % 8 * 8) + (64 * box + i) * 64, indexed(from, i, stride));
+    }
+    hold_for_copies(raw(memory.full[at.stage]));
+    warp_arrive(memory.full[at.stage]);
+  }
+
   // Each block of a cluster loads two of the boxes for both.
   template <int Cluster>
   __device__ __forceinline__ void load_tile(const Tile& tile, Progress& progress) const {
     constexpr int kBoxes = 4 / Cluster;
-    const int matrix = p.w.group_stride ? tile.group : 0,
+    const int matrix = p.w.group_stride ? p.w.index_of(tile.group) : 0,
               first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
     const bool with_scales = S::kFp4 && s.loads_scales;
     int rows[kBoxes];
@@ -57,23 +82,27 @@ struct GatherProducer : Block<S> {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         B::template load_for_cluster<Cluster>(
-            params.w, full, this->address(at) + (first + box) * 64 * S::kLineBytes,
+            params.w_for(tile.group), full, this->address(at) + (first + box) * 64 * S::kLineBytes,
             S::kWMajorK ? i * S::kLineBytes : 2 * rows[box],
             S::kWMajorK ? rows[box] : i * S::kStageK, matrix, this->w_hint());
       }
 #pragma unroll
       for (int box = 0; box < kBoxes && with_scales; ++box) {
         load_box(
-            params.x[0], full,
+            params.x[p.w.is_appended(tile.group)], full,
             __cvta_shared_to_generic(this->address(at) + S::kScalesAt + box * 64 * S::kScalePitch),
-            i * S::kScaleBytes & ~15, rows[box], tile.group);
+            i * S::kScaleBytes & ~15, rows[box], p.w.index_of(tile.group));
       }
     };
 #pragma unroll 1
     for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
       memory.empty[at.stage].wait(at.phase ^ 1);
       if constexpr (S::kDequantizes) fence_proxy_async();  // after the consumers' loads
-      if (cute::elect_one_sync()) load(i);
+      if (S::kFp4 && S::kCopiesScales && s.copies_w) [[unlikely]] {
+        copy_weights(tile, at, i);
+      } else if (cute::elect_one_sync()) {
+        load(i);
+      }
       // A consumer may want the next stage before it frees one, so at most stages - 2 can wait.
       if (progress.between < (s.stages - 1) / 2) {
         ++progress.between;
@@ -85,12 +114,16 @@ struct GatherProducer : Block<S> {
 
   __device__ __forceinline__ void load() const {
     Progress progress;
-    this->for_each_tile([&](const Tile& tile, uint32_t) {
+    this->for_each_tile([&](const Tile& tile, uint32_t i) {
       if constexpr (S::kDequantizes) {  // such blocks form no clusters
         load_tile<1>(tile, progress);
       } else {
         this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, progress); });
       }
+      // This tile's last stages must not wait for a next one that is slow to come.
+#pragma unroll 1
+      for (; progress.between > 0 && !this->has_tile(i + 1); --progress.between)
+        pass_on(progress.passed);
     });
     if (cute::elect_one_sync()) prefetch_share(p.next);
 #pragma unroll 1
@@ -120,7 +153,7 @@ struct GatherProducer : Block<S> {
       const Tile& tile = rows.tile;
       const Operand& w = block.p.w;
       const int row_bytes = w.k / S::Format::kGroupK, thread = thread_number() % kAssistThreads;
-      const uint8_t* from = w.scale + int64_t{tile.group} * w.rows * row_bytes + stage * kStep;
+      const uint8_t* from = w.scale_bytes_of(tile.group, row_bytes) + stage * kStep;
 #pragma unroll 1
       for (int i = 0; i < kStep + (row_bytes % 4 > 0); i += 4) {
 #pragma unroll
@@ -178,8 +211,9 @@ struct GatherProducer : Block<S> {
 #pragma unroll
       for (int i = 0; i < Rows::kEach; ++i)
         copy4(to + 4 * Rows::row_of(i),
-              indexed(x.block_scales() + stage * x.scale_k_stride, rows.tokens[i],
-                      4 * x.scale_row_stride),
+              indexed(x.block_scales() + rows.tile.group * x.scale_group_stride +
+                          stage * x.scale_k_stride,
+                      rows.tokens[i], 4 * x.scale_row_stride),
               true);
       if (w) copy4(to + 4 * (S::kTokens + threadIdx.x % kAssistThreads), w + stage, true);
     }
@@ -206,7 +240,7 @@ struct GatherProducer : Block<S> {
 #pragma unroll 1
     for (int stage = 0, stages = B::stages_of(tile); stage < stages; ++stage, this->advance(at)) {
       const int byte = stage * S::kXBlocks * 128 + own_byte,
-                left = p.k * sizeof(typename S::Element) - byte;
+                left = p.x.k * sizeof(typename S::Element) - byte;
       const uint8_t* from = p.x.data + byte;
       const uint32_t to = this->address(at) + own;
       memory.empty[at.stage].wait(at.phase ^ 1);
@@ -227,19 +261,27 @@ struct GatherProducer : Block<S> {
     }
   }
 
-  // A tile's tokens are on their way while the tile before is gathered.
-  __device__ __forceinline__ void assist() const {
+  __device__ __forceinline__ Rows take_rows(uint32_t i) const {
     const int* tokens = p.x.gather;
+    Rows rows{this->take_tile(i)};
+#pragma unroll
+    for (int j = 0; j < Rows::kEach; ++j) {
+      const int row = rows.tile.row + min(Rows::row_of(j), rows.tile.rows - 1);
+      rows.tokens[j] = load_token(tokens + row, tokens && rows.tile.rows > 0, row);
+    }
+    return rows;
+  }
+
+  // If the scheduler has the next tile ready, its tokens are on their way while this one is
+  // gathered.
+  __device__ __forceinline__ void assist() const {
     PipelineState at;
     Rows pending{};
     uint32_t count = 0;
-    do {
-      Rows next{this->take_tile(count++)};
-#pragma unroll
-      for (int i = 0; i < Rows::kEach; ++i) {
-        const int row = next.tile.row + min(Rows::row_of(i), next.tile.rows - 1);
-        next.tokens[i] = load_token(tokens + row, tokens && next.tile.rows > 0, row);
-      }
+    for (bool more = true; more;) {
+      Rows next{};
+      if (pending.tile.rows == 0 || this->has_tile(count))
+        next = take_rows(count++), more = next.tile.rows > 0;
       if (pending.tile.rows > 0) {
         with_width<32, round_up(S::kTokens, 32), 32>(
             pending.tile.rows, [&]<int Width>() __attribute__((always_inline)) {
@@ -247,7 +289,7 @@ struct GatherProducer : Block<S> {
             });
       }
       pending = next;
-    } while (pending.tile.rows > 0);
+    }
     wait_for_all_copies();
   }
 };

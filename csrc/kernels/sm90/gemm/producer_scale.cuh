@@ -31,14 +31,14 @@ struct ScaleProducer : Block<S> {
     // Keeps the compiler from holding every row's address in registers.
     asm volatile("" : "+l"(start), "+r"(first), "+r"(last));
     const float of_w =
-        __ldg(w.block_scales() + tile.group * w.scale_group_stride +
+        __ldg(w.block_scales_of(tile.group) +
               min(tile.n, p.n - 1) / kFp8Block * w.scale_row_stride + stage * w.scale_k_stride);
 #pragma unroll
     for (int i = 0; i < 4 * kVectors; ++i) {
       const uint32_t row =
           first + i / 4 * kSpan + (S::kUnswapped ? i % 4 / 2 + i % 2 * 8 : i % 4 / 2 * 8 + i % 2);
       scales[i / 4][i % 4] =
-          __ldg(reinterpret_cast<const float*>(start + uint64_t{stride} * min(row, last)));
+          __ldca(reinterpret_cast<const float*>(start + uint64_t{stride} * min(row, last)));
     }
 #pragma unroll
     for (int i = 0; i < 4 * kVectors; ++i) scales[i / 4][i % 4] *= of_w;

@@ -21,6 +21,8 @@ struct TmaProducer : Block<S> {
       params.x[width / 16 - 1] = box_map(plan, matrices_of(p.x), width / s.cluster);
     if (!S::kConverts && p.groups > 0)
       params.w = box_map(plan, matrices_of(p.w), S::kWMajorK ? S::kWeightRows : 64);
+    if (p.w.appends())
+      params.appended_w = box_map(plan, matrices_of(p.w.last()), S::kWMajorK ? S::kWeightRows : 64);
   }
 
   __device__ int warps() const {
@@ -40,10 +42,10 @@ struct TmaProducer : Block<S> {
   template <bool MajorK>
   __device__ __forceinline__ void load_w(const Tile& tile, int k, Barrier& full,
                                          uint32_t to) const {
-    const int matrix = p.w.group_stride ? tile.group : 0;
+    const int matrix = p.w.group_stride ? p.w.index_of(tile.group) : 0;
 #pragma unroll
     for (int box = 0; box < (MajorK ? 1 : S::kWeightRows / 64); ++box) {
-      load_box(params.w, full, place(to + box * kBoxBytes),
+      load_box(params.w_for(tile.group), full, place(to + box * kBoxBytes),
                (MajorK ? k : tile.n + 64 * box) * kSize, MajorK ? tile.n : k, matrix,
                this->w_hint());
     }
@@ -90,6 +92,8 @@ struct TmaProducer : Block<S> {
     if constexpr (S::kProducer == Producer::kElements) return;
     PipelineState at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
+      // The previous GEMM, which may still be running, has stored x with plain stores.
+      if (p.dependency.counters) asm volatile("fence.proxy.async.global;" ::: "memory");
       this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, at); });
     });
   }

@@ -16,6 +16,7 @@ struct TileScheduler : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s;
 
+  static constexpr bool kDepends = false;
   static constexpr uint32_t kBand = 12;
   static constexpr uint32_t kFixedCost = 64;  // of a tile, in rows
 
@@ -99,11 +100,13 @@ struct TileScheduler : Block<S> {
     const int groups = scanner.count();
     int last_end = p.first_row ? *p.first_row : 0;
     int64_t next = scanner.size_of(lane_id());
+    scanner.prefetch();
 #pragma unroll 1
     for (int first = 0; first < groups; first += 32) {
-      const GemmGroup group = scanner.group_at(first + lane_id(), next, last_end);
+      const int64_t size = next;
       next = scanner.size_of(first + 32 + lane_id());
-      visit(group, first + 32 >= groups);
+      if (!scanner.are_idle(first, size, last_end))
+        visit(scanner.group_at(first + lane_id(), size, last_end), first + 32 >= groups);
     }
   }
 

@@ -15,6 +15,8 @@ struct DependentScheduler : TileScheduler<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s, B::kTileSlots;
 
+  static constexpr bool kDepends = true;
+
   const Dependency& dependency = p.dependency;
   int held_group = 0, held_rows = 0;  // of the last tile that is known to have begun
 
@@ -48,14 +50,11 @@ struct DependentScheduler : TileScheduler<S> {
 
   __device__ __forceinline__ void run() {
     if (!dependency.counters) return TileScheduler<S>::run();
-    const GroupScanner scanner{p};
     if (dependency.awaited_tiles == 0) grid_dependency_wait();
     launch_dependents();
-    int published = 0, last_end = 0;
+    int published = 0;
     uint32_t number = number_of(0), before = 0;
-#pragma unroll 1
-    for (int first = lane_id(); first - int(lane_id()) < p.groups; first += 32) {
-      const GemmGroup group = scanner.group_at(first, scanner.size_of(first), last_end);
+    this->scan_groups([&](const GemmGroup& group, bool) {
       const uint32_t own = this->tiles_across(group.rows) * s.n_blocks;
       const uint32_t end = before + scan_lanes(own, [](uint32_t a, uint32_t b) { return a + b; });
       before = __shfl_sync(~0u, end, 31);
@@ -67,7 +66,7 @@ struct DependentScheduler : TileScheduler<S> {
         }
         __syncwarp();
       }
-    }
+    });
     if (lane_id() == 0) this->publish({}, published);
     __syncwarp();
     // So that this kernel's end implies the first one's.

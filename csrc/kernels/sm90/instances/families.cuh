@@ -23,11 +23,13 @@ using enum Consumers;
 using Bf16 = __nv_bfloat16;
 using E4m3 = __nv_fp8_e4m3;
 
-template <class T, class F, int Tokens, Consumers C, bool Promotes = false>
-using Plain =
-    Gemm<TileShape<T, F, Tokens, 128, C, Promotes>, TmaProducer, DenseMainloop, LinearEpilogue>;
+template <class T, class F, int Tokens, Consumers C>
+using Plain = Gemm<TileShape<T, F, Tokens, 128, C>, TmaProducer, DenseMainloop, LinearEpilogue>;
+// These two also serve as the down projection of a layer with FP8 activations.
+using Promoting = Gemm<TileShape<E4m3, Fp8, 192, 128, kCooperative, true>, TmaProducer,
+                       DenseMainloop, LinearEpilogue, DependentScheduler>;
 using BlockScaled = Gemm<TileShape<E4m3, Fp8, 192, 128, kUnswapped, true>, TmaProducer,
-                         Fp8BlockMainloop, DeferredEpilogue>;
+                         Fp8BlockMainloop, DeferredEpilogue, DependentScheduler>;
 // For unaligned operands, and for quantised weights by an x that is not K-permuted.
 template <class T, class F, int Tokens, bool Promotes = false>
 using Converting = Gemm<TileShape<T, F, Tokens, 128, kCooperative, Promotes>, ConvertProducer,
@@ -41,7 +43,7 @@ template <class T, class F, int Tokens>
 using FusedDequant = Gemm<TileShape<T, F, Tokens, 256, kCooperative>, GatherProducer,
                           DequantMainloop, FusedEpilogue, DependentScheduler>;
 using FusedFp8 = Gemm<TileShape<E4m3, Fp8, 128, 256, kUnswapped>, GatherProducer, Fp8GatherMainloop,
-                      Fp8Epilogue>;
+                      Fp8Epilogue, DependentScheduler>;
 template <class T>
 using WeightGradient =
     Gemm<TileShape<T, Dense, 192, 128, kPingPong>, GatherKProducer, DenseMainloop, FusedEpilogue>;

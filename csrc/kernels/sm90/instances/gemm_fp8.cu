@@ -2,6 +2,6 @@
 
 namespace gmg::sm90::gemm {
 static const Instances<Plain<E4m3, Fp8, 192, kPingPong>, Plain<E4m3, Fp8, 256, kCooperative>,
-                       Plain<E4m3, Fp8, 192, kCooperative, true>, BlockScaled>
+                       Promoting, BlockScaled>
     registered;
 }

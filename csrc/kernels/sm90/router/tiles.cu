@@ -120,7 +120,8 @@ void add_router_tiles(const RouterKernel& kernel, const RouterProblem& p, Plan& 
   // A cluster lies within one group of SMs, so those of more than two blocks leave some unused.
   const int64_t tiles = across * ceil_div(int64_t{p.batch}, Side), sms = plan.gpu.sms;
   const int room = std::max(std::min<int64_t>(sms / tiles, 2), sms * 3 / 4 / tiles);
-  const int splits = std::clamp(std::min(room, p.k / (4 * kStageK)), 1, kMaxSplits);
+  const int wanted = p.batch_invariant ? p.k / (16 * kStageK) : std::min(room, p.k / (4 * kStageK));
+  const int splits = std::clamp(wanted, 1, kMaxSplits);
   const Params params{box_map(plan, {p.x, row, p.tokens, 1, row, 0, true}, Side),
                       box_map(plan, {p.weight, row, p.experts, 1, row, 0, true}, Side), p};
   const Grid grid{.blocks = Blocks(across * ceil_div(int64_t{p.tokens}, Side), splits),
@@ -133,8 +134,13 @@ void add_router_tiles(const RouterKernel& kernel, const RouterProblem& p, Plan& 
 }
 
 const Register<RouterKernel> registered{
-    {{"router_tiles_64", Arch::kSm90, 64, 64}, INT32_MAX, 3., add_router_tiles<64>},
-    {{"router_tiles_128", Arch::kSm90, 128, 128}, INT32_MAX, 10., add_router_tiles<128>}};
+    {{"router_tiles_64", Arch::kSm90, 64, 64}, INT32_MAX, 3., add_router_tiles<64>, false, true},
+    {{"router_tiles_128", Arch::kSm90, 128, 128},
+     INT32_MAX,
+     10.,
+     add_router_tiles<128>,
+     false,
+     true}};
 
 }  // namespace
 }  // namespace gmg::sm90

@@ -12,7 +12,7 @@ namespace gmg::sm90::skinny {
 struct GemmParams {
   SkinnySchedule schedule;
   SkinnyGemm gemm;
-  CUtensorMap weights, scales;
+  CUtensorMap weights[2], scales[2];  // the second for an appended expert
 };
 
 struct Params {

@@ -137,7 +137,7 @@ struct Consumer : Block<Format> {
         if (count == 0) continue;
         if constexpr (kPerScale > 0) {
           if (m.s.scale_loads == ScaleLoads::kCopies)
-            m.place_scales(own, work.expert, down, across);
+            m.place_scales(own, m.w.index_of(work.expert), down, across);
         }
       }
       m.multiply_work(own, at, start, warp, count,

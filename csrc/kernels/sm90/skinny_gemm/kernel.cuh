@@ -9,7 +9,6 @@
 //   2 TMA         fetch weights, and their scales
 //   2 scheduler   draw work tiles, and look up their rows
 //
-//
 // A lone warp issues an instruction every six clocks or so, and a stage lasts about 1,250. That is
 // why so many warps do not multiply.
 //
@@ -69,9 +68,13 @@ __device__ __forceinline__ void set_up(const Block<Format>& block, int warp) {
 #pragma unroll
     for (int number = 0; number < 2 && (number == 0 || block.pair); ++number) {
       const GemmParams& gemm = block.all.gemms[number];
-      cute::prefetch_tma_descriptor(&gemm.weights);
-      if (gemm.schedule.scale_loads == ScaleLoads::kBoxes)
-        cute::prefetch_tma_descriptor(&gemm.scales);
+#pragma unroll
+      for (int i = 0; i < 2 && (i == 0 || gemm.gemm.weights.appended.data); ++i) {
+        if (!Format::kRagged || gemm.schedule.aligned)
+          cute::prefetch_tma_descriptor(gemm.weights + i);
+        if (gemm.schedule.scale_loads == ScaleLoads::kBoxes)
+          cute::prefetch_tma_descriptor(gemm.scales + i);
+      }
     }
   }
   __syncthreads();
@@ -101,6 +104,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   if constexpr (!Pair) cutlass::arch::warpgroup_reg_dealloc<64>();
   if (warp < 16) {
     if constexpr (Pair) cutlass::arch::warpgroup_reg_dealloc<72>();
+    if (first.p.slots.shared) EpilogueWarps<Format, T>{first}.start_on_shared_expert(warp - 8);
     in_each_gemm([&](const B& block, Progress& done) {
       EpilogueWarps<Format, T>{block}.run(done, warp / 4 % 2);
     });
@@ -132,14 +136,17 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 }
 
 inline GemmParams params_of(const SkinnyGemm& p, const SkinnySchedule& s, const Plan& plan) {
-  const Operand& w = p.weights;
-  GemmParams gemm{
-      s, p,
-      box_map(plan, {w.data, w.row_bytes(), w.rows, w.groups, w.row_stride, w.group_stride},
-              s.tile.span)};
-  if (const int64_t row = s.scales_of_row; s.scale_loads == ScaleLoads::kBoxes)
-    gemm.scales = box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row}, s.tile.span,
-                          s.scale_pitch);
+  GemmParams gemm{s, p};
+  for (int i = 0; i <= p.weights.appends(); ++i) {
+    const Operand w = i == 0 ? p.weights.stack() : p.weights.last();
+    if (w.spec.bits > 4 || s.aligned)
+      gemm.weights[i] =
+          box_map(plan, {w.data, w.row_bytes(), w.rows, w.groups, w.row_stride, w.group_stride},
+                  s.tile.span);
+    if (const int64_t row = s.scales_of_row; s.scale_loads == ScaleLoads::kBoxes)
+      gemm.scales[i] = box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row},
+                               s.tile.span, s.scale_pitch);
+  }
   return gemm;
 }
 
@@ -152,7 +159,12 @@ struct RegisterSkinny {
   static void add_gemms(const SkinnyKernel& kernel, const Params& params, Plan& plan) {
     const GemmParams &first = params.gemms[0], &last = params.gemms[Pair];
     const auto work = [](const SkinnySchedule& s) -> int { return s.groups * s.row_blocks.value; };
-    plan.add(kernel.name.c_str(), skinny_gemm<Format, T, Pair>,
+    auto function = skinny_gemm<Format, T, Pair>;
+    if constexpr (HasRaggedForm<Format>) {
+      if (first.gemm.has_ragged_rows() || last.gemm.has_ragged_rows())
+        function = skinny_gemm<typename Format::RaggedForm, T, Pair>;
+    }
+    plan.add(kernel.name.c_str(), function,
              {.blocks = std::min(std::max(work(first.schedule), work(last.schedule)), plan.gpu.sms),
               .threads = kBlockThreads,
               .shared_bytes = first.schedule.shared_bytes,

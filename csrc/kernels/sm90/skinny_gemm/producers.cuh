@@ -38,13 +38,39 @@ struct Producers : Block<Format> {
     });
   }
 
+  // As load_weights, for rows that TMA cannot load. What lies outside the weights keeps its old
+  // codes: those are finite, and multiply zeros or are not stored.
+  __device__ __forceinline__ void copy_weights(int group, const PipelineState& at, int first,
+                                               int k) const {
+    constexpr int kLines = 16;  // at a time; they lie within one part and one column
+    const uint32_t lane = thread_number() % 32, stride = w.row_stride;
+    const uint32_t to = address(at) + swizzled(lane / 16, lane % 16 * 8);
+#pragma unroll 1
+    for (int line = 0; line < kWeightBytes / 128; line += kLines) {
+      const int row = (line & (tile.rows - 1)) + lane / 16,
+                byte = k / 2 + (line >> tile.log_rows) * 128 + lane % 16 * 8;
+      const int left = 2 * byte < w.k ? tile.rows_left(first, row) : 0;
+      const uint8_t* from =
+          w.values_of(group) + byte + uint64_t{stride} * uint32_t(tile.weight_row(first, row));
+#pragma unroll
+      for (int i = 0; i < kLines; i += 2, from += 2 * uint64_t{stride})
+        copy8_if(i < left, (to ^ i % 8 * 16) + (line + i) * 128, from);
+    }
+    hold_for_copies(raw(header.full[at.stage]));
+    warp_arrive(header.full[at.stage]);
+  }
+
   // A stage's weights lie as [128 bytes of K][tile row]. Rows past the end of gate's part are up's,
   // and are multiplied but not stored.
   __device__ __forceinline__ void load_weights(Progress& progress) const {
     PipelineState& at = progress.at;
     this->for_each_work_tile(progress, [&](const Work& work, int begin, int end, uint32_t i) {
-      const int expert = __shfl_sync(~0u, work.expert, 0);
+      const int group = __shfl_sync(~0u, work.expert, 0), expert = w.index_of(group);
+      const CUtensorMap& map = params.weights[w.is_appended(group)];
       warp_arrive(header.work_started);
+      if (Format::kRagged && !s.aligned)
+        return for_each_stage(work, begin, end, at,
+                              [&](int first, int k) { copy_weights(group, at, first, k); });
       for_each_stage_by_tma(work, begin, end, at, [&](int first, uint32_t k) {
         if (!cute::elect_one_sync()) return;
         Barrier& full = header.full[at.stage];
@@ -55,10 +81,9 @@ struct Producers : Block<Format> {
         for (int column = 0; column < tile.across;
              column += 2, byte += 128, to += tile.rows * 128) {
           constexpr auto kOnce = cute::TMA::CacheHintSm90::EVICT_FIRST;
-          load_box(params.weights, full, to, byte, first, expert, kOnce);
+          load_box(map, full, to, byte, first, expert, kOnce);
           if (tile.span < tile.rows) {
-            load_box(params.weights, full, to + tile.span * 128, byte, first + tile.part_rows,
-                     expert, kOnce);
+            load_box(map, full, to + tile.span * 128, byte, first + tile.part_rows, expert, kOnce);
           }
         }
       });
@@ -76,11 +101,11 @@ struct Producers : Block<Format> {
               range = next.tiles_per_block * next.tile.rows;
     const int row_bytes = down.k / 8 * Format::kBits,
               first = (blockIdx.x - slot * next.row_blocks.value) * range;
-    if (slot >= next.groups || header.choices[slot].expert < 0 || down.row_stride != row_bytes)
+    if (slot >= next.groups || header.choices[slot].expert < 0 || down.row_stride != row_bytes ||
+        (Format::kGroupK == 16 && !next.aligned))
       return;
     const int64_t bytes = min(int64_t{min(range, down.rows - first)} * row_bytes, int64_t{kBytes});
-    const uint8_t* from =
-        down.data + header.choices[slot].expert * down.group_stride + int64_t{first} * row_bytes;
+    const uint8_t* from = down.values_of(header.choices[slot].expert) + int64_t{first} * row_bytes;
     header.full[(end.stage ? end.stage : s.stages) - 1].wait(end.phase ^ (end.stage == 0));
     if (cute::elect_one_sync()) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
   }
@@ -93,16 +118,18 @@ struct Producers : Block<Format> {
 
   // FP4's scales lie as [tile row][scale_pitch]. A box is at least 16 bytes wide and starts at such
   // a multiple, so two stages with 8 bytes a row each load the same box.
-  __device__ __forceinline__ void load_scale_boxes(int expert, const PipelineState& at, int first,
+  __device__ __forceinline__ void load_scale_boxes(int group, const PipelineState& at, int first,
                                                    uint32_t k) const {
     if (!cute::elect_one_sync()) return;
     Barrier& full = header.full[at.stage];
     uint8_t* to = pipeline + at.stage * B::common.stage_bytes + kWeightBytes;
     arrive_for_other_lanes(full);
     full.arrive_and_expect_tx(tile.rows * s.scale_pitch);
-    load_box(params.scales, full, to, k / kPerScale & ~15, first, expert);
+    const CUtensorMap& map = params.scales[w.is_appended(group)];
+    const int expert = w.index_of(group);
+    load_box(map, full, to, k / kPerScale & ~15, first, expert);
     if (tile.span < tile.rows) {
-      load_box(params.scales, full, to + tile.span * s.scale_pitch, k / kPerScale & ~15,
+      load_box(map, full, to + tile.span * s.scale_pitch, k / kPerScale & ~15,
                first + tile.part_rows, expert);
     }
   }
@@ -170,7 +197,7 @@ struct Producers : Block<Format> {
     int slot = 0;
     this->for_each_work_tile(progress, [&](const Work& work, int begin, int end, uint32_t) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
-      const uint8_t* scales = w.scale + int64_t{expert} * w.rows * s.scales_of_row;
+      const uint8_t* scales = w.scale_bytes_of(expert, s.scales_of_row);
       const auto by_tma = [&](auto load) { for_each_stage_by_tma(work, begin, end, at, load); };
       const auto by_copies = [&](auto copy) {
         for_each_stage(work, begin, end, at, [&](int first, int k) {

@@ -24,7 +24,8 @@ struct Router : Block<Format> {
       const Choice choice =
           route_token(p.slots, token, pipeline + token * p.slots.rule.selection_bytes(),
                       p.weight_on_input || fills_table(p));
-      if (lane_id() < top_k) header.choices[token * top_k + lane_id()] = choice;
+      if (lane_id() < (p.slots.tokens > 1 ? top_k : p.slots.places()))
+        header.choices[token * top_k + lane_id()] = choice;
       fence_proxy_async();
     }
     if (B::pair) sync_threads<2 * kWarpgroup>(), sort();
@@ -76,13 +77,18 @@ struct Router : Block<Format> {
                                                           : header.choices[group].expert;
       return {expert, row_block, group, expert >= 0};
     }
+    // The shared expert comes first, since its weights are on their way.
+    if (p.slots.shared && group-- == 0)
+      return {p.slots.local_experts, row_block, slots, p.slots.tokens};
     if (group >= header.groups) return {.row_block = -1};
     const int slot = header.leader[group];
     return {header.choices[slot].expert, row_block, header.first_row[slot],
             header.group_rows[slot]};
   }
 
-  __device__ int slot_of(int row) const { return !B::pair ? row : header.sorted[row]; }
+  __device__ int slot_of(int row) const {
+    return !B::pair || row >= slots ? row : header.sorted[row];
+  }
 };
 
 }  // namespace gmg::sm90::skinny

@@ -15,7 +15,7 @@ struct TileScheduler : Block<Format> {
     return atomicAdd(p.table.counters + counter::kNextTile + down, 1) + 1;
   }
 
-  // An work tile past the last real group has the row block -1.
+  // A work tile past the last real group has the row block -1.
   __device__ __forceinline__ Work work_at(unsigned index) const {
     if (index >= s.groups * s.row_blocks.value) return {.row_block = -1};
     if (p.source != RowSource::kTable) {
@@ -89,9 +89,10 @@ struct TileScheduler : Block<Format> {
           const int row = work.first + lane_id();
           const int slot =
               in_table ? __ldcg(p.table.sorted + row) : Router<Format>{*this}.slot_of(row);
-          rows.group.set(
-              lane_id(), p, slot,
-              {.weight = p.source != RowSource::kRouteToken ? 1.f : header.choices[slot].weight});
+          rows.group.set(lane_id(), p, slot,
+                         {.weight = p.source != RowSource::kRouteToken
+                                        ? 1.f
+                                        : header.choices[slot % B::kRoutedSlots].weight});
         }
         if (lane_id() == 0) rows.scales = scales;
         if (B::number > 0) await_activations(work);

@@ -1,0 +1,253 @@
+// A layer's GEMM for a few rows, with the very bits of the gathering GEMM in sm90/gemm.
+//
+// Batch invariance rules out splitting K, and that GEMM's tiles of 256 weight rows leave most SMs
+// idle on a few tokens. Here a block is one warp, which takes a strip of 16 weight rows through all
+// of K. On Hopper mma.sync rounds as wgmma does, so it only has to take the same 16 values of K in
+// each step, the steps in the same order, and to repeat FusedEpilogue's arithmetic.
+#pragma once
+
+#include "kernels/gemm.h"
+#include "kernels/shared/device/array.cuh"
+#include "kernels/shared/device/pdl.cuh"
+#include "kernels/shared/epilogue/activation.cuh"
+#include "kernels/shared/formats/fragment.cuh"
+
+namespace gmg::sm90 {
+
+inline constexpr int kStripRows = 16, kStripTokens = 4, kStripStages = kGemmMaxStages;
+
+template <class T, class F>
+struct Strip {
+  // A stage holds 128 bytes of each weight row, their scales, and that much of K for each token.
+  static constexpr int kStageK = 1024 / F::kBits, kScalePitch = 24, kScalesAt = kStripRows * 128,
+                       kXAt = kScalesAt + kStripRows * kScalePitch, kXChunks = kStageK / 8,
+                       kXPitch = 16 * kXChunks + (F::kBits == 16 ? 16 : 64);
+
+  const GemmProblem& p;
+  const int group, first, count;  // of the rows of x
+  const int lane = lane_id(), g = lane / 4, c = lane % 4;
+  const Activation& activation = p.epilogue.activation;
+
+  // With a gate, lines 0 to 7 are gate's and lines 8 to 15 the matching ones of up.
+  __device__ __forceinline__ int weight_row(int line) const {
+    if (activation.halves()) return 8 * blockIdx.x + line % 8 + line / 8 * (p.n / 2);
+    return kStripRows * blockIdx.x + (activation.interleaved ? 2 * (line % 8) + line / 8 : line);
+  }
+
+  // How far into a word a line's scale bytes start. A stage gets the aligned words around them.
+  __device__ int scale_offset(int line) const {
+    return weight_row(line) * uint32_t(p.k / F::kGroupK) % 4;
+  }
+
+  // One lane's addresses.
+  struct Sources {
+    const uint8_t *w[4], *scales, *x[kStripTokens];
+  };
+
+  __device__ __forceinline__ Sources sources() const {
+    Sources from{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      from.w[i] =
+          p.w.values_of(group) + weight_row(lane / 8 + 4 * i) * p.w.row_stride + lane % 8 * 16;
+    const int row = weight_row(lane % 16);
+    if constexpr (F::kGroupK > 0) {
+      const int bytes = p.k / F::kGroupK;
+      from.scales = p.w.scale_bytes_of(group, bytes) + (int64_t{row} * bytes & ~3);
+    } else if constexpr (F::kBlockScales) {
+      from.scales = reinterpret_cast<const uint8_t*>(p.w.block_scale(group, row, 0));
+    }
+#pragma unroll
+    for (int i = 0; i < kStripTokens; ++i) {
+      const int own = first + min(i, count - 1);
+      from.x[i] = p.x.data + (p.x.gather ? p.x.gather[own] : own) * p.x.row_stride + 16 * lane;
+    }
+    return from;
+  }
+
+  // The first stages' weights, and their scales.
+  __device__ __forceinline__ void prefetch(const Sources& from) const {
+    const int n = weight_row(lane % 16);
+#pragma unroll
+    for (const uint8_t* line : from.w) {
+      if (lane % 8 * kStageK < p.k) prefetch_l2(line + lane % 8 * (128 - 16));
+    }
+    if (p.w.scale) prefetch_l2(from.scales);
+    if (p.w.row_scale) prefetch_l2(p.w.scale_of_row(group, n));
+  }
+
+  __device__ __forceinline__ void fill(uint32_t stage, const Sources& from, uint32_t k) const {
+    const int left = p.k - int(k);
+    if (left <= 0) return;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      copy16(stage + chunk_offset<128>(lane / 8 + 4 * i, lane % 8), from.w[i] + k / 8 * F::kBits,
+             lane % 8 * (kStageK / 8) < left);
+    }
+    const uint32_t scales = stage + kScalesAt + lane % 16 * kScalePitch;
+    if constexpr (F::kGroupK > 0) {
+#pragma unroll
+      for (int i = 0; i <= kStageK / F::kGroupK; i += 8) {
+        const int byte = i + lane / 16 * 4,
+                  bytes = min(max(left / F::kGroupK + scale_offset(lane % 16) - byte, 0), 4);
+        copy4_first(scales + byte, from.scales + (bytes > 0 ? k / F::kGroupK + byte : 0), bytes);
+      }
+    } else if constexpr (F::kBlockScales) {
+      if (p.w.scale && lane < 16) copy4(scales, from.scales + 4 * (k / kFp8Block), true);
+    }
+#pragma unroll
+    for (int i = 0; i < kStripTokens; ++i) {
+      copy16_if(i < count && lane < kXChunks, stage + kXAt + i * kXPitch + 16 * lane,
+                from.x[i] + 2 * k, 8 * lane < left);
+    }
+  }
+
+  // Columns past the last token repeat it.
+  __device__ __forceinline__ void multiply(uint32_t stage, float (&sum)[4]) const {
+    const auto weights = [&](int step) {
+      return load_matrices(stage + chunk_offset<128>(lane % 16, 2 * step + lane / 16));
+    };
+    const auto permuted_x = [&](int chunk) {
+      return k_permuted(
+          load_shared<uint4>(stage + kXAt + min(g, count - 1) * kXPitch + 64 * chunk + 16 * c));
+    };
+    const uint32_t scales = stage + kScalesAt + g * kScalePitch;
+    if constexpr (F::kBits == 16) {
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        const Words<4> a = weights(step),
+                       b = load_matrices(stage + kXAt + min(lane % 8, count - 1) * kXPitch +
+                                         step / 2 * 64 + lane / 8 * 16);
+        mma<T>(sum, a[0], a[1], a[2], a[3], b[step % 2 * 2], b[step % 2 * 2 + 1]);
+      }
+    } else if constexpr (F::kBlockScales) {
+      float product[4] = {};
+#pragma unroll
+      for (int chunk = 0; chunk < 4; ++chunk) {
+        const uint32_t top = stage + chunk_offset<128>(g, 2 * chunk + c / 2) + c % 2 * 8;
+        mma_pairs<T>(product, F::template dequantize<T>(load_shared<uint2>(top)),
+                     F::template dequantize<T>(load_shared<uint2>(top + 8 * 128)),
+                     permuted_x(chunk));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sum[i] =
+            fmaf(product[i], p.w.scale ? load_shared<float>(scales + i / 2 * 8 * kScalePitch) : 1.f,
+                 sum[i]);
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const Words<4> codes = weights(pair);
+        GroupScales<T, F> top, bottom;
+        top.read(scales, pair, F::scale_selector(scale_offset(g)), false);
+        bottom.read(scales + 8 * kScalePitch, pair, F::scale_selector(scale_offset(g + 8)), false);
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          mma_pairs<T>(sum, top.dequantize(codes[2 * odd], odd),
+                       bottom.dequantize(codes[2 * odd + 1], odd), permuted_x(2 * pair + odd));
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(int row, int column, float value) const {
+    if (p.epilogue.permutes_out) column = k_permuted_place(column);
+    static_cast<T*>(p.out.data)[row * p.out_row_stride + column] = value;
+  }
+
+  __device__ __forceinline__ void write(int row, float top, float bottom) const {
+    const EpilogueArgs& epilogue = p.epilogue;
+    float values[] = {top, bottom};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int n = weight_row(g + 8 * half);
+      float& value = values[half];
+      if constexpr (F::kBits < 16)
+        value = __fmul_rn(
+            value, F::template kFactor<T> * (p.w.row_scale ? *p.w.scale_of_row(group, n) : 1.f));
+      if (epilogue.preactivation)
+        static_cast<T*>(epilogue.preactivation)[int64_t{row} * p.n + n] = value;
+      if (epilogue.row_weight) value = __fmul_rn(value, epilogue.row_weight[row]);
+      if (epilogue.bias.data)
+        value = __fadd_rn(value, read_float(epilogue.bias, int64_t{group} * p.n + n));
+      if (!activation.gated())
+        store(row, n, activation.is_none() ? value : ungated(activation, value));
+    }
+    if (!activation.gated()) return;
+    store(row, 8 * blockIdx.x + g,
+          activation.is_silu() ? tanh_silu(values[0]) * values[1]
+                               : activate(activation, values[0], values[1]));
+  }
+
+  __device__ __forceinline__ void run(uint32_t memory, uint32_t stage_bytes) const {
+    const Sources from = sources();
+    prefetch(from);
+    grid_dependency_wait();
+#pragma unroll 1
+    for (int i = 0; i < kStripStages - 1; ++i)  // a short K has memory only for its own stages
+      fill(memory + i * stage_bytes, from, i * kStageK), commit_copies();
+    float sum[4] = {};
+#pragma unroll 1
+    for (uint32_t i = 0; i * kStageK < p.k; ++i) {
+      wait_for_copies<kStripStages - 2>(kStripStages - 2);
+      __syncwarp();
+      const uint32_t next = i + kStripStages - 1;
+      fill(memory + next % kStripStages * stage_bytes, from, next * kStageK), commit_copies();
+      multiply(memory + i % kStripStages * stage_bytes, sum);
+    }
+#pragma unroll 1
+    for (int odd = 0; odd < 2 && 2 * c + odd < count; ++odd)
+      write(first + 2 * c + odd, odd ? sum[1] : sum[0], odd ? sum[3] : sum[2]);
+  }
+};
+
+// There is a block for each strip and each sorted row. Those whose row starts a run of `tokens`
+// within its group take that run.
+template <class T, class F>
+__global__ void __launch_bounds__(32, 1)
+    strip_gemm(const __grid_constant__ GemmProblem p, int tokens, int stage_bytes) {
+  extern __shared__ __align__(128) uint8_t memory[];
+  // A layer's down projection follows a kernel that has waited for the sort.
+  if (p.x.gather || !p.batch_invariant) grid_dependency_wait();
+  launch_dependents();
+  const int row = blockIdx.y;
+  int group = 0, begin = 0, end = INT32_MAX;
+#pragma unroll 8
+  for (int other = lane_id(); other < p.groups; other += 32) {
+    const int its_end = static_cast<const int*>(p.sizes.data)[other];
+    group += its_end <= row, begin = its_end <= row ? its_end : begin;
+    end = its_end <= row ? end : min(end, its_end);
+  }
+  group = __reduce_add_sync(~0u, group), begin = __reduce_max_sync(~0u, begin);
+  end = __reduce_min_sync(~0u, end);
+  if (group == p.groups || (row - begin) % tokens > 0) return grid_dependency_wait();
+  Strip<T, F>{p, group, row, min(tokens, end - row)}.run(__cvta_generic_to_shared(memory),
+                                                         stage_bytes);
+}
+
+template <class T, WeightFormat F>
+GemmKernel strip_kernel() {
+  return {{kernel_name("gemm_strips", F::kSpec.name, kDTypeOf<T>), Arch::kSm90, kStripTokens,
+           kStripRows},
+          kDTypeOf<T>,
+          F::kSpec,
+          Producer::kStrips,
+          Consumers::kCooperative,
+          false,
+          false,
+          1,
+          0,
+          Strip<T, F>::kXAt,
+          Strip<T, F>::kXPitch,
+          estimate_strips,
+          [](const GemmKernel& kernel, const GemmProblem& p, const GemmSchedule& s, Plan& plan) {
+            plan.add(kernel.name.c_str(), strip_gemm<T, F>,
+                     {.blocks = {s.n_blocks, p.rows},
+                      .threads = 32,
+                      .shared_bytes = s.stages * s.stage_bytes,
+                      .pdl = p.pdl},
+                     p, s.tokens, s.stage_bytes);
+          }};
+}
+
+}  // namespace gmg::sm90

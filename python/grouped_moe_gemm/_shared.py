@@ -1,0 +1,73 @@
+"""The expert that every token visits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ._autograd.common import autocast
+from ._runtime.arguments import SHARED_GATE, SHARED_W2, SHARED_W13
+from ._weights import Weight, operand_of
+
+_ABSENT = (None,) * (SHARED_GATE + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedExpert:
+    """Adds w2 @ act(w13 @ x) to each token's result, times sigmoid(x . gate) if there is a gate.
+
+    Args:
+        w13: [1, 2S, H], or [1, S, H] for an activation without a gate. A tensor or a quantised
+            weight, of any width and format. It has the layer's activation and order of rows.
+        w2: [1, H, S], likewise.
+        gate: [H], FP32 or of the layer's type.
+    """
+
+    w13: Weight
+    w2: Weight
+    gate: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        for name, weight in (("w13", self.w13), ("w2", self.w2)):
+            operand_of(name, weight)
+            if len(weight.shape) != 3 or weight.shape[0] != 1:
+                form = "[1, 2S, H]" if name == "w13" else "[1, H, S]"
+                raise ValueError(f"{name}: shape must be {form}; got {list(weight.shape)}")
+        if not isinstance(self.gate, Tensor | None):
+            raise ValueError(f"gate: must be a tensor [H] or None; got {type(self.gate).__name__}")
+
+    @property
+    def raw_arguments(self) -> tuple[Any, ...]:
+        """The seven arguments, from `shared_w13` to `shared_gate`, as the raw ops take them."""
+        return *operand_of("w13", self.w13), *operand_of("w2", self.w2), self.gate
+
+
+def check_interleavable(w13: Weight) -> None:
+    if getattr(w13, "_concatenated", False):
+        raise ValueError("interleaved: a result of concat_gate_up has gate's rows first; got True")
+
+
+def block_of(
+    shared: SharedExpert | None, batch_invariant: bool, interleaved: bool = False
+) -> tuple[Any, ...]:
+    """The fields of a `Block`."""
+    if not isinstance(batch_invariant, bool):
+        raise ValueError(f"batch_invariant: must be True or False; got {batch_invariant!r}")
+    if shared is None:
+        return *_ABSENT, batch_invariant
+    if not isinstance(shared, SharedExpert):
+        raise ValueError(f"shared: must be a SharedExpert or None; got {type(shared).__name__}")
+    if interleaved:
+        check_interleavable(shared.w13)
+    return *shared.raw_arguments, batch_invariant
+
+
+def autocast_block(block: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The gate is not rounded, like a router's weight."""
+    return tuple(autocast(x)[0] if i in (SHARED_W13, SHARED_W2) else x for i, x in enumerate(block))
+
+
+def shared_width(block: tuple[Any, ...]) -> int | None:
+    """At least S, for sizing a workspace. None without a shared expert."""
+    w13 = block[SHARED_W13] if block else None
+    return None if w13 is None else sum(w13.shape[1:2])
