@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -24,16 +26,13 @@ def part(monkeypatch):
 @pytest.fixture
 def failure_of(part, device):
     """Of a small case of one kind, in which there is work to do."""
-    pinned = (
-        part("sanitize.aimed").PLAIN
-        | part("sanitize.aimed").LAYER
-        | {"tokens": 9, "out": True, "n": 40}
-    )
+    pins = part("sanitize.pins")
+    pinned = pins.PLAIN | pins.LAYER | {"tokens": 9, "out": True, "n": 40, "some tokens": 4}
     pinned |= {"sizes": [5, 9], "counts": [5, 9], "form": "m", "k": 64, "h": 64, "i": 64}
     kinds = {kind.__name__: kind for kind in part("stress.cases").SHARES}
     memory = part("stress.memory").GuardedMemory(device)
-    return lambda name: part("stress.cases").attempt(
-        kinds[name], part("stress.trial").Trial(memory, "0", pinned)
+    return lambda name, more=None: part("stress.cases").attempt(
+        kinds[name], part("stress.trial").Trial(memory, "0", pinned | (more or {}))
     )
 
 
@@ -56,6 +55,12 @@ def tamper(monkeypatch, name, harm):
         return result
 
     monkeypatch.setattr(gmg, name, harmful)
+
+
+def alter(monkeypatch, name, change):
+    """`change` gives the options that the function gets instead."""
+    function = getattr(gmg, name)
+    monkeypatch.setattr(gmg, name, lambda **options: function(**options | change(options)))
 
 
 def beside(tensor, step):
@@ -86,6 +91,63 @@ def test_a_wrong_gradient_is_caught(failure_of, monkeypatch):
     assert failure_of("fused_experts_gradients") is None
     tamper(monkeypatch, "fused_experts", lambda y, *_: y.register_hook(lambda dy: 1.1 * dy))
     assert "gradient" in failure_of("fused_experts_gradients")
+
+
+SHARED = {"shared": "alike", "gate": torch.float32, "format": "dense", "activation": "silu"}
+MASKED = {"rows": 9, "counts": [5, -1, 99], "NaN rows": 0}
+
+
+@pytest.mark.parametrize("name", ["fused_experts", "fused_moe", "fused_experts_gradients"])
+def test_a_dropped_gate_is_caught(name, failure_of, monkeypatch):
+    assert failure_of(name, SHARED) is None
+    alter(
+        monkeypatch,
+        name.removesuffix("_gradients"),
+        lambda given: {"shared": replace(given["shared"], gate=0 * given["shared"].gate)},
+    )
+    assert "errs by" in failure_of(name, SHARED)
+
+
+@pytest.mark.parametrize("field", ["w13", "w2", "gate"])
+def test_a_shared_experts_wrong_gradient_is_caught(field, failure_of, monkeypatch):
+    def harm(y, args, options):
+        if y.requires_grad:
+            getattr(options["shared"], field).register_hook(lambda gradient: 1.25 * gradient)
+
+    tamper(monkeypatch, "fused_experts", harm)
+    assert failure_of("fused_experts_gradients", SHARED).startswith(f"shared_{field}'s gradient")
+
+
+@pytest.mark.parametrize("name", ["fused_experts", "masked_experts"])
+def test_another_blocks_scale_is_caught(name, failure_of, monkeypatch):
+    pins = MASKED | {"FP8 input": True, "scales": "blocks", "h": 256}
+    assert failure_of(name, pins) is None
+    alter(monkeypatch, name, lambda given: {"hidden_scale": given["hidden_scale"].flip(-1)})
+    assert "errs by" in failure_of(name, pins)
+
+
+@pytest.mark.parametrize("out", [False, True])
+@pytest.mark.parametrize(("row", "found"), [(4, "result"), (5, "the other rows")])
+def test_a_masked_layouts_rows_are_checked_on_both_sides_of_a_count(
+    row, found, out, failure_of, monkeypatch
+):
+    assert failure_of("masked_experts", MASKED | {"out": out}) is None
+    tamper(monkeypatch, "masked_experts", lambda y, *_: y[0, row].fill_(3))
+    assert failure_of("masked_experts", MASKED | {"out": out}).startswith(found)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [*((n, n) for n in ("fused_experts", "fused_moe", "masked_experts")),
+     ("router_gemm", "dsv3_router_gemm")],
+)  # fmt: skip
+def test_a_bit_that_depends_on_the_batch_is_caught(kind, name, failure_of, monkeypatch):
+    pins = MASKED | {"invariant": True, "first row": 5, "dtype": torch.float16}
+    assert failure_of(kind, pins) is None
+    tamper(
+        monkeypatch, name, lambda y, *_: y.shape[-2] == 4 and y.view(torch.int16).bitwise_xor_(1)
+    )
+    assert "alone" in failure_of(kind, pins)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +206,34 @@ def test_every_registered_kernel_has_aimed_cases_that_pass(part):
             )
             is None
         )
+
+
+@pytest.mark.hopper
+def test_aimed_cases_reach_each_path_and_the_kernels_that_cannot_be_forced(part, monkeypatch):
+    plans, memory = [], part("stress.memory").Memory("cpu")
+    for name in ("fused_experts", "fused_moe", "masked_experts"):
+
+        def plan(function=getattr(gmg, name), **given):
+            plans.append(gmg.explain(function, **given))
+            raise AssertionError("the plan is all that is needed")
+
+        monkeypatch.setattr(gmg, name, plan)
+    for case in part("sanitize.aimed").aimed_cases():
+        if not case.registered and case.kind.__name__.startswith(("fused", "masked")):
+            part("stress.cases").attempt(
+                case.kind, part("stress.trial").Trial(memory, "0", case.pinned)
+            )
+
+    def launched(*words):
+        suitable = [plan for plan in plans if all(word in plan.problem for word in words)]
+        return {launch.kernel for plan in suitable for launch in plan.launches}
+
+    for path, way in product(("decode", "prefill"), ("joins", "runs before")):
+        assert launched(path, way) >= {"shared_gates", "repair_results"}
+    for path in ("decode", "prefill"):
+        assert "dequantize_rows" in launched(path, "tokens")
+        assert launched(path, "Up to") >= {"dequantize_rows", "round_through_fp8"}
+    assert launched("Up to") >= {"quantize_fp8", "k_permute", "repair_results"}
 
 
 def test_the_sanitizers_dry_run_counts_its_kernels(script):

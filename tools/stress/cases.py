@@ -4,7 +4,7 @@ import random
 import traceback
 from collections.abc import Callable
 
-from . import gemms, layers, quantizers, routing
+from . import gemms, layers, masked, quantizers, routing
 from .memory import Memory
 from .trial import Trial
 
@@ -13,7 +13,8 @@ SHARES: dict[Kind, int] = {
     layers.fused_experts: 20,
     layers.fused_moe: 12,
     layers.fused_experts_gradients: 10,
-    layers.fused_moe_gradients: 2,
+    layers.fused_moe_gradients: 3,
+    masked.masked_experts: 10,
     gemms.grouped_mm: 10,
     gemms.grouped_mm_gradients: 4,
     gemms.scaled_grouped_mm: 9,

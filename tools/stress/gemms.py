@@ -64,7 +64,7 @@ def _check_product(t: Trial, case: Case, summing: float) -> None:
 
 
 def _plain_case(t: Trial, may_spoil: bool) -> Case:
-    dtype = t.pick("dtype", DTYPES)
+    dtype = t.pick("dtype", [*DTYPES, *DTYPES, torch.float32])
     bias = t.pick("bias", [None, None, dtype, torch.float32])
     out_dtype = t.pick("out_dtype", [None, None, torch.float32])
     return _grouped_case(t, dtype, may_spoil, bias=bias, out_dtype=out_dtype)

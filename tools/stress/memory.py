@@ -98,6 +98,9 @@ class GuardedMemory(Memory):
             shape = size if isinstance(size[0], int) else tuple(size[0])
             return self.new(f"an allocation {list(shape)}", shape, dtype or like.dtype)
 
+        def new_zeros(like: Tensor, *size: Any, dtype: torch.dtype | None = None) -> Tensor:
+            return new_empty(like, *size, dtype=dtype).zero_()
+
         def empty_like(like: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
             return new_empty(like, like.shape, dtype=dtype)
 
@@ -105,6 +108,7 @@ class GuardedMemory(Memory):
         self._running = True
         with (
             patch.object(torch.Tensor, "new_empty", new_empty),
+            patch.object(torch.Tensor, "new_zeros", new_zeros),
             patch.object(torch, "empty_like", empty_like),
         ):
             results = call()

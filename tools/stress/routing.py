@@ -1,6 +1,7 @@
 """Cases of the router's GEMM, selection and `route`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,10 +66,15 @@ def _sizes(t: Trial) -> tuple[int, int]:
     return t.note("tokens", t.draw(min(t.random.choice([4, 20, 600]), 60000 // experts))), experts
 
 
+def draw_router(t: Trial, experts: int, h: int, dtype: torch.dtype) -> Tensor:
+    weight = torch.randn(experts, h) / h**0.5
+    return weight if t.chance("FP32 router", 0.3) else weight.to(dtype)
+
+
 def _operands(t: Trial, least_h: int = 1) -> tuple[Tensor, Tensor]:
     (tokens, experts), dtype = _sizes(t), t.pick("dtype", DTYPES)
     h = t.size("h", min(2100, 200000 // max(experts, tokens)), least_h)
-    return torch.randn(tokens, h).to(dtype), (torch.randn(experts, h) / h**0.5).to(dtype)
+    return torch.randn(tokens, h).to(dtype), draw_router(t, experts, h, dtype)
 
 
 def _assert_product(name: str, got: Tensor, left: Tensor, right: Tensor) -> None:
@@ -89,13 +95,23 @@ def _choice_out(t: Trial, tokens: int, top_k: int) -> tuple[Tensor, Tensor] | No
     return t.out("weights", shape, torch.float32), t.out("ids", shape, torch.int32)
 
 
+def draw_some(t: Trial, spoilt: Tensor) -> Tensor:
+    """Tokens that must have the same bits in a batch of their own, in any order."""
+    sound = (~spoilt).nonzero()[:, 0]
+    return sound[torch.randperm(len(sound))[: t.note("some tokens", max(t.draw(len(sound)), 1))]]
+
+
 def router_gemm(t: Trial) -> None:
     x, w = _operands(t)
-    _nan_tokens(t, x)
+    spoilt, invariant = _nan_tokens(t, x), t.chance("invariant", 0.3)
     out_dtype = t.pick("out_dtype", [x.dtype, torch.float32])
     placed, out = (t.put("hidden", x), t.put("weight", w)), t.maybe_out((len(x), len(w)), out_dtype)
-    (got,) = t.run(lambda: [gmg.dsv3_router_gemm(*placed, out_dtype, out=out)])
+    run = partial(gmg.dsv3_router_gemm, out_dtype=out_dtype, batch_invariant=invariant)
+    (got,) = t.run(lambda: [run(*placed, out=out)])
     _assert_product("logits", got, x, w.T)
+    if invariant:
+        few = t.put("hidden again", x[some := draw_some(t, spoilt)])
+        assert_bits("some tokens alone", *t.run(lambda: [run(few, placed[1])]), got[some])
 
 
 def router_gemm_gradients(t: Trial) -> None:
@@ -134,9 +150,14 @@ def route(t: Trial) -> None:
     placed = t.put("hidden", x), t.put("weight", w), placed_routing(t, routing)
     out = _choice_out(t, len(x), routing.top_k)
     kept = t.out("logits_out", (len(x), len(w)), torch.float32)
-    weights, ids, logits = t.run(lambda: [*gmg.route(*placed, out=out, logits_out=kept), kept])
+    run = partial(gmg.route, batch_invariant=(invariant := t.chance("invariant", 0.3)))
+    weights, ids, logits = t.run(lambda: [*run(*placed, out=out, logits_out=kept), kept])
     _assert_product("logits", logits, x, w.T)
     _assert_choice(weights, ids, logits, routing, spoilt)
+    if invariant:
+        few = t.put("hidden again", x[some := draw_some(t, spoilt)])
+        for got, want in zip(t.run(lambda: run(few, *placed[1:])), (weights, ids), strict=True):
+            assert_bits("some tokens alone", got, want[some])
 
 
 def _check_gradients(t: Trial, function: Any, sources: dict[str, Tensor], experts: int) -> None:

@@ -93,10 +93,10 @@ class Trial:
             return VIEWS[self.pick(f"{name} view", list(VIEWS))](tensor)
         return tensor
 
-    def put(self, name: str, value: Any) -> Any:
+    def put(self, name: str, value: Any, writable: bool = False) -> Any:
         """An argument as the call gets it. A tensor may become an awkward view."""
         if isinstance(value, Tensor):
-            return self.memory.put(name, self._viewed(name, value.detach()))
+            return self.memory.put(name, self._viewed(name, value.detach()), writable)
         if hasattr(value, "_part"):
             parts = (p if p is None else self.memory.put(name, p) for p in value.raw_arguments)
             return value._part(tuple(parts))
@@ -106,7 +106,7 @@ class Trial:
         if not self._views:
             return self.memory.new(name, shape, dtype)
         poison = torch.full((torch.Size(shape).numel() * dtype.itemsize,), 0xFF, dtype=torch.uint8)
-        return self.memory.put(name, self._viewed(name, poison.view(dtype).view(*shape)), True)
+        return self.put(name, poison.view(dtype).view(*shape), writable=True)
 
     def maybe_out(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         return self.out("out", shape, dtype) if self.chance("out", 0.7) else None

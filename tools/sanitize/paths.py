@@ -1,0 +1,144 @@
+"""Aimed cases for the kernels that have no rival and so no name to force, and for each path."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+
+from ..stress import layers, masked, quantizers, routing
+from ..stress.cases import Kind
+from .pins import JOINED, LAYER, MASKED, Pins
+
+Cases = Iterator[tuple[str, Kind, Pins]]
+SMALL = LAYER | {"h": 96, "i": 64, "tokens": 21, "format": "dense", "bias": torch.float32}
+LOUD: Pins = {"loud": True, "dtype": torch.float16, "weights": torch.float32, "h": 320}
+LOUD |= {"on input": False, "activation": "silu"}
+BY_FP8: Pins = {"format": "fp8", "quantize": True, "interleaved": False, "h": 288, "i": 128}
+APART: Pins = {"shared": "other", "shared format": "nvfp4", "shared w2 format": "dense"}
+APART |= {"shared width": 40}
+PATHS: dict[str, Pins] = {
+    "one token": {"tokens": 1},
+    "single kernel": {"tokens": 3, "format": "nvfp4", "h": 320},
+    "routing in each block": {"tokens": 5},
+    "decode": {"kernel": "decode"},
+    "decode, rounding through FP8": BY_FP8 | {"kernel": "decode"},
+    "portable decode": {"kernel": "decode", "portable": True},
+    "prefill": {"kernel": "prefill"},
+    "prefill, quantised": {"kernel": "prefill", "format": "mxfp4"},
+    "prefill by FP8": BY_FP8 | {"kernel": "prefill"},
+    "portable prefill": {"kernel": "prefill", "portable": True},
+}
+UNALIGNED: Pins = {"h": 77, "i": 51, "shared format": "dense"}
+# As on one rank of many, where the map sends most slots elsewhere.
+FEW_LIVE: Pins = {"kernel": "prefill", "top_k": 8, "mapped": True, "map": torch.int32, "named": 24}
+FEW_LIVE |= {"expert_map": [2, 0, 1, *[-1] * 21]}
+
+
+def _steps() -> Cases:
+    rule = {"tokens": 9, "experts": 72, "groups": 4, "top_groups": 2, "top_k": 5, "h": 72}
+    rule |= {f"{name} vector": True for name in routing.VECTORS}
+    many, wide = SMALL | {"kernel": "prefill"}, {"h": 8, "i": 8, "top_k": 32}
+    rounding = SMALL | {
+        "format": "fp8",
+        "quantize": True,
+        "interleaved": True,
+        "activation": "silu",
+    }
+    yield "selection", routing.select_experts, rule | {"hostile": True}
+    yield "selection, 1,000 experts", routing.select_experts, rule | {"experts": 1000}
+    yield "selection's gradient", routing.select_experts_gradients, rule
+    yield "route's gradient", routing.route_gradients, rule
+    yield "grouping in each block", layers.fused_moe, SMALL | {"tokens": 5}
+    yield "grouping with selection", layers.fused_moe, SMALL | {"tokens": 11}
+    yield "grouping after selection", layers.fused_moe, SMALL | {"mapped": True}
+    yield "sort", layers.fused_experts, many | {"mapped": True, "strays": 0.5}
+    yield "few live slots", layers.fused_experts, SMALL | FEW_LIVE
+    yield "sort, 2 sections", layers.fused_experts, many | wide | {"tokens": 130, "strays": 0.95}
+    dependent = {"h": 2048, "i": 32, "experts": 128, "top_k": 8, "tokens": 40}
+    yield "dependent scheduler", layers.fused_experts, many | dependent
+    yield "rounding through FP8", layers.fused_experts, rounding
+    yield "copied rows", layers.fused_experts_gradients, SMALL | {"kernel": "copied_rows"}
+    yield "unaligned gradients", layers.fused_experts_gradients, SMALL | {"h": 77, "i": 51}
+    yield "portable gradients", layers.fused_experts_gradients, SMALL | {"portable": True}
+    loud = SMALL | LOUD
+    for format in ("dense", "transposed", "fp8", "nvfp4"):
+        yield f"overflow, {format}", layers.fused_experts, loud | {"format": format}
+        yield (
+            f"overflow in backward, {format}",
+            layers.fused_experts_gradients,
+            loud | {"format": format},
+        )
+    for format in ("fp8", "nvfp4", "mxfp4"):
+        yield f"expanding {format}", layers.fused_experts_gradients, SMALL | {"format": format}
+    for block, k in [(None, 264), (128, 264), (24, 77), (None, 7168)]:
+        yield f"FP8 by {block or k}", quantizers.quantize_fp8, {"rows": 5, "k": k, "block": block}
+    nvfp4 = {"rows": 33, "k": 80, "global_scale": None}
+    yield "NVFP4 quantiser", quantizers.quantize_nvfp4, nvfp4
+    yield "sort, 33 sections", layers.fused_experts, many | wide | {"tokens": 4100, "strays": 0.99}
+
+
+def _shared() -> Cases:
+    kinds = {"like the others": JOINED, "apart": APART}
+    for (path, pins), (kind, shared) in product(PATHS.items(), kinds.items()):
+        both = SMALL | pins | shared
+        yield f"shared expert {kind}, {path}", layers.fused_moe, both | {"gate": torch.float32}
+        yield (
+            f"shared expert {kind} with no gate, {path}",
+            layers.fused_experts,
+            both | {"gate": None},
+        )
+    for kind, shared in kinds.items():
+        gated = SMALL | shared | {"gate": torch.float16, "dtype": torch.float16}
+        yield f"shared expert {kind}, unaligned", layers.fused_experts, gated | UNALIGNED
+        yield f"shared expert {kind}, few live slots", layers.fused_experts, gated | FEW_LIVE
+        for path in ("decode", "prefill"):
+            pins = gated | {"kernel": path}
+            yield f"shared expert {kind}, overflow in {path}", layers.fused_experts, pins | LOUD
+            yield f"shared expert {kind}, training by {path}", layers.fused_experts_gradients, pins
+
+
+def _fp8_input() -> Cases:
+    plain = SMALL | {"FP8 input": True, "scales": "blocks", "scattered": True, "h": 288}
+    for path, pins in PATHS.items():
+        yield f"FP8 input, {path}", layers.fused_experts, plain | pins
+    gated = plain | JOINED | {"gate": torch.float32, "kernel": "prefill"}
+    yield "FP8 input, by rows", layers.fused_experts, gated | BY_FP8 | {"scales": "rows"}
+    yield "FP8 input, unaligned", layers.fused_experts, plain | UNALIGNED
+    yield "FP8 input, overflow", layers.fused_experts, gated | LOUD
+
+
+def _masked() -> Cases:
+    plain = SMALL | MASKED
+    ways: dict[str, Pins] = {
+        "dense": {},
+        "quantised": {"format": "nvfp4", "h": 176},
+        "by FP8": BY_FP8,
+        "by FP8 with row scales": BY_FP8 | {"format": "fp8_channel"},
+        "rounding through FP8": BY_FP8 | {"interleaved": True, "activation": "silu"},
+        "portable": {"portable": True},
+        "unaligned": UNALIGNED,
+        "unaligned, rounding through FP8": BY_FP8 | UNALIGNED,
+        "overflow": LOUD,
+    }
+    for way, pins in ways.items():
+        yield f"masked, {way}", masked.masked_experts, plain | pins
+        yield f"masked FP8 input, {way}", masked.masked_experts, plain | pins | {"FP8 input": True}
+
+
+def _options() -> Cases:
+    for format in ("fp8", "nvfp4"):
+        halves = SMALL | {"format": format, "h": 176, "i": 80, "tokens": 150}
+        yield f"{format} with K an odd multiple of 16", layers.fused_experts, halves
+    for activation, path in product(("gelu", "situ", "gelu_no_mul"), ("decode", "prefill")):
+        pins = SMALL | {"activation": activation, "kernel": path}
+        yield f"{activation} by {path}", layers.fused_experts_gradients, pins
+    invariant = SMALL | JOINED | {"invariant": True, "FP32 router": True}
+    yield "batch invariance", layers.fused_moe, invariant
+    yield "batch invariance, unaligned", layers.fused_moe, invariant | UNALIGNED
+    router = {"FP32 router": True, "tokens": 9, "experts": 21, "h": 72}
+    yield "FP32 router's gradient", routing.route_gradients, router
+
+
+def path_cases() -> Cases:
+    for cases in (_steps, _shared, _fp8_input, _masked, _options):
+        yield from cases()

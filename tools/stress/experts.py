@@ -1,0 +1,156 @@
+"""What all cases of the layer share: its experts, its input, and how far its results may err."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from exact_layer import exact_values
+from layer_cases import UNGATED, Layer
+from torch import Tensor
+from training_cases import FP8_LIMIT, LIMIT
+from weight_cases import DTYPES, E4M3, WeightCase, fp8_values, k_step, random_weight
+
+import grouped_moe_gemm as gmg
+
+from .compare import assert_rows
+from .trial import Trial
+
+ACTIVATIONS = [
+    *["silu"] * 5, "gelu", "gelu_tanh", "situ", *UNGATED,
+    gmg.SwiGLU(0.7), gmg.SwiGLU(1.3, 1.702, 1), gmg.SiTU(2, 1.5), gmg.SwiGLUStep(0.7),
+]  # fmt: skip
+# Below this H or I, a few roundings make up a row's whole error.
+NARROW, NARROW_FACTOR = 32, 3
+NARROW_IN_FP8, NARROW_FP8_LIMIT = 128, 0.15
+# Well under the rows an expert from which None quantises activations.
+ROWS_IN_16_BITS = 48
+# A loud token is 2^8 times another, so FP16 cannot hold its activations. 2^-13 makes up for that.
+LOUD, QUIETING = 8, 13
+
+
+def _join_halves(layer: Layer, format: str) -> None:
+    experts, n, k = layer.weights[0].shape
+    gate, up = (random_weight(format, experts, n // 2, k, "cpu", layer.dtype) for _ in "gu")
+    layer.w13 = WeightCase(
+        gmg.concat_gate_up(gate.given, up.given),
+        lambda e, rows: torch.cat([half.rows(e, slice(None)) for half in (gate, up)])[rows],
+        "cpu",
+    )
+
+
+def quieten(layer: Layer) -> None:
+    """Makes w2 small enough for a loud token's result to fit, where no routing weight does."""
+    loud, factor = layer.w2, 2.0**-QUIETING
+    if torch.is_tensor(loud.given):
+        quiet = loud.given * factor
+    else:
+        data, scale, row_scale = loud.given.raw_arguments
+        if row_scale is not None:
+            row_scale = row_scale * factor
+        elif scale.dtype == torch.float32:
+            scale = scale * factor
+        else:
+            scale = (scale.view(torch.uint8) - QUIETING).view(scale.dtype)
+        quiet = loud.given._part((data, scale, row_scale))
+    layer.w2 = replace(loud, given=quiet, rows=lambda e, rows: loud.rows(e, rows) * factor)
+
+
+def _draw_k(t: Trial, name: str, most: int, least: int, *formats: str) -> int:
+    """An odd multiple of 16 ends a quantised row in half of the kernels' chunk."""
+    needed = max(map(k_step, formats))
+    k = t.size(name, max(most, least), least, max(t.random.choice([1, 16, 32, 32]), needed))
+    return t.note(name, k // 32 * 32 + 16) if needed < 32 and t.random.random() < 0.15 else k
+
+
+def draw_layer(t: Trial, formats: list[str], may_share: bool) -> tuple[Layer, Layer | None]:
+    """On the CPU: the routed experts, and the shared one as a layer of its own."""
+    first, dtype = t.pick("format", formats), t.pick("dtype", DTYPES)
+    routed = own = first, t.pick("w2 format", formats) if t.chance("mixed", 0.2) else first
+    shared = may_share and t.pick("shared", [False] * 4 + ["alike", "alike", "other"])
+    if shared == "other":
+        own = t.pick("shared format", formats), t.pick("shared w2 format", formats)
+    experts = t.pick("experts", [1, 2, 2, 3, 3, 4, 4, 5, 8, 12, 40])
+    quantize = t.pick("quantize", [None, False, True][: 2 + ("fp8" in "".join(routed))])
+    rounds = "fp8" in "".join(routed + own) and quantize is not False
+    least, area = NARROW if rounds else 1, 110000 // experts
+    h = _draw_k(t, "h", min(520, area // 32), least, first, own[0])
+    i = _draw_k(t, "i", min(400, area // h), least, routed[1])
+    activation = t.pick("activation", ACTIVATIONS)
+    interleaved = activation not in UNGATED and t.chance("interleaved", 0.25)
+    halves = activation not in UNGATED and not interleaved and t.chance("halves", 0.15)
+    # Only a layer without biases lets a shared expert join it.
+    bias = t.pick("bias", [None] * (6 if shared == "alike" else 2) + [dtype, torch.float32])
+
+    def made(formats: tuple[str, str], width: int, count: int, bias: Any) -> Layer:
+        options = {"activation": activation, "interleaved": interleaved}
+        options["quantize_activations"] = quantize
+        layer = Layer.random(formats, h, width, count, "cpu", dtype, bias, **options)
+        if halves:
+            _join_halves(layer, formats[0])
+        return layer
+
+    width = _draw_k(t, "shared width", 300, least, own[1]) if shared == "other" else i
+    return made(routed, i, experts, bias), made(own, width, 1, None) if shared else None
+
+
+def exact_layer(layer: Layer) -> dict[str, Any]:
+    """The weights and options, as `exact_experts` takes them."""
+    biases = {n: value.double() for n, value in layer.options.items() if n.endswith("_bias")}
+    weights = {name: exact_values(getattr(layer, name), "cpu") for name in ("w13", "w2")}
+    return layer.options | biases | weights
+
+
+def in_fp8(t: Trial, values: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows of about `gain` in E4M3, their scales, and what those stand for in float64."""
+    kind, h = t.pick("scales", ["blocks", "blocks", "rows", "one"]), values.shape[-1]
+    scale = (torch.rand(*values.shape[:-1], -(-h // 128) if kind == "blocks" else 1) + 0.5) / 64
+    scale = scale * (gain.amax() if kind == "one" and gain.numel() else gain)
+    if kind == "one" and scale.numel():
+        scale = scale.amax().expand(scale.shape)
+    spread = scale.repeat_interleave(128, -1)[..., :h] if kind == "blocks" else scale
+    data = (values / spread).clamp(-448, 448).to(E4M3)
+    return data, scale, fp8_values(data) * spread
+
+
+def scattered(t: Trial, scale: Tensor) -> Tensor:
+    """The same values amid NaN, with the axes in any order. A repeated value stays as it is."""
+    if 0 in scale.stride() or not t.chance("scattered", 0.7):
+        return scale
+    strides, stride = [0] * scale.dim(), t.random.choice([1, 1, 1, 2])
+    for axis in t.random.sample(range(scale.dim()), scale.dim()):
+        strides[axis], stride = stride, stride * scale.shape[axis] + t.random.choice([0, 0, 1, 4])
+    whole = torch.full((stride,), torch.nan)
+    return whole.as_strided(scale.shape, t.note("scale strides", strides)).copy_(scale)
+
+
+def may_quantize(layer: Layer, rows: float, regardless: bool) -> bool:
+    """`rows` is an expert's mean. With FP8 input or batch invariance, None decides `regardless`."""
+    choice = layer.options["quantize_activations"]
+    fp8 = any(isinstance(weight, gmg.Fp8Weight) for weight in layer.weights)
+    return fp8 and (regardless or rows >= ROWS_IN_16_BITS if choice is None else choice)
+
+
+@dataclass
+class Tolerance:
+    narrowest: int  # of H and the experts' widths
+    quantizes: bool
+
+    @property
+    def limit(self) -> float:
+        in_fp8 = NARROW_FP8_LIMIT if self.narrowest < NARROW_IN_FP8 else FP8_LIMIT
+        return in_fp8 if self.quantizes else LIMIT
+
+    def assert_near(
+        self,
+        name: str,
+        got: Tensor,
+        want: Tensor,
+        limit: float,
+        spoilt: Tensor | None,
+        size: float = 0.3,
+        terms: Tensor | None = None,
+    ) -> None:
+        """`size` is what an element amounts to where nothing cancels."""
+        if self.narrowest < NARROW:
+            limit, size = NARROW_FACTOR * limit, NARROW_FACTOR * size
+        assert_rows(name, got, want, limit, size * want.shape[-1] ** 0.5, spoilt, terms)
