@@ -4,13 +4,14 @@ import math
 import random
 
 import torch
+from layer_cases import UNGATED
 from routing_cases import MODELS
 from weight_cases import DTYPES, E4M3, FORMATS, k_step
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
-ACTIVATIONS = ["silu", "silu", "gelu_tanh", "relu2"]
+ACTIVATIONS = [*["silu"] * 6, "gelu", "gelu_tanh", "situ", "swiglustep", *UNGATED]
 VIEWS = {"padded": (0, 16), "ragged": (0, 1), "shifted": (1, 15), "repeated": None}
 MAX_BYTES = 128 << 30
 
@@ -72,13 +73,16 @@ class Draw:
     def width(self, name, step=1):
         if self.typical:
             return self.pick(name, 256 * self.random.randint(1, 32))
-        step = max(step, self.random.choice([1, 8, 32, 128, 256]))
+        step = max(step, self.random.choice([1, 8, 16, 32, 128, 256]))
         most = self.random.choice([32768] * 7 + [50_000_000])
         return self.pick(name, step * self.count(name, most // step) * self.rarely_zero())
 
     def rows(self, name):
         most = self.random.choice([16, 1000, 1_000_000] * 2 + [30_000_000])
         return self.pick(name, self.count(name, most) * self.rarely_zero())
+
+    def rarely(self, name):
+        return self.pick(name, False, False, False, False, True)
 
     def rarely_zero(self):
         return self.random.random() > 0.01
@@ -113,31 +117,96 @@ def draw_routing(d, experts, top_k):
     return gmg.Routing(top_k, num_groups=groups, top_groups=kept, **rule)
 
 
-def layer_call(d):
-    first, dtype = d.pick("format", *FORMATS), d.pick("dtype", *DTYPES)
-    second = d.pick("w2 format", *FORMATS, *[first] * 40)
-    h, i, experts, top_k = layer_sizes(d, k_step(first), k_step(second))
-    tokens, activation = d.rows("tokens"), d.pick("activation", *ACTIVATIONS)
-    local, n = -(-experts // d.pick("ranks", 1, 1, 1, 8)), i if activation == "relu2" else 2 * i
-    w13 = meta_weight(d, "w13", first, local, n, h, dtype)
-    w2 = meta_weight(d, "w2", second, local, h, i, dtype)
-    require_room(tokens, top_k, h + n + 8)
+def draw_router(d, experts, h, dtype):
+    return empty(experts, h, dtype=torch.float32 if d.rarely("FP32 router") else dtype)
+
+
+def draw_formats(d, name):
+    """For w13 and w2."""
+    first = d.pick(name, *FORMATS)
+    return first, d.pick(f"{name} of w2", *FORMATS, *[first] * 40)
+
+
+def draw_weights(d, name, formats, experts, h, i, dtype):
+    n = i if d.choices["activation"] in UNGATED else 2 * i
+    w13 = meta_weight(d, f"{name}w13", formats[0], experts, n, h, dtype)
+    return w13, meta_weight(d, f"{name}w2", formats[1], experts, h, i, dtype)
+
+
+def draw_experts(d, formats, experts, h, i, dtype):
+    """w13, w2, and the options that every layer takes."""
+    activation = d.pick("activation", *ACTIVATIONS)
+    w13, w2 = draw_weights(d, "", formats, experts, h, i, dtype)
     options = {
         "activation": activation,
-        "interleaved": n > i and d.pick("interleaved", False, False, True),
+        "interleaved": activation not in UNGATED and d.pick("interleaved", False, False, True),
+        "quantize_activations": d.pick("quantize", None, None, False, "fp8" in "".join(formats)),
+        "batch_invariant": d.rarely("invariant"),
+    }
+    if d.pick("biases", False, False, True):
+        options |= {"w13_bias": empty(*w13.shape[:2]), "w2_bias": empty(experts, h)}
+    return w13, w2, options
+
+
+def draw_shared(d, formats, h, i, dtype):
+    """None, one like the routed experts, or any other."""
+    kind = d.pick("shared", None, None, None, "alike", "alike", "other")
+    if kind is None:
+        return None
+    if kind == "other":
+        first, second = draw_formats(d, "shared format")
+        formats = "dense" if h % k_step(first) else first, second
+        i = d.width("shared width", k_step(second))
+    gate = d.pick("gate", None, dtype, torch.float32)
+    weights = draw_weights(d, "shared ", formats, 1, h, i, dtype)
+    return gmg.SharedExpert(*weights, gate and empty(h, dtype=gate))
+
+
+def fp8_input(d, *shape, dtype):
+    """`hidden`, and the options that go with it."""
+    *rows, h = shape
+    blocks = d.pick("scales", 1, -(-h // 128), -(-h // 128))
+    scale = matrices(d, "hidden_scale", *rows, blocks, dtype=torch.float32)
+    return empty(*shape, dtype=E4M3), {"hidden_scale": scale, "out_dtype": dtype}
+
+
+def layer_call(d):
+    if d.rarely("masked"):
+        return masked_call(d)
+    formats, dtype = draw_formats(d, "format"), d.pick("dtype", *DTYPES)
+    h, i, experts, top_k = layer_sizes(d, *map(k_step, formats))
+    tokens, local = d.rows("tokens"), -(-experts // d.pick("ranks", 1, 1, 1, 8))
+    w13, w2, options = draw_experts(d, formats, local, h, i, dtype)
+    shared = draw_shared(d, formats, h, i, dtype)
+    own = [shared.w13, shared.w2, shared.gate] if shared else []
+    require_room(tokens, top_k + 1, h + max(w.shape[1] for w in (w13, *own[:1])) + 8)
+    options |= {
         "apply_router_weight_on_input": d.pick("on input", False, False, True),
         "expert_map": empty(experts, dtype=torch.int32) if local < experts else None,
-        "quantize_activations": d.pick("quantize", None, None, False, "fp8" in first + second),
+        "shared": shared,
     }
-    if d.pick("biases", False, True):
-        options |= {"w13_bias": empty(local, n), "w2_bias": empty(local, h)}
-    hidden, router = empty(tokens, h, dtype=dtype), empty(experts, h, dtype=dtype)
-    d.trained(hidden, router, w13, w2, options.get("w13_bias"), options.get("w2_bias"))
+    hidden, router = empty(tokens, h, dtype=dtype), draw_router(d, experts, h, dtype)
+    weights, ids = empty(tokens, top_k), empty(tokens, top_k, dtype=torch.int32)
+    if d.pick("FP8 input", *[False] * 7, True):
+        hidden, more = fp8_input(d, tokens, h, dtype=dtype)
+        return gmg.fused_experts, (hidden, w13, w2, weights, ids), options | more
+    d.trained(hidden, router, w13, w2, options.get("w13_bias"), options.get("w2_bias"), *own)
     if d.pick("routed", False, True):
         routing = draw_routing(d, experts, top_k)
         return gmg.fused_moe, (hidden, router, w13, w2, routing), options
-    weights, ids = empty(tokens, top_k), empty(tokens, top_k, dtype=torch.int32)
     return gmg.fused_experts, (hidden, w13, w2, weights, ids), options
+
+
+def masked_call(d):
+    formats, dtype = draw_formats(d, "format"), d.pick("dtype", *DTYPES)
+    h, i, experts, _ = layer_sizes(d, *map(k_step, formats))
+    experts, rows = -(-experts // d.pick("ranks", 1, 8, 32)), d.count("rows", 65536)
+    require_room(experts, rows, h + 2 * i + 128)
+    w13, w2, options = draw_experts(d, formats, experts, h, i, dtype)
+    hidden, more = empty(experts, rows, h, dtype=dtype), {}
+    if d.pick("FP8 input", False, True):
+        hidden, more = fp8_input(d, experts, rows, h, dtype=dtype)
+    return gmg.masked_experts, (hidden, w13, w2, empty(experts, dtype=torch.int32)), options | more
 
 
 def layer(d):
@@ -145,13 +214,33 @@ def layer(d):
     backward(function(*args, **options))
 
 
+def decoding_step(d):
+    """A few tokens on a model's shard, where the kernels for small calls take over."""
+    format, dtype = d.pick("format", *FORMATS, "nvfp4", "mxfp4"), d.pick("dtype", *DTYPES)
+    model, tokens = MODELS[d.pick("model", *MODELS)], d.pick("tokens", 1, 1, 1, 2, 4)
+    h, i = model.hidden, model.intermediate // d.pick("shards", 1, 2, 4, 8)
+    sizes = model.experts, h, i + -i % 128
+    w13, w2, options = draw_experts(d, (format, format), *sizes, dtype)
+    options["batch_invariant"] = d.pick("invariant", False, True)
+    gmg.fused_moe(
+        empty(tokens, h, dtype=dtype),
+        draw_router(d, model.experts, h, dtype),
+        w13,
+        w2,
+        draw_routing(d, model.experts, model.top_k),
+        shared=draw_shared(d, (format, format), *sizes[1:], dtype),
+        **options,
+    )
+
+
 def router(d):
     (h, _, experts, top_k), dtype = layer_sizes(d, 1, 1), d.pick("dtype", *DTYPES)
-    hidden, weight = empty(d.rows("tokens"), h, dtype=dtype), empty(experts, h, dtype=dtype)
+    hidden, weight = empty(d.rows("tokens"), h, dtype=dtype), draw_router(d, experts, h, dtype)
     require_room(len(hidden), experts, itemsize=4)
     routing = draw_routing(d, experts, top_k)
     d.trained(hidden, weight, routing.scale, routing.logit_bias)
-    logits = gmg.dsv3_router_gemm(hidden, weight, d.pick("out", None, torch.float32))
+    out_dtype, invariant = d.pick("out", None, torch.float32), d.rarely("invariant")
+    logits = gmg.dsv3_router_gemm(hidden, weight, out_dtype, batch_invariant=invariant)
     backward(gmg.select_experts(logits, routing)[0])
 
 
@@ -174,7 +263,7 @@ def grouped_operands(d, dtype):
 
 
 def grouped_mm(d):
-    a, b, offs = grouped_operands(d, d.pick("dtype", *DTYPES))
+    a, b, offs = grouped_operands(d, d.pick("dtype", *DTYPES * 3, torch.float32))
     d.trained(a, b)
     backward(gmg.grouped_mm(a, b, offs, out_dtype=d.pick("out", None, None, torch.float32)))
 
@@ -225,5 +314,5 @@ def quantizers(d):
     gmg.quantize_nvfp4(empty(*stack, rows, d.width("k of nvfp4", 16), dtype=dtype))
 
 
-CASES = [*[layer] * 6, *[moe_group_gemm] * 2]
+CASES = [*[layer] * 7, decoding_step, *[moe_group_gemm] * 2]
 CASES += [router, grouped_mm, grouped_mm, scaled_grouped_mm, tile_gemm, quantizers]
