@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_OPTIONS = 0, inf, 1.0, 0.0, None, None, False, False, None, False  # the layer's defaults
+
 
 @dataclass
 class Pair:
@@ -177,7 +179,7 @@ def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pa
     size = gmg.ops.moe_workspace_bytes(tokens, 8, h, i, experts)
     workspace = torch.empty(size, dtype=torch.uint8, device=device)
     both = *w13.raw_arguments, *w2.raw_arguments
-    options = 0, inf, 1.0, 0.0, None, None, False, False, None, None, workspace
+    options = *_OPTIONS, workspace
 
     raw_summed, summed = _outputs((tokens, h), torch.bfloat16, device)
     experts_arguments = x, *both, weights, ids, *options, raw_summed
@@ -202,6 +204,66 @@ def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pa
     )
 
 
+def _block(gmg: Any, w13: Any, w2: Any, device: str) -> Iterator[Pair]:
+    """One token, with a gated shared expert and in FP8."""
+    experts, h, i = w2.shape
+    x, router = normal(1, h, device), normal(experts, h, device, h**-0.5)
+    own = nvfp4_weight(gmg, 1, 2 * i, h, device), nvfp4_weight(gmg, 1, h, i, device)
+    shared, routing = gmg.SharedExpert(*own, normal(1, h, device, h**-0.5)[0]), gmg.Routing(8)
+    size = gmg.ops.moe_workspace_bytes(1, 8, h, i, experts, i)
+    workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    both, options = (*w13.raw_arguments, *w2.raw_arguments), (*_OPTIONS, workspace)
+
+    raw_whole, whole = _outputs((1, h), torch.bfloat16, device)
+    moe_arguments = x, router, *both, *routing.raw_arguments, *options, raw_whole
+    moe_arguments += shared.raw_arguments
+    moe_op, fused_moe = gmg.ops.fused_moe_out, gmg.fused_moe
+    yield Pair(
+        f"fused_moe NVFP4 T=1 H={h} I=S={i}",
+        lambda: moe_op(*moe_arguments),
+        lambda: fused_moe(
+            x, router, w13, w2, routing, shared=shared, out=whole, workspace=workspace
+        ),
+        (raw_whole,),
+        (whole,),
+    )
+
+    (x8, scale), (weights, ids) = gmg.quantize_fp8(x, 128), gmg.route(x, router, routing)
+    raw_summed, summed = _outputs((1, h), torch.bfloat16, device)
+    experts_arguments = x8, *both, weights, ids, *options, raw_summed, *(None,) * 7, False, scale
+    experts_op, fused_experts = gmg.ops.fused_experts_out, gmg.fused_experts
+    yield Pair(
+        f"fused_experts FP8 by NVFP4 T=1 H={h} I={i}",
+        lambda: experts_op(*experts_arguments),
+        lambda: fused_experts(
+            x8, w13, w2, weights, ids, hidden_scale=scale, out=summed, workspace=workspace
+        ),
+        (raw_summed,),
+        (summed,),
+    )
+
+
+def _masked(gmg: Any, h: int, i: int, device: str) -> Pair:
+    """One rank's experts. Every row counts, since the others would stay as they are."""
+    experts, rows = 8, 4
+    w13, w2 = (nvfp4_weight(gmg, experts, n, k, device) for n, k in [(2 * i, h), (h, i)])
+    x, scale = gmg.quantize_fp8(normal(experts * rows, h, device).view(experts, rows, h), 128)
+    counts = torch.full((experts,), rows, dtype=torch.int32, device=device)
+    size = gmg.ops.masked_workspace_bytes(experts, rows, h, i)
+    workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    first, second = _outputs(x.shape, torch.bfloat16, device)
+    both = *w13.raw_arguments, *w2.raw_arguments
+    arguments = x, *both, counts, *_OPTIONS, workspace, first, False, scale
+    op, function = gmg.ops.masked_experts_out, gmg.masked_experts
+    return Pair(
+        f"masked_experts FP8 by NVFP4 H={h} I={i}",
+        lambda: op(*arguments),
+        lambda: function(x, w13, w2, counts, hidden_scale=scale, out=second, workspace=workspace),
+        (first,),
+        (second,),
+    )
+
+
 def pairs(gmg: Any, device: str) -> Iterator[Pair]:
     """The same inputs in every process. On the CPU the cases have smaller sizes."""
     torch.manual_seed(0)
@@ -218,6 +280,8 @@ def pairs(gmg: Any, device: str) -> Iterator[Pair]:
     yield _group_gemm(gmg, "NVFP4", w13, device)
     for tokens in (1, 8):
         yield from _layer(gmg, w13, w2, tokens, device)
+    yield from _block(gmg, w13, w2, device)
+    yield _masked(gmg, h, i, device)
     yield from _grouped(gmg, device)
     small = gmg.Fp8Weight.quantize(normal(16 * 256, 256, device).view(16, 256, 256))
     yield _group_gemm(gmg, "FP8", small, device)
