@@ -12,9 +12,11 @@ from .._gemm.experts import moe_group_gemm
 from .._gemm.grouped import grouped_mm
 from .._gemm.scaled import scaled_grouped_mm
 from .._gemm.tiles import grouped_nvfp4_gemm_bf16
+from .._masked import masked_experts
 from .._moe import fused_experts, fused_moe
 from .._quantize import quantize_fp8, quantize_nvfp4
 from .._routing import Routing, dsv3_router_gemm, route, select_experts
+from .._shared import SharedExpert
 from .._weights import FORMATS
 from .._weights.nvfp4 import dequantize_nvfp4
 from .._weights.swizzle import unswizzle
@@ -147,10 +149,14 @@ def _route(device: torch.device) -> Results:
     return list(zip(got, _choice(x.double() @ router.double().T), strict=True))
 
 
-def _plain_experts(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+def _each_expert(x: Tensor, w13: Tensor, w2: Tensor) -> Tensor:
     gate, up = (x @ w13.mT).chunk(2, -1)
+    return (F.silu(gate) * up) @ w2.mT
+
+
+def _plain_experts(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     shares = x.new_zeros(len(x), _EXPERTS).scatter(1, ids, weights.double())
-    return ((F.silu(gate) * up) @ w2.mT * shares.T[..., None]).sum(0)
+    return (_each_expert(x, w13, w2) * shares.T[..., None]).sum(0)
 
 
 def _experts(format: str, quantize: bool, device: torch.device) -> Results:
@@ -179,6 +185,32 @@ def _moe(device: torch.device) -> Results:
     return [*results, (ours(*(x.to(device) for x in inputs)), results[0][1])]
 
 
+def _block(device: torch.device) -> Results:
+    def ours(x: Tensor, router: Tensor, w13: Tensor, w2: Tensor, *shared: Tensor) -> Tensor:
+        return fused_moe(x, router, w13, w2, Routing(_TOP_K), shared=SharedExpert(*shared))
+
+    def plain(x: Tensor, router: Tensor, w13: Tensor, w2: Tensor, *shared: Tensor) -> Tensor:
+        term = _each_expert(x, *shared[:2])[0] * (x @ shared[2]).sigmoid()[:, None]
+        return _plain_experts(x, w13, w2, *_choice(x @ router.T)) + term
+
+    inputs = [_rows(24), _matrices(_EXPERTS, _H).float()]
+    for experts in (_EXPERTS, 1):
+        inputs += _matrices(experts, 2 * _I, _H), _matrices(experts, _H, _I)
+    inputs.append(_matrices(_H))
+    results = _with_gradients(ours, plain, inputs, device)
+    return [*results, (ours(*(x.to(device) for x in inputs)), results[0][1])]
+
+
+def _masked(device: torch.device) -> Results:
+    (w13, values13), (w2, values2) = _weight("FP8", 2 * _I, _H), _weight("FP8", _H, _I)
+    counts, rows = torch.tensor(_COUNTS), max(_COUNTS)
+    x, scale = quantize_fp8(_rows(_EXPERTS * rows).view(_EXPERTS, rows, _H))
+    given = [part.to(device) for part in (x, w13, w2, counts)]
+    got = masked_experts(*given, hidden_scale=scale[..., None].to(device))
+    live = torch.arange(rows) < counts[:, None]
+    return [(got, _each_expert(x.double() * (scale * live)[..., None], values13, values2))]
+
+
 # The larger limits allow for rounding to FP8 or FP4, which those references leave out.
 CASES = [
     Case("grouped_mm, with gradients", _grouped_mm),
@@ -193,4 +225,6 @@ CASES = [
     *(Case(f"fused_experts, {format}", partial(_experts, format, False)) for format in _FORMATS),
     Case("fused_experts, FP8 by FP8", partial(_experts, "FP8", True), 0.08),
     Case("fused_moe, with gradients", _moe, 0.02),
+    Case("fused_moe, with a shared expert and an FP32 router", _block, 0.02),
+    Case("masked_experts, with FP8 input", _masked),
 ]
