@@ -89,11 +89,11 @@ def test_recomputation_repeats_a_call_without_gradients(name, policy, device, ne
     check_selective(name, *frozen(name, device), policy)
 
 
-@pytest.mark.parametrize("name", ["grouped_mm", "fused_moe"])
+@pytest.mark.parametrize("name", ["grouped_mm", "fused_moe", "fused_moe+shared"])
 def test_a_saved_product_is_not_computed_again(name):
     class Refusing(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            assert op.namespace != "grouped_moe_gemm" or "_plan_" in op.name()
+            assert op.namespace != "grouped_moe_gemm" or "_validate_" in op.name()
             return op(*args, **kwargs or {})
 
     function, inputs = ALL[name]("cpu")
@@ -104,7 +104,7 @@ def test_a_saved_product_is_not_computed_again(name):
         assert torch.autograd.grad(loss, gain)[0] != 0
 
 
-@pytest.mark.parametrize("name", ["grouped_mm", "fused_moe", "scaled_grouped_mm", "route-out"])
+@among(["grouped_mm", "fused_moe", "fused_moe+shared", "scaled_grouped_mm", "route-out"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_selective_checkpointing_compiles(name, policy, compiled):
     function, inputs = ALL[name]("cpu")
@@ -263,7 +263,7 @@ def test_functionalize_raises(name):
         func.functionalize(function)(*inputs)
 
 
-@pytest.mark.parametrize("name", ["grouped_mm", "fused_moe", "moe_group_gemm", "route-out"])
+@among(["grouped_mm", "fused_moe", "moe_group_gemm", "route-out"])
 def test_compiled_transforms_do_as_eager_ones(name, compiled):
     function, inputs = ALL[name]("cpu")
     loss = loss_of(function)

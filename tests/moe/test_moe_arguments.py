@@ -5,17 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 from call_cases import (
-    FUNCTIONS,
+    CALLS,
+    SHARED,
     arguments,
     assert_same_results,
     call,
     each,
-    every_function,
+    every_call,
     parts,
     raw_arguments,
+    raw_op,
 )
 from checking import misaligned, strided
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from weight_cases import random_weight
 
 import grouped_moe_gemm as gmg
@@ -102,10 +105,46 @@ BAD = {
         ("topk_weights", Tensor.half),
     ],
     "fused_moe": [*BAD_LAYER, *BAD_ROUTING, ("expert_map", lambda t: t[:3])],
+    "masked_experts": [
+        *(bad for bad in BAD_LAYER if bad[0] != "expert_map"),
+        ("hidden", lambda t: t[:3]),
+        ("hidden", lambda t: t.flatten(0, 1)),
+        ("expert_counts", lambda t: t[:3]),
+        ("expert_counts", lambda t: t[:, None]),
+        ("expert_counts", Tensor.tolist),
+        ("out_dtype", lambda _: torch.float16, "out"),
+    ],
 }
+BAD_SHARED = [
+    ("shared_w13", lambda t: t[:, :-1]),
+    ("shared_w13", lambda t: t[..., :-8]),
+    ("shared_w13", lambda t: t[:, :32], "shared_w2"),
+    ("shared_w2", lambda t: t.mT),
+    ("shared_w2", Tensor.float),
+    ("shared_gate", lambda t: t[None]),
+    ("shared_gate", lambda t: t[:-1]),
+    ("shared_gate", Tensor.half),
+    ("batch_invariant", lambda _: "yes"),
+]
+BAD_FP8 = [
+    ("hidden", Tensor.bfloat16),
+    ("hidden", lambda t: t.view(torch.float8_e5m2)),
+    ("hidden", lambda t: (t, t)),
+    ("hidden_scale", lambda t: None),
+    ("hidden_scale", lambda t: 0.5),
+    ("hidden_scale", lambda t: t[..., 0]),
+    ("hidden_scale", lambda t: t[1:]),
+    ("hidden_scale", lambda t: t.mT),
+    ("w13", Tensor.half),
+    ("out_dtype", lambda _: torch.float16, "out"),
+]
+for function in CALLS:
+    if "+" in function:
+        name, _, extra = function.partition("+")
+        BAD[function] = BAD_FP8 if extra == "fp8" else BAD[name] + BAD_SHARED
 
 
-@every_function
+@every_call
 def test_a_bad_argument_is_named_and_nothing_is_written(function, device):
     given = arguments(function, device)
     for name, change, *named in BAD[function]:
@@ -114,7 +153,22 @@ def test_a_bad_argument_is_named_and_nothing_is_written(function, device):
         assert_refused(function, given, name, **{name: given[name].double()})
 
 
-@every_function
+@pytest.mark.parametrize("function", ["fused_experts+shared", "fused_moe+shared"])
+def test_training_refuses_before_it_routes_or_gates(function, device):
+    class NoLaunch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert op.namespace != "grouped_moe_gemm" or "_validate_" in op.name(), op
+            return op(*args, **kwargs or {})
+
+    given = arguments(function, device)
+    given["shared_gate"].requires_grad_()
+    for name, change, *named in BAD[function]:
+        bad = change(given.get(name))
+        with NoLaunch(), pytest.raises(ValueError, match=rf"^{(named or [name])[0]}: "):
+            call(function, given, **{name: bad})
+
+
+@every_call
 def test_a_tensor_on_another_device_is_refused(function, device):
     given = arguments(function, device)
     for name in tensor_names(given)[1:] or ["logits"]:
@@ -123,15 +177,15 @@ def test_a_tensor_on_another_device_is_refused(function, device):
             call(function, given, **{name: elsewhere})
 
 
-@every_function
+@every_call
 def test_none_for_a_required_tensor_is_named(function):
     given = arguments(function, "cpu")
-    for name in set(tensor_names(given)) - {"w13_bias", "w2_bias", "expert_map"}:
-        with pytest.raises(ValueError, match=rf"^{name}: "):
+    for name in set(tensor_names(given)) - {"w13_bias", "w2_bias", "expert_map", SHARED[2]}:
+        with pytest.raises(ValueError, match=rf"^{name.removeprefix('shared_')}: "):
             call(function, given, **{name: None})
 
 
-@every_function
+@every_call
 def test_a_wrong_output_is_refused(function, device):
     given = arguments(function, device)
     good = call(function, given)
@@ -141,7 +195,7 @@ def test_a_wrong_output_is_refused(function, device):
     assert_refused(function, given, last, out=each(lambda t: t[:1].expand(t.shape), good))
 
 
-@pytest.mark.parametrize("function", FUNCTIONS[-2:])
+@pytest.mark.parametrize("function", CALLS[4:])
 def test_a_bad_workspace_or_an_overlap_is_refused(function, device):
     given = arguments(function, device)
     workspace = torch.zeros(1 << 16, dtype=torch.uint8, device=device)
@@ -152,8 +206,11 @@ def test_a_bad_workspace_or_an_overlap_is_refused(function, device):
         given["w2"].view(torch.uint8).view(-1),
     ):
         assert_refused(function, given, "workspace", workspace=bad)
-    inside = workspace.view(torch.bfloat16)[: 5 * 96].view(5, 96)
+    inside = workspace.view(torch.bfloat16)[: given["hidden"].numel()].view_as(given["hidden"])
     assert_refused(function, given, "out", out=inside, workspace=workspace)
+    assert_refused(
+        function, given, "out", out=given["w13"].view(-1)[: inside.numel()].view_as(inside)
+    )
     assert_refused(function, given, "out", out=given["hidden"])
 
 
@@ -182,6 +239,9 @@ def test_options_that_contradict_the_weights_are_refused(device):
         *(("SwiGLU", "limit", value) for value in (0, torch.nan, "7")),
         ("SwiGLU", "alpha", torch.inf),
         ("SwiGLU", "up_offset", None),
+        *(("SiTU", "beta", value) for value in (0, torch.inf, None)),
+        *(("SiTU", "linear_beta", value) for value in (-1, torch.nan)),
+        *(("SwiGLUStep", "limit", value) for value in (0, torch.inf, None)),
     ],
     ids=str,
 )
@@ -200,7 +260,7 @@ VIEWS = {
 }
 
 
-@every_function
+@every_call
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_view_of_an_input_gives_the_bits_of_its_contiguous_copy(function, view, device):
     def changed(given, change):
@@ -215,10 +275,10 @@ def test_any_view_of_an_input_gives_the_bits_of_its_contiguous_copy(function, vi
         copies = changed(views, lambda t: t.clone(memory_format=torch.contiguous_format))
         want = call(function, changed(copies, Tensor.clone))
         assert_same_results(call(function, views), want)
-        assert all(torch.equal(views[name], copies[name]) for name in tensor_names(views))
+        assert all(torch.equal(views[n].double(), copies[n].double()) for n in tensor_names(views))
 
 
-@every_function
+@every_call
 @pytest.mark.parametrize("view", ["misaligned", "strided", "transposed"])
 def test_any_view_may_be_the_output(function, view, device):
     for tokens in (1, 5):
@@ -226,16 +286,16 @@ def test_any_view_may_be_the_output(function, view, device):
         want = call(function, given)
         out = each(lambda t: VIEWS[view](torch.zeros_like(t)), want)
         more = {}
-        if function.startswith("fused"):
+        if function in CALLS[4:]:
             more["workspace"] = VIEWS[view](torch.zeros(1 << 15, dtype=torch.uint8, device=device))
         call(function, given, out=out, **more)
         assert_same_results(out, want)
 
 
-@every_function
+@every_call
 def test_a_raw_op_gives_the_wrappers_bits_and_refuses_what_the_wrapper_copies(function, device):
     given = arguments(function, device, format="mxfp4")
-    want, op = call(function, given), getattr(gmg.ops, f"{function}_out")
+    want, op = call(function, given), raw_op(function)
     out = each(torch.zeros_like, want)
     first, *rest = raw_arguments(function, given, out)
     op(first, *rest)

@@ -7,9 +7,10 @@ from call_cases import (
     assert_same_results,
     call,
     each,
-    every_function,
+    every_call,
     parts,
     raw_arguments,
+    raw_op,
 )
 from checking import assert_same_bits, misaligned
 from layer_cases import Layer
@@ -27,7 +28,7 @@ def compiled(function, backend="aot_eager"):
     return torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
 
 
-@every_function
+@every_call
 def test_one_compiled_graph_gives_eagers_bits_at_any_size(function, device):
     def both(given, out):
         call(function, given, out=out)
@@ -75,15 +76,17 @@ def test_a_compiled_function_follows_a_changed_rule_and_a_misaligned_input(devic
         given["hidden"] = misaligned(given["hidden"])
 
 
-@every_function
+@every_call
 def test_the_schema_and_fake_kernel_are_true(function, device):
     given = arguments(function, device)
     args = raw_arguments(function, given, call(function, given))
-    results = torch.library.opcheck(getattr(gmg.ops, f"{function}_out"), args)
+    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    tests += ["test_schema"] * ("fp8" not in function)  # which cannot compare FP8 tensors
+    results = torch.library.opcheck(raw_op(function), args, test_utils=tests)
     assert set(results.values()) == {"SUCCESS"}
 
 
-@every_function
+@every_call
 def test_meta_tensors_give_the_results_shapes(function):
     want = call(function, arguments(function, "cpu", format="nvfp4"))
     got = call(function, arguments(function, "meta", format="nvfp4"))
@@ -102,7 +105,7 @@ def test_the_group_gemms_backward_raises_instead_of_dropping_a_gradient(name, de
             got.sum().backward()
 
 
-@every_function
+@every_call
 def test_autograd_notices_a_write_to_a_tensor_that_it_saved(function, device):
     given = arguments(function, device)
     out = call(function, given)
@@ -112,7 +115,7 @@ def test_autograd_notices_a_write_to_a_tensor_that_it_saved(function, device):
         product.sum().backward()
 
 
-@every_function
+@every_call
 def test_inference_mode_autocast_and_default_dtypes_change_nothing(function, device):
     given = arguments(function, device, format="nvfp4")
     want = call(function, given)

@@ -1,9 +1,11 @@
 """`explain` and the cost model's plain choices."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
+from call_cases import BLOCK_CALLS, arguments, call, keywords, name_of
 from checking import assert_same_bits, strided
 from grouped_cases import Case, both_functions, every_form
 from weight_cases import E4M3, every_format, random_weight
@@ -141,11 +143,62 @@ def test_a_layers_plan_names_its_path_and_every_launch(format, tokens, path):
     assert whole.launches[-1].kernel == experts.launches[-1].kernel
 
 
+def launched(plan):
+    return [launch.kernel for launch in plan.launches]
+
+
+def explained(function, given):
+    return gmg.explain(getattr(gmg, name_of(function)), **keywords(given))
+
+
+@pytest.mark.parametrize("function", BLOCK_CALLS)
+def test_a_blocks_plan_writes_nothing_and_is_that_of_meta_tensors(function):
+    given = arguments(function, "cpu", format="nvfp4")
+    out = torch.zeros_like(call(function, given))
+    plan = explained(function, given | {"out": out})
+    assert not out.any() and plan == explained(function, arguments(function, "meta", 5, "nvfp4"))
+    assert ("shared expert" in plan.problem) == ("shared" in function)
+    assert ("Up to 5 rows" in plan.problem) == ("masked" in function)
+
+
+@pytest.mark.hopper
+def test_fp8_input_is_dequantised_unless_the_gemm_takes_it_as_it_is():
+    w13, w2 = (random_weight("fp8", 16, n, k, "meta").given for n, k in [(512, 1024), (1024, 256)])
+    hidden, scale = meta(16, 128, 1024, dtype=E4M3), meta(16, 128, 8, dtype=torch.float32)
+    plan = partial(gmg.explain, gmg.masked_experts, hidden, w13, w2, OFFS, hidden_scale=scale)
+    assert [KERNELS[name].dtype for name in launched(plan(quantize_activations=None))] == [
+        "float8_e4m3fn"
+    ] * 2
+    assert launched(plan())[0] == "k_permute" and "FP8 activations" not in plan().problem
+
+
+@pytest.mark.hopper
+def test_batch_invariance_takes_one_path_with_strips_for_a_few_tokens():
+    w13, w2 = meta(64, 1024, 2048), meta(64, 2048, 512)
+    for tokens in (1, 4096):
+        given = meta(tokens, 2048), meta(64, 2048), w13, w2, gmg.Routing(4)
+        plan = gmg.explain(gmg.fused_moe, *given, batch_invariant=True)
+        assert "prefill path" in plan.problem and ("gemm_strips" in str(plan)) == (tokens == 1)
+        assert "gemm_strips" not in str(gmg.explain(gmg.fused_moe, *given))
+
+
+def test_fp32_operands_have_kernels_of_their_own():
+    assert KERNELS[gmg.explain(gmg.grouped_mm, *llama(99, torch.float32), OFFS).kernel].dtype == (
+        "float32"
+    )
+    given = arguments("fused_moe", "meta")
+    plan = explained("fused_moe", given | {"router_weight": given["router_weight"].float()})
+    assert "fp32" in launched(plan)[0] and not plan.steps
+
+
 def test_a_layers_casts_copies_and_faults_are_reported():
     x, w13, w2 = torch.randn(3, 64), torch.randn(2, 64, 64), torch.randn(2, 64, 32)
     given = x, x[:2], w13, w2, gmg.Routing(1)
     with torch.autocast("cpu"):
-        assert len(gmg.explain(gmg.fused_moe, *given).steps) == 4
+        assert len(gmg.explain(gmg.fused_moe, *given).steps) == 3  # the router keeps its FP32
+        shared = gmg.SharedExpert(w13[:1], w2[:1], x[0])
+        steps = gmg.explain(gmg.fused_moe, *given, shared=shared).steps
+        assert [step.split()[2] for step in steps[3:]] == ["shared_w13", "shared_w2"]
     with pytest.raises(ValueError, match=r"^hidden: dtype"):
         gmg.explain(gmg.fused_moe, *given)
     x, router, w13, w2 = (tensor.bfloat16() for tensor in given[:4])

@@ -5,6 +5,7 @@ import torch
 from grouped_cases import Case
 from layer_cases import Layer
 
+import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
 from grouped_moe_gemm._runtime.forcing import forced_kernel, registered_kernels
 
@@ -32,6 +33,13 @@ def test_a_kernel_that_cannot_run_the_problem_raises_and_writes_nothing(device):
 def test_a_kernel_of_a_family_that_the_call_never_asks_raises(device):
     with pytest.raises(ValueError, match="no call took"), forced_kernel(_C.tile_kernels()[0].name):
         Case.small("m", device).run()
+
+
+@pytest.mark.parametrize(("name", "fp32"), [("router_dot", True), ("router_dot_fp32", False)])
+def test_a_router_kernel_takes_only_its_own_type_of_weight(name, fp32, device):
+    x = torch.ones(1, 64, device=device).bfloat16()
+    with pytest.raises(ValueError, match="cannot run"), forced_kernel(name):
+        gmg.dsv3_router_gemm(x, x.float() if fp32 else x)
 
 
 def test_a_path_that_cannot_take_the_layer_raises(device):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from call_cases import arguments, assert_same_results, call, every_function, raw_arguments
+from call_cases import arguments, assert_same_results, call, every_call, raw_arguments, raw_op
 from checking import assert_same_bits, captured, misaligned, strided
 from test_grouped_faults import offsets, scaled
 from test_known_faults import assert_rows_are, ones, stairs
@@ -40,7 +40,7 @@ def test_every_raw_op_is_checked_but_for_the_quantisers_and_backward():
     assert all(re.search("^quantize|^_round|backward", name) for name in rest)
 
 
-@every_function
+@every_call
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_sound_calls_keep_their_bits_in_any_layout(function, tokens, device):
     given = arguments(function, device, tokens, "nvfp4")
@@ -53,27 +53,28 @@ def test_sound_calls_keep_their_bits_in_any_layout(function, tokens, device):
     assert_same_results(call(function, given, **views), want)
 
 
-@every_function
+@every_call
 def test_a_nan_is_named_raw_wrapped_or_in_training_and_nothing_is_written(function, device):
     given = arguments(function, device)
     name, out = next(iter(given)), call(function, given)
     raw = raw_arguments(function, given, out)
     first = (out[0] if isinstance(out, tuple) else out).fill_(7)
-    given[name][2, 3] = torch.nan
-    with refused(name, "nan at [2, 3]"):
-        getattr(gmg.ops, f"{function}_out")(*raw)
-    with refused(name, "nan at [2, 3]"), torch.inference_mode():
+    place = [3, 2, 3][-given[name].dim() :]
+    given[name].view(torch.uint8).unflatten(-1, (-1, given[name].itemsize))[tuple(place)] = 0xFF
+    with refused(name, f"nan at {place}"):
+        raw_op(function)(*raw)
+    with refused(name, f"nan at {place}"), torch.inference_mode():
         call(function, given, out=out)
-    with refused(name, "nan at [2, 3]"):
+    with refused(name, f"nan at {place}"):
         call(function, given, **{name: given[name].clone().requires_grad_()})
     assert (first == 7).all()
 
 
-@every_function
+@every_call
 def test_a_bad_argument_gets_its_usual_error_and_meta_tensors_pass(function, device):
     given = arguments(function, device)
     name = next(iter(given))
-    for bad in (given[name].fill_(torch.nan).double(), given[name][0, 0], None):
+    for bad in (given[name].double().fill_(torch.nan), given[name][0, 0], None):
         with checked_values(False), pytest.raises(ValueError) as usual:
             call(function, given, **{name: bad})
         with pytest.raises(ValueError, match=re.escape(str(usual.value))):
@@ -162,6 +163,44 @@ def test_ids_may_mark_empty_slots_but_not_stray(mapped, device):
         call("fused_experts", given)
 
 
+@pytest.mark.parametrize("function", ["masked_experts", "masked_experts+fp8"])
+def test_a_masked_layouts_counts_must_fit_and_its_other_rows_may_hold_nan(function, device):
+    given = arguments(function, device)
+    name, want = "hidden_scale" if "fp8" in function else "hidden", call(function, given)
+    given[name][2, 2:, 0] = torch.nan
+    assert_same_bits(call(function, given), want)
+    for count, name_and_place in [
+        (3, (name, "nan at [2, 2, 0]")),
+        (6, ("expert_counts", "6 at [2]")),
+        (-1, ("expert_counts", "-1 at [2]")),
+    ]:
+        given["expert_counts"][2] = count
+        with refused(*name_and_place):
+            call(function, given)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [("fused_experts+shared", "hidden"), ("fused_experts+fp8", "hidden_scale")],
+)
+def test_a_token_without_slots_counts_only_beside_a_shared_expert(function, name, device):
+    given = arguments(function, device)
+    given["topk_ids"][1], given[name][1, 0] = -1, torch.nan
+    if "fp8" in function:
+        assert not call(function, given)[1].any()
+        given["topk_ids"][1, 0] = 0
+    with refused(name, "nan at [1, 0]"):
+        call(function, given)
+
+
+@pytest.mark.parametrize("function", ["fused_experts+shared", "fused_moe+shared"])
+def test_a_shared_experts_gate_must_be_finite(function, device):
+    given = arguments(function, device)
+    given["shared_gate"][7] = torch.inf
+    with refused("shared_gate", "inf at [7]"):
+        call(function, given)
+
+
 def test_what_would_make_a_logit_nan_is_named_and_minus_infinity_passes(device):
     logits = torch.tensor([[-torch.inf, 1, 0]], device=device)
     assert gmg.select_experts(logits, gmg.Routing(2))[1].tolist() == [[1, 2]]
@@ -176,12 +215,20 @@ def test_what_would_make_a_logit_nan_is_named_and_minus_infinity_passes(device):
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [("moe_group_gemm", "weight"), ("fused_experts", "w13"), ("fused_moe", "w2")],
+    [
+        ("moe_group_gemm", "weight"),
+        ("fused_experts", "w13"),
+        ("fused_moe", "w2"),
+        ("masked_experts", "w2"),
+        ("fused_experts+shared", "shared_w2"),
+        ("fused_moe+shared", "shared_w13"),
+    ],
 )
 def test_a_weights_scale_byte_that_went_bad_after_loading_is_named(function, name, device):
     given = arguments(function, device, format="nvfp4")
-    given[name].raw_arguments[1].view(torch.uint8)[2, 5, 1] = 0x80
-    with refused(f"{name}_scale", "0x80 at [expert, row, block] = [2, 5, 1]"):
+    given[name].raw_arguments[1].view(torch.uint8)[-1, 5, 1] = 0x80
+    last = given[name].shape[0] - 1
+    with refused(f"{name}_scale", f"0x80 at [expert, row, block] = [{last}, 5, 1]"):
         call(function, given)
 
 

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from block_cases import fp8_rows
+from call_cases import BLOCK_CALLS, arguments, call, raw_arguments, raw_op
 from checking import assert_same_bits, captured
 from layer_cases import Layer
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -38,6 +40,33 @@ def test_plain_tensors_go_directly_and_get_the_operators_bits(operands):
     gmg.ops.dsv3_router_gemm_out(x, w, want)
     assert direct(x, torch.nn.Parameter(w), out) is out
     assert_same_bits(out, want)
+
+
+@pytest.mark.parametrize("function", BLOCK_CALLS)
+def test_a_block_goes_directly_and_its_kept_plan_follows_each_tensor(function):
+    given = arguments(function, "cuda")
+    with Passing():
+        want = call(function, given)
+    out = torch.zeros_like(want)
+    assert direct_call(raw_op(function))(*raw_arguments(function, given, out)) is out
+    assert_same_bits(out, want)
+    assert_same_bits(call(function, given), want)
+    others = arguments(function, "cuda")
+    for name in filter(lambda name: torch.is_tensor(given[name]), given):
+        with Passing():
+            want = call(function, given, **{name: others[name]})
+        assert_same_bits(call(function, given, **{name: others[name]}, out=out.zero_()), want)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
+def test_the_result_of_fp8_input_has_the_type_that_was_asked_for(dtype):
+    layer = Layer.random("nvfp4", 256, 128, 8, "cuda")
+    hidden, *choice = layer.inputs(3, 2)
+    data, scale, _ = fp8_rows(hidden)
+    with Passing():
+        want = layer.experts(data, *choice, hidden_scale=scale, out_dtype=dtype)
+    assert want.dtype == (dtype or torch.bfloat16)
+    assert_same_bits(layer.experts(data, *choice, hidden_scale=scale, out_dtype=dtype), want)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from call_cases import FUNCTIONS, arguments, call, parts
+from call_cases import CALLS, arguments, call, has_gradients, parts
 from checking import assert_same_bits
 from nvfp4_cases import TileCase
 from torch._subclasses import FakeTensorMode
@@ -55,10 +55,10 @@ def call_everything():
     gmg.quantize_nvfp4(x)
     gmg.compat.linear(x, w[0])
     gmg.grouped_nvfp4_gemm_bf16(**TileCase.random(16, 136, 320, 3, 4, "cpu").arguments())
-    for function in FUNCTIONS:
+    for function in CALLS:
         given = arguments(function, "cpu")
         call(function, given)
-        if function != "moe_group_gemm":
+        if has_gradients(function):
             next(iter(given.values())).requires_grad_()
             parts(call(function, given))[0].sum().backward()
     half = gmg.Fp8Weight.quantize(w)
@@ -79,8 +79,8 @@ def recorded():
 
 
 def arguments_of(name, device):
-    """A raw op's checking, planning and copying twins take its arguments."""
-    source = re.sub("^_(check|plan|any_layout)_", "", name)
+    """A raw op's checking, validating, planning and copying twins take its arguments."""
+    source = re.sub("^_(check|validate|plan|any_layout)_", "", name)
     assert source in recorded(), f"call_everything() must reach {source}"
     return tree_map_only(
         torch.Tensor, lambda x: x.detach().to(device, copy=True), recorded()[source]
@@ -93,8 +93,9 @@ def test_the_schema_and_the_fake_kernel_are_true(name, device):
         pytest.skip("it is registered for the CPU alone")
     op, args = _operator(name), arguments_of(name, device)
     tests = ["test_autograd_registration", "test_faketensor"]
-    # Planning needs real sizes and is never traced. A copying twin is traced alike on any device.
-    if not name.startswith(("_plan_", "_any_layout_") if device == "cuda" else "_plan_"):
+    # Planning and validating need real sizes, and are never traced. A copying twin is traced alike
+    # on any device.
+    if not name.startswith(("_plan_", "_validate_", *["_any_layout_"] * (device == "cuda"))):
         tests.append("test_aot_dispatch_dynamic")
     if any(torch.is_tensor(x) and x.dtype == E4M3 for x in tree_leaves(args)):
         # torch's test of a schema cannot compare FP8 tensors, so this does its work.

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from call_cases import arguments, assert_same_results, call, each, every_function, parts
+from call_cases import arguments, assert_same_results, call, each, every_call, parts
 from weight_cases import random_weight
 
 import grouped_moe_gemm as gmg
@@ -23,12 +23,13 @@ def assert_refused(call, out):
     )
 
 
-@every_function
+@every_call
 def test_routing_and_expert_functions(function, device):
     given = arguments(function, device)
     want = call(function, given)
     assert_refused(lambda out: call(function, given, out=out), each(sliding, want))
-    spaced = each(lambda t: t.new_empty(t.shape[1], 2 * len(t) + 1).T[1::2], want)
+    spaced = each(lambda t: t.new_zeros(*t.shape[:-2], t.shape[-1], 2 * t.shape[-2] + 1), want)
+    spaced = each(lambda t: t.mT[..., 1::2, :], spaced)
     assert_same_results(call(function, given, out=spaced), want)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from call_cases import FUNCTIONS, arguments, call, each, parts, raw_arguments
+from call_cases import CALLS, arguments, call, each, has_gradients, parts, raw_arguments, raw_op
 from nvfp4_cases import TileCase
 from test_linear_experts import block_on
 
@@ -25,6 +25,7 @@ def by_name(function, device, format="dense", buffers=lambda given: {}, write=No
     """`write(function, given, out)` stands in for the plain call."""
     given = arguments(function, device, format=format)
     names = [n for n, x in given.items() if torch.is_tensor(x) and x.is_floating_point()]
+    names = [name for name in names if given[name].itemsize > 1]  # FP8 has no arithmetic
     inputs, more, like = [given[name] for name in names], buffers(given), call(function, given)
     if "routing" in given:
         inputs += given["routing"].scale, given["routing"].logit_bias
@@ -37,7 +38,8 @@ def by_name(function, device, format="dense", buffers=lambda given: {}, write=No
             )
         if write is None:
             return parts(call(function, changed, **more))[0]
-        write(function, changed, out := each(torch.empty_like, like))
+        new = torch.zeros_like if function.startswith("masked") else torch.empty_like
+        write(function, changed, out := each(new, like))
         return parts(out)[0]
 
     return result, inputs
@@ -48,7 +50,7 @@ def with_out(function, given, out):
 
 
 def raw(function, given, out):
-    getattr(gmg.ops, f"{function}_out")(*raw_arguments(function, given, out))
+    raw_op(function)(*raw_arguments(function, given, out))
 
 
 def workspace(given):
@@ -65,8 +67,9 @@ def grouped_mm(device, view=lambda x: x):
     return lambda a, b, bias: gmg.grouped_mm(view(a), b, offs, bias=bias), inputs
 
 
-def module(device, dtype=torch.bfloat16, **options):
-    layer = gmg.MoE(32, 16, 4, gmg.Routing(2), bias=True, device=device, dtype=dtype)
+def module(device, dtype=torch.bfloat16, shared=0, **options):
+    block = {"shared_intermediate_size": shared, "shared_gate": shared > 0}
+    layer = gmg.MoE(32, 16, 4, gmg.Routing(2), bias=True, device=device, dtype=dtype, **block)
     names, parameters = zip(*layer.named_parameters(), strict=True)
 
     def result(hidden, *tensors):
@@ -137,7 +140,7 @@ def given_global_scale(device):
     return lambda scale: gmg.quantize_nvfp4(x, scale)[2], [torch.tensor(0.5, device=device)]
 
 
-WITH_GRADIENTS = {f: partial(by_name, f) for f in FUNCTIONS if f != "moe_group_gemm"} | {
+WITH_GRADIENTS = {f: partial(by_name, f) for f in CALLS if has_gradients(f)} | {
     "quantised_layer": partial(by_name, "fused_moe", format="nvfp4"),
     "workspace": partial(by_name, "fused_moe", buffers=workspace),
     "logits_out": partial(by_name, "route", buffers=logits_out),
@@ -147,13 +150,13 @@ WITH_GRADIENTS = {f: partial(by_name, f) for f in FUNCTIONS if f != "moe_group_g
     "MoE_with_logits": partial(module, return_router_logits=True),
     "MoE_in_fp16": partial(module, dtype=torch.float16),
     "MoE_with_logits_in_fp16": partial(module, dtype=torch.float16, return_router_logits=True),
+    "MoE_with_shared_in_fp16": partial(module, dtype=torch.float16, shared=24),
     "moe_ffn_forward_grouped": linear_experts,
     "moe_decode_fused": decode,
     "unfused": unfused,
     "unfused_quantised": partial(unfused, weight=gmg.Mxfp4Weight.quantize),
 }
-WITHOUT_GRADIENTS = {
-    "moe_group_gemm": partial(by_name, "moe_group_gemm"),
+WITHOUT_GRADIENTS = {f: partial(by_name, f) for f in CALLS if not has_gradients(f)} | {
     "fp8_group_gemm": fp8_group_gemm,
     "scaled_grouped_mm": scaled_grouped_mm,
     "tiles": tiles,
@@ -162,6 +165,6 @@ WITHOUT_GRADIENTS = {
     "given_global_scale": given_global_scale,
     "hgemm": lambda device: (compat.hgemm, [randn(device, 5, 32), randn(device, 32, 16)]),
 }
-WITH_OUT = {f"{f}-out": partial(by_name, f, write=with_out) for f in FUNCTIONS}
-RAW = {f"{f}-raw": partial(by_name, f, write=raw) for f in FUNCTIONS}
+WITH_OUT = {f"{f}-out": partial(by_name, f, write=with_out) for f in CALLS}
+RAW = {f"{f}-raw": partial(by_name, f, write=raw) for f in CALLS}
 ALL = WITH_GRADIENTS | WITHOUT_GRADIENTS | WITH_OUT | RAW
