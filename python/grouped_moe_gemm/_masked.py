@@ -9,6 +9,7 @@ from ._activations import ActivationLike, activation_arguments
 from ._autograd.common import any_autocast, autocast
 from ._autograd.no_gradient import without_gradient
 from ._moe import result_dtype
+from ._routing import check_batch_invariant
 from ._runtime.library import any_layout, direct_call, mark_changed, require_tensor
 from ._runtime.limits import is_large, require_layer
 from ._shared import check_interleavable
@@ -50,6 +51,8 @@ def masked_experts(
     )  # fmt: skip
     if interleaved:
         check_interleavable(w13)
+    if batch_invariant is not False:
+        check_batch_invariant(batch_invariant)
     if out is None and any_autocast():
         hidden, w13, w2 = autocast(hidden, w13, w2)
     dtype = result_dtype(hidden, hidden_scale, out_dtype, out)

@@ -85,6 +85,11 @@ def arguments_of(routing: Routing) -> tuple[Any, ...]:
     return routing._arguments
 
 
+def check_batch_invariant(value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"batch_invariant: must be True or False; got {value!r}")
+
+
 def dsv3_router_gemm(
     hidden_states: Tensor,
     router_weights: Tensor,
@@ -99,6 +104,8 @@ def dsv3_router_gemm(
     the input's type, or FP32 if `out_dtype` or `out` says so. With `batch_invariant`, a token's
     bits depend on no other token.
     """
+    if batch_invariant is not False:
+        check_batch_invariant(batch_invariant)
     if out is not None:
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"out: dtype must be out_dtype, {out_dtype}; got {out.dtype}")
@@ -157,6 +164,8 @@ def route(
     `logits_out`, FP32 [..., E], receives those logits, outside autograd.
     """
     rule = routing._arguments if isinstance(routing, Routing) else arguments_of(routing)
+    if batch_invariant is not False:
+        check_batch_invariant(batch_invariant)
     given = out is not None or logits_out is not None
     if out is None or logits_out is None:
         require_tensor("hidden", hidden)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ._autograd.common import autocast
+from ._routing import check_batch_invariant
 from ._runtime.arguments import SHARED_GATE, SHARED_W2, SHARED_W13
 from ._weights import Weight, operand_of
 
@@ -51,8 +52,7 @@ def block_of(
     shared: SharedExpert | None, batch_invariant: bool, interleaved: bool = False
 ) -> tuple[Any, ...]:
     """The fields of a `Block`."""
-    if not isinstance(batch_invariant, bool):
-        raise ValueError(f"batch_invariant: must be True or False; got {batch_invariant!r}")
+    check_batch_invariant(batch_invariant)
     if shared is None:
         return *_ABSENT, batch_invariant
     if not isinstance(shared, SharedExpert):

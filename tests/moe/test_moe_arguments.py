@@ -168,6 +168,12 @@ def test_training_refuses_before_it_routes_or_gates(function, device):
             call(function, given, **{name: bad})
 
 
+@pytest.mark.parametrize("value", [1, None, "yes"])
+@pytest.mark.parametrize("function", ["dsv3_router_gemm", "route", *CALLS[4:]])
+def test_batch_invariant_is_a_bool_everywhere(function, value):
+    assert_refused(function, arguments(function, "cpu"), "batch_invariant", batch_invariant=value)
+
+
 @every_call
 def test_a_tensor_on_another_device_is_refused(function, device):
     given = arguments(function, device)
