@@ -208,7 +208,7 @@ def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> E
     given, name, steps = call.arguments, f"{function.__name__}_out", []
     block = block_of(given.get("shared"), given["batch_invariant"], given["interleaved"])
     given |= zip(Block._fields, block, strict=True)
-    if given["out"] is None and given.get("hidden_scale") is None:
+    if given["out"] is None:
         operands = "hidden", "w13", "w2", *Block._fields
         before = [given[key] for key in operands]
         after = *autocast(*before[:3]), *autocast_block(block)

@@ -219,11 +219,12 @@ def fused_experts(
     block: tuple[Any, ...] = ()
     if shared is not None or batch_invariant is not False or hidden_scale is not None:
         block = block_of(shared, batch_invariant, interleaved)
+    if out is None and any_autocast():
+        (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
     arguments = hidden, w13, w2, topk_weights, topk_ids, options, workspace, out
     if hidden_scale is None and out_dtype is None:
         return _experts(*arguments, block)
-    cast = autocast(hidden)[0] if out is None else hidden
-    dtype = result_dtype(cast, hidden_scale, out_dtype, out)
+    dtype = result_dtype(hidden, hidden_scale, out_dtype, out)
     if hidden_scale is None:
         return _experts(*arguments, block)
     result = _forward_only(*arguments, (*block, hidden_scale), dtype)
@@ -243,8 +244,6 @@ def _experts(
     block: tuple[Any, ...],
 ) -> Tensor:
     """`block` is empty, or the fields of a `Block`."""
-    if out is None and any_autocast():
-        (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
     if (
         out is None
         and is_grad_enabled()

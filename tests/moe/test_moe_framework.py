@@ -8,6 +8,7 @@ from call_cases import (
     call,
     each,
     every_call,
+    name_of,
     parts,
     raw_arguments,
     raw_op,
@@ -125,6 +126,15 @@ def test_inference_mode_autocast_and_default_dtypes_change_nothing(function, dev
             assert_same_results(call(function, given), want)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("function", ["fused_experts+fp8", "masked_experts+fp8"])
+def test_autocast_casts_the_weights_beside_fp8_input(function, device):
+    given = arguments(function, device)
+    want, wide = call(function, given), given | {n: given[n].float() for n in ("w13", "w2")}
+    with torch.autocast(device, torch.bfloat16):
+        assert_same_bits(call(function, wide), want)
+        assert len(gmg.explain(getattr(gmg, name_of(function)), **wide).steps) == 2
 
 
 @pytest.mark.parametrize("function", ["select_experts", "route"])
