@@ -28,7 +28,14 @@ from ._runtime.library import (
     require_tensor,
 )
 from ._runtime.limits import is_large, require_layer
-from ._shared import SharedExpert, autocast_block, block_of, check_interleavable, shared_width
+from ._shared import (
+    SharedExpert,
+    autocast_block,
+    block_of,
+    check_interleavable,
+    require_shared_limits,
+    shared_width,
+)
 from ._weights import Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
@@ -45,14 +52,19 @@ __all__ = ["SwiGLU", "fused_experts", "fused_moe"]  # saved files name SwiGLU by
 
 
 def _require_limits(
-    hidden: Tensor, w13: Weight, w2: Weight, choice: Tensor, top_k: int | None = None
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    block: tuple[Any, ...],
+    choice: Tensor,
+    top_k: int | None = None,
 ) -> None:
     """`choice` is `topk_ids`, or with `top_k` the router's weight."""
     if isinstance(hidden, Tensor) and isinstance(choice, Tensor):
-        if top_k is None:
-            require_layer(hidden, w13, w2, sum(choice.shape[-1:]), None)
-        else:
-            require_layer(hidden, w13, w2, top_k, sum(choice.shape[:1]))
+        router_rows = None if top_k is None else sum(choice.shape[:1])
+        top_k = sum(choice.shape[-1:]) if top_k is None else top_k
+        require_layer(hidden, w13, w2, top_k, router_rows)
+        require_shared_limits(hidden, block, top_k)
 
 
 def _new_workspace(
@@ -72,6 +84,7 @@ def _new_workspace(
     )
     if is_large(size):  # as it is wherever the result is large
         require_layer(hidden, w13, w2, top_k, router_rows)
+        require_shared_limits(hidden, block, top_k)
     return hidden.new_empty(size, dtype=torch.uint8)
 
 
@@ -118,7 +131,7 @@ def _check_moe(
 ) -> None:
     if torch.compiler.is_compiling():
         return
-    _require_limits(hidden, w13, w2, router_weight, rule[0])
+    _require_limits(hidden, w13, w2, block, router_weight, rule[0])
     out = new_result(hidden)
     require_tensor("router_weight", router_weight)
     weights = *operand_of("w13", w13), *operand_of("w2", w2)
@@ -249,7 +262,7 @@ def _experts(
         and is_grad_enabled()
         and wants_gradient(hidden, w13, w2, topk_weights, *options[_BIASES], *block)
     ):
-        _require_limits(hidden, w13, w2, topk_ids)
+        _require_limits(hidden, w13, w2, block, topk_ids)
         return _experts_with_gradients(
             hidden, w13, w2, topk_weights, topk_ids, options, workspace, block
         )
@@ -285,7 +298,7 @@ def _forward_only(
         require_tensor("topk_ids", topk_ids)
         workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), None, rest)
     elif out is None:
-        _require_limits(hidden, w13, w2, topk_ids)
+        _require_limits(hidden, w13, w2, rest, topk_ids)
     result = new_result(hidden, dtype) if out is None else out
     args = hidden, *first, *second, topk_weights, topk_ids, *options
     _fused_experts(out is not None, *args, workspace, result, *rest)
@@ -379,7 +392,7 @@ def moe(
         require_tensor("router_weight", router_weight)
         workspace = _new_workspace(hidden, w13, w2, rule[0], sum(router_weight.shape[:1]), block)
     elif out is None:
-        _require_limits(hidden, w13, w2, router_weight, rule[0])
+        _require_limits(hidden, w13, w2, block, router_weight, rule[0])
     result = new_result(hidden) if out is None else out
     _fused_moe(
         out is not None,

@@ -1,5 +1,6 @@
 """The expert that every token visits."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from ._autograd.common import autocast
 from ._routing import check_batch_invariant
 from ._runtime.arguments import SHARED_GATE, SHARED_W2, SHARED_W13
+from ._runtime.limits import require_size, require_weight
 from ._weights import Weight, operand_of
 
 _ABSENT = (None,) * (SHARED_GATE + 1)
@@ -71,3 +73,11 @@ def shared_width(block: tuple[Any, ...]) -> int | None:
     """At least S, for sizing a workspace. None without a shared expert."""
     w13 = block[SHARED_W13] if block else None
     return None if w13 is None else sum(w13.shape[1:2])
+
+
+def require_shared_limits(hidden: Tensor, block: tuple[Any, ...], top_k: int) -> None:
+    """What `require_layer` leaves out. A shared expert takes one more slot of each token."""
+    if block and block[SHARED_W13] is not None:
+        require_weight("shared_w13", block[SHARED_W13])
+        require_weight("shared_w2", block[SHARED_W2])
+        require_size("hidden", "tokens times top_k", math.prod(hidden.shape[:-1]) * (top_k + 1))

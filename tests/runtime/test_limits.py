@@ -33,6 +33,20 @@ def moe(t, tokens=MANY, k=2, e=64, h=64, i=32, **options):
     return gmg.fused_moe(t(tokens, h), t(e, h), *weights, gmg.Routing(k), **options)
 
 
+def shared(t, s=32):
+    return gmg.SharedExpert(t(1, 2 * s, 64), t(1, 64, s), t(64))
+
+
+def masked(t, e=4, rows=8, i=32, of=torch.bfloat16, **options):
+    weights = t(e, 2 * i, 64), t(e, 64, i)
+    return gmg.masked_experts(t(e, rows, 64, of=of), *weights, t(e, of=IDS), **options)
+
+
+def from_fp8(t, tokens, k):
+    given = t(tokens, 64, of=E4M3), t(4, 64, 64), t(4, 64, 32), t(tokens, k), t(tokens, k, of=IDS)
+    return gmg.fused_experts(*given, hidden_scale=t(tokens, 1, of=FP32))
+
+
 def scaled(t, m, groups):
     operands = t(m, 64, of=E4M3), t(groups, 64, 64, of=E4M3)
     scales = t(m, of=FP32), t(groups, 64, of=FP32)
@@ -52,6 +66,19 @@ CASES = [
     ("hidden: tokens times top_k", lambda t: moe(t, k=11)),
     ("hidden: tokens times top_k", lambda t: experts(t, k=11, workspace=t(8, of=BYTES))),
     ("hidden: tokens times top_k", lambda t: moe(t, k=11, workspace=t(8, of=BYTES))),
+    ("hidden: tokens times top_k", lambda t: experts(t, k=10, shared=shared(t))),
+    ("hidden: tokens times top_k", lambda t: moe(t, k=10, shared=shared(t))),
+    ("hidden: tokens times top_k", lambda t: from_fp8(t, MANY, 11)),
+    ("shared_w13: N must be at most", lambda t: experts(t, 1, shared=shared(t, OVER))),
+    ("shared_w13: N must be at most", lambda t: moe(t, 1, shared=shared(t, OVER))),
+    (f"hidden: {ROWS}", lambda t: masked(t, 11, MANY)),
+    (
+        f"hidden: {ROWS}",
+        lambda t: masked(t, 11, MANY, of=E4M3, hidden_scale=t(11, MANY, 1, of=FP32)),
+    ),
+    (f"w13: {EXPERTS}", lambda t: masked(t, 4097, 1)),
+    (f"w13: {EXPERTS}", lambda t: masked(t, 4097, 999)),
+    ("w13: N must be at most", lambda t: masked(t, i=OVER)),
     ("hidden: H must be at most", lambda t: experts(t, 1, h=OVER)),
     ("w13: N must be at most", lambda t: experts(t, 1, i=OVER)),
     ("topk_ids: k must be from 1 to 32", lambda t: experts(t, k=33)),
