@@ -293,7 +293,8 @@ def moe_group_gemm(d):
 
 
 def tile_gemm(d):
-    tiles, tile_rows = d.count("tiles", 100_000), d.pick("tile_rows", 16, 64)
+    most = d.random.choice([16, 100_000])  # only a few tiles split K
+    tiles, tile_rows = d.count("tiles", most), d.pick("tile_rows", 16, 64)
     experts, n, k = d.count("experts", 4096), d.width("n", 8), d.width("k", 64)
     require_room(tiles, tile_rows, n)
     shapes = [
