@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
@@ -211,13 +212,13 @@ def test_every_registered_kernel_has_aimed_cases_that_pass(part):
 @pytest.mark.hopper
 def test_aimed_cases_reach_each_path_and_the_kernels_that_cannot_be_forced(part, monkeypatch):
     plans, memory = [], part("stress.memory").Memory("cpu")
+
+    def plan(function, **given):
+        plans.append(gmg.explain(function, **given))
+        raise AssertionError("the plan is all that is needed")
+
     for name in ("fused_experts", "fused_moe", "masked_experts"):
-
-        def plan(function=getattr(gmg, name), **given):
-            plans.append(gmg.explain(function, **given))
-            raise AssertionError("the plan is all that is needed")
-
-        monkeypatch.setattr(gmg, name, plan)
+        monkeypatch.setattr(gmg, name, partial(plan, getattr(gmg, name)))
     for case in part("sanitize.aimed").aimed_cases():
         if not case.registered and case.kind.__name__.startswith(("fused", "masked")):
             part("stress.cases").attempt(

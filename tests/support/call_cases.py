@@ -136,6 +136,6 @@ def raw_arguments(function, given, out):
         options += *weight("shared_w13"), *weight("shared_w2"), given["shared_gate"], True
     if function.startswith("fused_moe"):
         return hidden, given["router_weight"], *weights, *routing, *options
-    if scale is not None:
-        options += *(None,) * 7, False, scale
+    if function != "fused_experts":
+        options += (None,) if scale is None else (*(None,) * 7, False, scale)
     return hidden, *weights, given["topk_weights"], given["topk_ids"], *options

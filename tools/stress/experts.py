@@ -40,7 +40,8 @@ def _join_halves(layer: Layer, format: str) -> None:
 
 def quieten(layer: Layer) -> None:
     """Makes w2 small enough for a loud token's result to fit, where no routing weight does."""
-    loud, factor = layer.w2, 2.0**-QUIETING
+    loud: Any = layer.w2
+    factor = 2.0**-QUIETING
     if torch.is_tensor(loud.given):
         quiet = loud.given * factor
     else:

@@ -158,7 +158,7 @@ class Call:
     @torch.no_grad()
     def companions(self) -> list[Tensor]:
         """The weights and ids if the call routes, and then the result for `some` tokens."""
-        found = []
+        found: list[Tensor] = []
         if "routing" in self.placed:
             operands = (self.placed[name] for name in ("hidden", "router_weight", "routing"))
             found += gmg.route(*operands, batch_invariant=self.given["batch_invariant"])

@@ -24,7 +24,8 @@ def _check_result(t: Trial, routed: bool) -> None:
     call = Call.draw(t, routed, FORMATS, trains=False)
     (tokens, h), workspace = call.values.shape, None
     if t.chance("own workspace", 0.7):
-        i, s = (layer and layer.weights[1].shape[2] for layer in (call.layer, call.shared))
+        i = call.layer.weights[1].shape[2]
+        s = call.shared.weights[1].shape[2] if call.shared else None
         size = gmg.ops.moe_workspace_bytes(tokens, call.top_k, h, i, call.named * routed, s)
         workspace = t.workspace(size)
     out = t.maybe_out((tokens, h), call.layer.dtype)
@@ -102,8 +103,8 @@ def _check_gradients(t: Trial, routed: bool) -> None:
     ambiguous = clamps and _touches_limit(activation, _activation_inputs(exact, saved))
     if shared:
         saved = shared_saved.double().masked_fill(call.spoilt[:, None], 0)
-        term, own = exact_shared(call.values, **shared, preactivation=saved if follows else None)
-        tolerance.assert_near("shared preactivation", saved, own, limit, call.spoilt)
+        term, inputs = exact_shared(call.values, **shared, preactivation=saved if follows else None)
+        tolerance.assert_near("shared preactivation", saved, inputs, limit, call.spoilt)
         want, ambiguous = want + term, ambiguous or (clamps and _touches_limit(activation, saved))
     tolerance.assert_near("result", out, want, max(limit, GRADIENT_LIMIT * follows), call.spoilt)
     t.note("at the clamp", ambiguous)

@@ -111,7 +111,7 @@ def router_gemm(t: Trial) -> None:
     _assert_product("logits", got, x, w.T)
     if invariant:
         few = t.put("hidden again", x[some := draw_some(t, spoilt)])
-        assert_bits("some tokens alone", *t.run(lambda: [run(few, placed[1])]), got[some])
+        assert_bits("some tokens alone", t.run(lambda: [run(few, placed[1])])[0], got[some])
 
 
 def router_gemm_gradients(t: Trial) -> None:
