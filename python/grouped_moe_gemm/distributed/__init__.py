@@ -2,7 +2,7 @@
 
 from ._parallel import expert_parallel, tensor_parallel
 from ._placement import local_experts
-from ._slicing import TensorShard, slice_experts, slice_intermediate
+from ._slicing import TensorShard, slice_experts, slice_intermediate, slice_shared_expert
 
 __all__ = [
     "TensorShard",
@@ -10,5 +10,6 @@ __all__ = [
     "local_experts",
     "slice_experts",
     "slice_intermediate",
+    "slice_shared_expert",
     "tensor_parallel",
 ]

@@ -1,107 +1,109 @@
-"""One rank's call of the layer, which is checked in full before any rank sends a token."""
+"""What one rank computes by itself: its terms of the ranks' sum."""
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.func import debug_unwrap
 
-from .. import ops
-from .._activations import activation_arguments
-from .._autograd.common import any_autocast, autocast
-from .._autograd.function import transforms_active
-from .._autograd.layer import is_too_small, sizes_of
+from .._autograd.block import GATE_RULE
+from .._autograd.layer import sizes_of
+from .._autograd.routing import _route_forward
 from .._fp16 import Term, term_of
-from .._moe import _fused_experts, fused_experts
-from .._runtime.arguments import Layer
-from .._runtime.library import checks_of, refused_layout, require_tensor
-from .._shared import check_interleavable
-from .._weights import operand_of
-
-_check = checks_of("fused_experts_out")
-_DEFAULTS: dict[str, Any] = fused_experts.__kwdefaults__ or {}
-_LAST_FIELDS = Layer._fields[Layer._fields.index("w13_bias") :]  # options that pass as they are
+from .._moe import _fused_experts
+from .._runtime.arguments import Block, shared_layer
+from ._call import Call, workspace_for
 
 
-def layer_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Layer:
-    """From `fused_experts`'s positional arguments and its options, after autocast."""
-    if unknown := [name for name in options if name not in _DEFAULTS]:
-        raise TypeError(f"options: must be those of fused_experts; got {', '.join(unknown)}")
-    hidden, w13, w2, topk_weights, topk_ids = arguments
-    options = _DEFAULTS | options
-    require_tensor("hidden", hidden)
-    require_tensor("topk_weights", topk_weights)
-    require_tensor("topk_ids", topk_ids)
-    for name in ("w13_bias", "w2_bias", "expert_map", "out", "workspace"):
-        if options[name] is not None:
-            require_tensor(name, options[name])
-    if options["out"] is None and any_autocast():
-        hidden, w13, w2 = autocast(hidden, w13, w2)
-    if options["interleaved"]:
-        check_interleavable(w13)
-    return Layer._make((
-        hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids,
-        *activation_arguments(options["activation"]), *[options[name] for name in _LAST_FIELDS],
-    ))  # fmt: skip
-
-
-def workspace_for(layer: Layer, offered: Tensor | None) -> Tensor:
-    """`offered`, or new memory if it is absent or too small."""
-    size = ops.moe_workspace_bytes(*sizes_of(layer)[:4], 0)
-    if offered is None or is_too_small(offered, size, layer.hidden.device):
-        return layer.hidden.new_empty(size, dtype=torch.uint8)
-    return offered
-
-
-def check_layer(layer: Layer, workspace: Tensor, out: Tensor) -> None:
-    given: list[Any] = [*layer, workspace, out]
-    if transforms_active():  # whose wrappers have no addresses
-        given = [debug_unwrap(x) if isinstance(x, Tensor) else x for x in given]
-    try:
-        _check(*given)
-    except ValueError as error:
-        if refused_layout(error) is None:
-            raise
-
-
-def plain_if_empty(layer: Layer) -> Layer:
+def _plain_if_empty(call: Call) -> Call:
     """A rank that holds no weights needs the kernels of no quantised format."""
+    layer = call.layer
     if layer.w13.numel() or layer.w2.numel():
-        return layer
+        return call
     _, _, width, intermediate, rows, experts = sizes_of(layer)
     shapes = {"w13": (experts, rows, width), "w2": (experts, width, intermediate)}
     changes: dict[str, Any] = {"quantize_activations": None}
     for name, shape in shapes.items():
-        if getattr(layer, name).dtype != layer.hidden.dtype:
+        if getattr(layer, name).dtype != call.dtype:
             changes |= {f"{name}_scale": None, f"{name}_row_scale": None}
-            changes[name] = layer.hidden.new_empty(shape)
-    return layer._replace(**changes)
+            changes[name] = layer.hidden.new_empty(shape, dtype=call.dtype)
+    return call.with_layer(**changes)
 
 
-def run_layer(layer: Layer, workspace: Tensor) -> Tensor:
-    result = layer.hidden.new_empty(layer.hidden.shape)
-    _fused_experts(False, *layer, workspace, result)
+def routed_part(call: Call) -> Call:
+    """`call` without its shared expert."""
+    return _plain_if_empty(call._replace(block=Block(batch_invariant=call.block.batch_invariant)))
+
+
+def shared_part(call: Call) -> Call:
+    """The shared expert as a layer of one expert. Its gate is a router with one row."""
+    hidden, block, gate = call.layer.hidden, call.block, call.block.shared_gate
+    if gate is None or call.hidden_scale is not None:
+        weights = hidden.new_ones((*hidden.shape[:-1], 1), dtype=torch.float32)
+    else:
+        weights, _ = _route_forward(hidden, gate[None], *GATE_RULE, block.batch_invariant)
+    layer = shared_layer(call.layer, block, weights)
+    if torch.float8_e4m3fn in (layer.w13.dtype, layer.w2.dtype):
+        layer = layer._replace(quantize_activations=call.layer.quantize_activations)
+    alone = call._replace(layer=layer)
+    if gate is not None and call.hidden_scale is not None and call.shared_width:
+        # A router takes no FP8 input. So it stays the shared expert, beside an empty slot.
+        return alone.with_layer(topk_ids=layer.topk_ids - 1)
+    return routed_part(alone)
+
+
+def parts_of(call: Call, sliced: bool) -> tuple[Call, Call | None]:
+    """The call with the routed experts, and one for the shared expert if that is not in it.
+
+    A `sliced` shared expert is a term of the ranks' sum as they are, so one call can run both.
+    """
+    if call.shared_width is None:
+        return _plain_if_empty(call), None
+    if sliced and call.shared_width and call.layer.w13.numel():
+        return call, None
+    return routed_part(call), shared_part(call)
+
+
+def run_call(call: Call, workspace: Tensor) -> Tensor:
+    result = call.new_result()
+    _fused_experts(False, *call.layer, workspace, result, *call.block, call.hidden_scale)
     return result
 
 
-def result_term(result: Tensor, layer: Layer, workspace: Tensor | None = None) -> Term:
+def _smaller(call: Call, workspace: Tensor | None, ids: Tensor, scale: float) -> Tensor:
+    """`scale` times the result for other ids, of a call without a shared expert."""
+    layer = call.layer
+    weights = layer.topk_weights.float()
+    if not layer.apply_router_weight_on_input:
+        few = call.with_layer(topk_weights=weights * scale, topk_ids=ids.reshape(weights.shape))
+        return run_call(few, workspace_for(few, None) if workspace is None else workspace)
+    # The weights cannot scale the result. So each slot becomes a token, with its weighted x.
+    shape = *layer.hidden.shape[:-1], ids.shape[-1], 1
+    slots = call.with_layer(
+        hidden=(layer.hidden[..., None, :] * weights.reshape(shape)).half(),
+        topk_weights=weights.new_full(shape, scale),
+        topk_ids=ids.reshape(shape),
+        apply_router_weight_on_input=False,
+    )
+    # torch orders a sum by the tensor's shape, but one of a few FP16 values is exact in FP64.
+    dtype = torch.float64 if call.block.batch_invariant else torch.float16
+    return run_call(slots, workspace_for(slots, workspace)).sum(-2, dtype=dtype).half()
+
+
+def result_term(result: Tensor, call: Call, workspace: Tensor | None = None) -> Term:
     """This rank's `result` as a term of the ranks' sum, for which it need not fit FP16."""
     if result.dtype is not torch.float16:
         return Term(result)
+    if call.shared_width is None:
+        return term_of(result, call.layer.topk_ids, partial(_smaller, call, workspace))
 
     def again(ids: Tensor, scale: float) -> Tensor:
-        weights = layer.topk_weights.float()
-        if not layer.apply_router_weight_on_input:
-            few = layer._replace(topk_weights=weights * scale, topk_ids=ids)
-            return run_layer(few, workspace_for(few, None) if workspace is None else workspace)
-        # The weights cannot scale the result. So each slot becomes a token, with its weighted x.
-        shape = *result.shape[:-1], ids.shape[-1], 1
-        slots = layer._replace(
-            hidden=(layer.hidden[..., None, :] * weights.reshape(shape)).half(),
-            topk_weights=weights.new_full(shape, scale),
-            topk_ids=ids.reshape(shape),
-            apply_router_weight_on_input=False,
+        """The last slot is the shared expert's."""
+        shared = shared_part(call)
+        total = _smaller(routed_part(call), workspace, ids[..., :-1].contiguous(), scale)
+        return total + _smaller(
+            shared, workspace_for(shared, workspace), ids[..., -1:].contiguous(), scale
         )
-        return run_layer(slots, workspace_for(slots, workspace)).sum(-2, dtype=result.dtype)
 
-    return term_of(result, layer.topk_ids, again)
+    return term_of(result, F.pad(call.layer.topk_ids, (0, 1)), again)

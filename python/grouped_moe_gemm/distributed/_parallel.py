@@ -9,14 +9,15 @@ from torch import Tensor
 from .._activations import describe_activation
 from .._autograd.common import wants_gradient
 from .._autograd.function import apply, refuse_tangents, transforms_active
-from .._autograd.no_gradient import mark_written
+from .._autograd.no_gradient import mark_written, without_gradient
 from .._runtime.arguments import Layer
 from .._weights import Weight
 from ._agreement import Gradients, agree, refuse
-from ._exchange import Destinations, Replicated, Sharded, local_map
+from ._call import Call, call_of, check_call, workspace_for
+from ._exchange import Destinations, Exchange, Replicated, Sharded, local_map, totals_of
 from ._gradients import ParallelExperts
 from ._group import Group, ProcessGroup
-from ._local import check_layer, layer_of, plain_if_empty, result_term, run_layer, workspace_for
+from ._local import parts_of, result_term, run_call
 from ._placement import require_int, share
 
 
@@ -37,7 +38,7 @@ def expert_parallel(
     Every rank of the group must make the call, and run backward through it if any rank does.
 
     Args:
-        hidden: BF16 or FP16 [..., H].
+        hidden: BF16 or FP16 [..., H], or E4M3 with `hidden_scale`.
         w13: this rank's experts, `local_experts(num_experts)`, in any format.
         w2: likewise.
         topk_weights: [..., k].
@@ -47,7 +48,8 @@ def expert_parallel(
             each has its own, of any number.
         group: None means the default group.
         options: those of `fused_experts`. Biases are this rank's. An `expert_map` leads from an
-            id to an expert's number among those of all ranks.
+            id to an expert's number among those of all ranks. Every rank has the whole `shared`
+            expert, and runs it on its own tokens.
     """
     arguments = hidden, w13, w2, topk_weights, topk_ids
     return _eagerly(group, arguments, options, tokens, (num_experts,))
@@ -66,8 +68,8 @@ def tensor_parallel(
     """`fused_experts`, where each rank holds a part of every expert, from `slice_intermediate`.
 
     Every rank of the group must make the call with the same tokens and routing, and run backward
-    through it from the same loss if any rank does. The options are those of `fused_experts`, and
-    only rank 0 has a `w2_bias`.
+    through it from the same loss if any rank does. The options are those of `fused_experts`. Only
+    rank 0 has a `w2_bias`, and `shared` is this rank's part, from `slice_shared_expert`.
     """
     return _eagerly(group, (hidden, w13, w2, topk_weights, topk_ids), options, "replicated", ())
 
@@ -94,8 +96,16 @@ def _check_placement(layer: Layer, group: Group, split: tuple[int, ...]) -> None
         )
 
 
-def _facts(layer: Layer, tokens: str, split: tuple[int, ...]) -> list[tuple[str, str]]:
+def _describe_shared(call: Call, whole: bool) -> str:
+    if call.shared_width is None:
+        return "None"
+    width = f" of S = {call.shared_width}" if whole else ""
+    return f"an expert{width} {'without' if call.block.shared_gate is None else 'with'} a gate"
+
+
+def _facts(call: Call, tokens: str, split: tuple[int, ...]) -> list[tuple[str, str]]:
     """What must be alike on all ranks. The first two settle which others there are."""
+    layer, scale = call.layer, call.hidden_scale
     *leading, width = layer.hidden.shape
     facts = [
         ("the function", "expert_parallel" if split else "tensor_parallel"),
@@ -106,10 +116,26 @@ def _facts(layer: Layer, tokens: str, split: tuple[int, ...]) -> list[tuple[str,
         ("num_experts", str(split[0])) if split else ("w13", f"E = {len(layer.w13)}"),
         ("activation", describe_activation(layer.activation, *layer.activation_parameters)),
         ("apply_router_weight_on_input", str(bool(layer.apply_router_weight_on_input))),
+        ("shared", _describe_shared(call, bool(split))),
+        ("batch_invariant", str(call.block.batch_invariant)),
+        ("hidden_scale", "None" if scale is None else f"shape [..., {scale.shape[-1]}]"),
     ]
     if tokens == "replicated":
         facts.append(("hidden", f"{math.prod(leading)} tokens"))
     return facts
+
+
+def _infer(exchange: Exchange, call: Call, workspace: Tensor) -> Tensor:
+    """The FP32 result."""
+    main, apart = parts_of(call, exchange.slices_shared)
+    local = exchange.dispatch(main)
+    if isinstance(exchange, Sharded):
+        workspace = workspace_for(local, workspace)
+    terms, shared_terms = {"result": result_term(run_call(local, workspace), local, workspace)}, {}
+    if apart is not None:
+        workspace = workspace_for(apart, workspace)
+        shared_terms["result"] = result_term(run_call(apart, workspace), apart, workspace)
+    return totals_of(exchange, terms, shared_terms)["result"]
 
 
 def _run(
@@ -124,50 +150,49 @@ def _run(
     # Comparing calls makes the host wait, so it is left out where nothing else does.
     compares, messages = sharded or group.runs_on_host, group.message_device(arguments[0])
     out, offered = options.get("out"), options.get("workspace")
-    records = out is None and torch.is_grad_enabled()
+    records = out is None and options.get("hidden_scale") is None and torch.is_grad_enabled()
     try:
         if tokens not in ("replicated", "sharded"):
             raise ValueError(f'tokens: must be "replicated" or "sharded"; got {tokens!r}')
-        layer = layer_of(arguments, options)
-        refuse_tangents(*layer, out)
-        hidden = layer.hidden
+        call = call_of(arguments, options)
+        refuse_tangents(*call.arguments, out)
+        layer, hidden = call.layer, call.layer.hidden
         _check_placement(layer, group, split)
-        result = hidden.new_empty(hidden.shape) if out is None else out
+        result = call.new_result() if out is None else out
         may_grow = sharded or records
-        workspace = workspace_for(layer, offered) if may_grow or offered is None else offered
-        check_layer(layer, workspace, result)
+        workspace = workspace_for(call, offered) if may_grow or offered is None else offered
+        check_call(call, workspace, result)
         destinations = Destinations(layer, split[0], group.size) if sharded else None
     except Exception as error:
         if compares:
             refuse(group, messages, error)
         raise
 
-    layer = plain_if_empty(layer)
-    inputs = wants_gradient(*layer), wants_gradient(hidden), wants_gradient(layer.topk_weights)
-    wanted = Gradients(*[records and want for want in inputs])
+    inputs = call.arguments, [hidden], [layer.topk_weights]
+    wanted = Gradients(*[records and wants_gradient(*some) for some in inputs])
     if compares:
         counts = None if destinations is None else destinations.counts
-        facts = _facts(layer, tokens, split)
+        facts = _facts(call, tokens, split)
         anywhere, received = agree(group, messages, facts, records, wanted, counts)
-    exchange: Replicated | Sharded
+    exchange: Exchange
     if destinations is not None:
         exchange = Sharded(group, destinations, received)
     else:
+        exchange = Replicated(group, not split, call.block.batch_invariant)
         # With no word from the other ranks, assume that they want everything.
-        exchange, anywhere = Replicated(group), Gradients(records, records, records)
+        anywhere = Gradients(records, records, records)
         if split:
             expert_map = local_map(layer.expert_map, split[0], group, hidden.device)
-            layer = layer._replace(expert_map=expert_map)
+            call = call.with_layer(expert_map=expert_map)
 
     if anywhere.some:
         del result, workspace  # a training pass has buffers of its own
         anchor = None if wanted.some else hidden.new_empty(0, requires_grad=True)
-        return apply(ParallelExperts, exchange, anywhere, offered, anchor, *layer)
+        return apply(ParallelExperts, exchange, anywhere, offered, anchor, *call.layer, *call.block)
     with torch.no_grad():
-        local = exchange.dispatch(layer)
-        workspace = workspace_for(local, workspace) if sharded else workspace
-        (total,) = exchange.collect(result_term(run_layer(local, workspace), local, workspace))
-        result.copy_(total.view(hidden.shape))
+        result.copy_(_infer(exchange, call, workspace).view(hidden.shape))
     if transforms_active():
-        mark_written([result], layer)
+        mark_written([result], call.arguments)
+    elif out is None:  # FP8 input has no gradient
+        return without_gradient(result, *call.arguments)
     return result

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from .._runtime.library import require_tensor
-from .._shared import check_interleavable
+from .._shared import SharedExpert, check_interleavable
 from .._weights import Weight, operand_of
 from .._weights.slicing import take
 from ._group import ProcessGroup
@@ -131,3 +131,28 @@ def slice_intermediate(
         None if w2_bias is None or rank > 0 else w2_bias.clone(),
         columns,
     )
+
+
+def slice_shared_expert(
+    shared: SharedExpert,
+    *,
+    interleaved: bool = False,
+    group: ProcessGroup = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> SharedExpert:
+    """A copy of one rank's part of a shared expert, for `tensor_parallel`.
+
+    Its width is cut as `slice_intermediate` cuts an expert's. Every rank gets the whole gate.
+    """
+    if not isinstance(shared, SharedExpert):
+        raise ValueError(f"shared: must be a SharedExpert; got {type(shared).__name__}")
+    shard = slice_intermediate(
+        shared.w13,
+        shared.w2,
+        interleaved=interleaved,
+        group=group,
+        rank=rank,
+        world_size=world_size,
+    )
+    return SharedExpert(shard.w13, shard.w2, None if shared.gate is None else shared.gate.clone())
