@@ -1,5 +1,5 @@
-"""Groups of processes give one process's results and gradients. distributed_cases.py has the
-cases; a test starts its group once and runs them all."""
+"""Groups of processes give one process's results and gradients. distributed_cases.py lists
+the cases; a test starts its group once and runs them all."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from _source_loader import ROOT
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 
-TIMEOUT = 300
+TIMEOUT = 600
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 

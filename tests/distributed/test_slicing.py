@@ -9,7 +9,12 @@ from exact_layer import assert_near
 from weight_cases import FORMATS, every_format, random_weight
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm.distributed import local_experts, slice_experts, slice_intermediate
+from grouped_moe_gemm.distributed import (
+    local_experts,
+    slice_experts,
+    slice_intermediate,
+    slice_shared_expert,
+)
 
 E, H = 3, 160
 
@@ -138,6 +143,31 @@ def test_shards_are_as_even_as_their_blocks_allow(format, i, sizes):
     assert [len(shard.columns) for shard in shards] == sizes
 
 
+@every_format
+@pytest.mark.parametrize(
+    ("activation", "interleaved"), [("situ", False), ("gelu", True), ("silu_no_mul", False)]
+)
+def test_slices_of_a_shared_expert_add_up(format, activation, interleaved, device):
+    n = 384 if activation == "silu_no_mul" else 768
+    weights = weight_of(format, n, H, device, 1), weight_of(format, H, 384, device, 1)
+    whole = gmg.SharedExpert(*weights, torch.randn(H).to(device) / H**0.5)
+    hidden = torch.randn(6, H).to(device, torch.bfloat16)
+    empty = torch.ones(6, 1, device=device), torch.full((6, 1), -1, device=device)
+
+    def result(shared):
+        options = {"activation": activation, "interleaved": interleaved, "shared": shared}
+        return gmg.fused_experts(hidden, *weights, *empty, **options).float()
+
+    total = 0
+    for rank, shard in enumerate(shards_of(*weights, 2, interleaved=interleaved)):
+        part = slice_shared_expert(whole, interleaved=interleaved, rank=rank, world_size=2)
+        assert_is_part(part.w13, whole.w13, values(shard.w13))
+        assert_is_part(part.w2, whole.w2, values(shard.w2))
+        assert_is_part(part.gate, whole.gate, whole.gate)
+        total += result(part)
+    assert_near(total, result(whole), 0.01)
+
+
 def test_gradients_of_slices_reach_the_whole():
     w13, w2 = torch.randn(E, 48, 8, requires_grad=True), torch.randn(E, 8, 24, requires_grad=True)
     total = sum(s.w13.sum() + 2 * s.w2.sum() for s in shards_of(w13, w2, 2))
@@ -163,6 +193,7 @@ REFUSED = {
     "w13: must have 2I = 32 rows": lambda: shards_of(W13[:, :16], W2, 2, interleaved=True),
     "w13_bias: shape must be [3, 32]": lambda: shards_of(W13, W2, 2, w13_bias=torch.zeros(E, 16)),
     "w2_bias: must be a tensor": lambda: shards_of(W13, W2, 2, w2_bias=1.0),
+    "shared: must be a SharedExpert; got tuple": lambda: slice_shared_expert((W13, W2)),
     "w13: where gate and up share one grid": lambda: shards_of(
         weight_of("fp8", 384, 8), weight_of("fp8", 8, 192), 2
     ),

@@ -8,8 +8,7 @@ python tests/support/launch.py BACKEND tests/support/distributed_cases.py \
 import json
 import sys
 import traceback
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,96 +18,35 @@ import pytest
 import torch
 import torch.distributed as dist
 from checking import assert_same_bits, captured, dirty_allocator, strided
-from exact_layer import assert_near, exact_experts
+from distributed_faults import (
+    one_ranks_fault_raises_on_all,
+    ranks_compare_activations_and_shared_experts,
+)
+from distributed_numerics import (
+    batch_invariant,
+    fp8_input,
+    fp16_parts_overflow_and_cancel,
+    invariant_sums_follow_the_order_of_the_ranks,
+)
+from distributed_problem import (
+    BY_TOKEN,
+    DIFFERENTIABLE,
+    LIMIT,
+    MODES,
+    SHARED,
+    Problem,
+    is_last,
+    with_shared,
+)
+from exact_layer import assert_near
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from training_cases import DIFFERENTIABLE, OPTIONS, layer_of, named, trained, with_strays
+from training_cases import OPTIONS, trained
 from weight_cases import FORMATS
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm.distributed import (
-    expert_parallel,
-    local_experts,
-    slice_experts,
-    slice_intermediate,
-    tensor_parallel,
-)
+from grouped_moe_gemm.distributed import local_experts
 from grouped_moe_gemm.distributed._group import Group
-
-MODES = "replicated", "sharded", "tensor"
-BY_TOKEN, BY_EXPERT = ("hidden", "topk_weights", "topk_ids"), ("w13", "w2", "w13_bias", "w2_bias")
-LIMIT = 0.015
-
-
-@dataclass
-class Problem:
-    """A layer that every rank draws alike, and how it is spread."""
-
-    mode: str
-    whole: dict
-    dy: torch.Tensor
-    counts: tuple
-    group: object = None
-
-    @classmethod
-    def random(
-        cls, mode, device, format="dense", experts=5, counts=(9, 14, 0, 1), k=3, i=None, **options
-    ):
-        """`counts` is each rank's tokens where they are sharded."""
-        counts = counts[: dist.get_world_size()]
-        i = i or (384 if mode == "tensor" and "fp8" in format else 96)
-        layer = layer_of(format, 64, i, experts, device, **options)
-        inputs = with_strays(layer, sum(counts), min(k, experts))
-        return cls(mode, named(layer, *inputs), layer.hidden(sum(counts)), counts)
-
-    @property
-    def experts(self):
-        return self.whole["w13"].shape[0]
-
-    def own_rows(self, tensor):
-        if self.mode != "sharded":
-            return tensor
-        rank = dist.get_rank(self.group)
-        return tensor.narrow(0, sum(self.counts[:rank]), self.counts[rank])
-
-    def share_of(self, whole):
-        """This rank's part of the arguments, or of their gradients."""
-        part = whole | {n: self.own_rows(whole[n]) for n in BY_TOKEN if n in whole}
-        if self.mode != "tensor":
-            held = local_experts(self.experts, group=self.group)
-            return part | {n: slice_experts(whole[n], held) for n in BY_EXPERT if n in whole}
-        weights = {n: whole.get(n, self.whole.get(n)) for n in BY_EXPERT}
-        interleaved = self.whole.get("interleaved", False)
-        shard = slice_intermediate(**weights, interleaved=interleaved, group=self.group)
-        return part | {n: getattr(shard, n) for n in BY_EXPERT if n in whole}
-
-    def run(self, **arguments):
-        if self.mode == "tensor":
-            return tensor_parallel(**arguments, group=self.group)
-        layout = {"num_experts": self.experts, "tokens": self.mode, "group": self.group}
-        return expert_parallel(**layout | arguments)
-
-    def step(self, names=DIFFERENTIABLE, run=None):
-        """This rank's result, and its gradients of `names`."""
-        own = self.share_of(self.whole)
-        leaves = trained(own, names)
-        y = (run or self.run)(**own | leaves)
-        y.backward(self.own_rows(self.dy))
-        return y, {name: leaf.grad for name, leaf in leaves.items()}
-
-    def assert_as_one_process(self, y, gradients, limit=LIMIT):
-        leaves = trained(self.whole)
-        want = gmg.fused_experts(**self.whole | leaves)
-        want.backward(self.dy)
-        assert y.dtype == want.dtype
-        assert_near(y, self.own_rows(want), limit)
-        wanted = self.share_of({name: leaf.grad for name, leaf in leaves.items()})
-        for name, gradient in gradients.items():
-            assert_near(gradient, wanted[name], limit, name)
-
-
-def is_last():
-    return dist.get_rank() == dist.get_world_size() - 1
 
 
 def as_one_process(mode, device, limit=LIMIT, **layer):
@@ -130,9 +68,12 @@ def same_bits_again_and_without_gradients(mode, device, **layer):
         assert_same_bits(gradients_again[name], gradient)
 
 
-def ranks_want_different_gradients(mode, device):
-    problem, rank = Problem.random(mode, device, bias=torch.float32), dist.get_rank()
+def ranks_want_different_gradients(mode, device, **layer):
+    problem, rank = Problem.random(mode, device, bias=torch.float32, **layer), dist.get_rank()
     plans = [[(), ("hidden",)], [("w2_bias",), ()], [("topk_weights",), ("w13",)], [("w2",), ()]]
+    plans += [[("shared_gate",), ()], [("hidden",), ("shared_w2",)], [(), ("shared_w13",)]] * bool(
+        layer
+    )
     steps = [problem.step(plan[rank % 2]) for plan in plans]
     # Asking for one gradient must not prune the collectives that others wait in.
     own = problem.share_of(problem.whole)
@@ -148,7 +89,7 @@ def views_buffers_and_batch_axes(mode, device, **layer):
     own = problem.share_of(problem.whole)
     views = {n: strided(own[n]).unflatten(0, (len(own[n]) // 2, 2)) for n in BY_TOKEN}
     views["topk_ids"] = views["topk_ids"].long()
-    size = gmg.ops.moe_workspace_bytes(len(own["hidden"]), 3, 64, 96, 0)
+    size = gmg.ops.moe_workspace_bytes(len(own["hidden"]), 3, 64, 96, 0, layer.get("s"))
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
     out = strided(torch.full_like(views["hidden"], torch.nan))
     returned = problem.run(**own | views, out=out, workspace=workspace)
@@ -161,17 +102,42 @@ def views_buffers_and_batch_axes(mode, device, **layer):
     problem.assert_as_one_process(y.flatten(0, 1), gradients)
 
 
-def autocast_and_16_bit_routing_weights(mode, device):
-    problem = Problem.random(mode, device)
+def autocast_and_16_bit_routing_weights(mode, device, **layer):
+    problem = Problem.random(mode, device, **layer)
     problem.whole["topk_weights"] = problem.whole["topk_weights"].bfloat16()
 
     def run(**arguments):
+        names = arguments.keys() & {"hidden", "w13", "w2", "shared_w13", "shared_w2"}
         with torch.autocast(device, torch.bfloat16):
-            return problem.run(
-                **arguments | {n: arguments[n].float() for n in ("hidden", "w13", "w2")}
-            )
+            return problem.run(**arguments | {n: arguments[n].float() for n in names})
 
-    problem.assert_as_one_process(*problem.step(run=run))
+    (y, gradients), (plain, _) = problem.step(run=run), problem.step()
+    problem.assert_as_one_process(y, gradients)
+    assert_same_bits(y, plain)  # so an FP32 gate was not rounded
+
+
+def after_an_fp32_router(mode, device):
+    """With sharded tokens, replicated parameters' gradients add up to one process's."""
+    problem = Problem.random(mode, device, shared="dense")
+    whole = problem.whole | {"router": torch.randn(problem.experts, 64).to(device) / 8}
+    names = ("router", "shared_gate") if mode == "tensor" else ("router", *SHARED)
+
+    def gradients(layer, given, dy):
+        leaves = trained(given, names)
+        given = given | leaves
+        with torch.autocast(device, torch.bfloat16):
+            slots = gmg.route(given["hidden"], given.pop("router"), gmg.Routing(3))
+            y = layer(**with_shared(given | dict(zip(BY_TOKEN[1:], slots, strict=True))))
+        return torch.autograd.grad(y, list(leaves.values()), dy)
+
+    found = gradients(problem.run, problem.share_of(whole), problem.own_rows(problem.dy))
+    totals = [gradient.to("cpu", torch.float32, copy=True) for gradient in found]
+    for total in totals if mode == "sharded" else ():
+        dist.all_reduce(total)
+    wanted = gradients(gmg.fused_experts, whole, problem.dy)
+    assert found[0].dtype == torch.float32
+    for name, total, want in zip(names, totals, wanted, strict=True):
+        assert_near(total, want.cpu(), LIMIT, name)
 
 
 def checkpointed(mode, device):
@@ -217,7 +183,7 @@ def transformed(mode, device, **layer):
 
 
 def compiled(mode, device):
-    problem = Problem.random(mode, device)
+    problem = Problem.random(mode, device, shared="dense")
     problem.assert_as_one_process(*problem.step(run=torch.compile(problem.run, backend="eager")))
 
 
@@ -230,56 +196,11 @@ def nan_spoils_only_its_token(mode, device, **layer):
     assert not y[spoiled].isfinite().any() and torch.equal(y[~spoiled], clean[~spoiled])
 
 
-def cancelling(mode, device, **options):
-    """An FP16 layer whose second half takes back three quarters of what its first half gives."""
-    problem = Problem.random(mode, device, experts=4, k=4, dtype=torch.float16, **options)
-    whole = problem.whole
-    w13, w2, weights, ids = (whole[n] for n in ("w13", "w2", "topk_weights", "topk_ids"))
-    if mode == "tensor":
-        rows = w13.unflatten(1, (2, 2, -1))
-        rows[:, :, 1], w2[..., 48:] = rows[:, :, 0], w2[..., :48] * -0.75
-    else:
-        w13[2:], w2[2:] = w13[:2], w2[:2] * -0.75
-        ids[:, :2] = torch.tensor([0, 1], device=device)
-        ids[2::7, 0] = -1
-        ids[:, 2:] = ids[:, :2] + 2 * (ids[:, :2] >= 0)
-        weights[:, :2].nan_to_num_(0.5)
-        weights[:, 2:] = weights[:, :2]
-    whole["hidden"] *= 4  # so that a w2 that fits can make the results large
-    whole["topk_weights"] = weights.half()
-    return problem
-
-
-def in_float64(problem, name):
-    """The whole layer's result, and its gradient of `name`."""
-    exact = {n: x.double() for n, x in problem.whole.items() if n in DIFFERENTIABLE}
-    leaves = trained(exact, [name])
-    y, _ = exact_experts(**problem.whole | exact | leaves)
-    return y.detach(), torch.autograd.grad(y, leaves[name], problem.dy.double())[0]
-
-
-def fp16_parts_overflow_and_cancel(mode, device, **options):
-    """The largest result and gradient are 60,000, so some tokens' parts fit and others' do not."""
-    problem, found = cancelling(mode, device, **options), []
-    problem.whole["w2"] *= 60_000 / in_float64(problem, "hidden")[0].abs().max()
-    for name in ("hidden", "topk_weights"):
-        problem.dy *= 60_000 / in_float64(problem, name)[1].abs().max()
-        dirty_allocator(device)
-        y, gradients = problem.step([name])
-        found.append((name, y, gradients[name], *in_float64(problem, name)))
-    with torch.no_grad():
-        inferred = problem.run(**problem.share_of(problem.whole))
-    for name, y, gradient, want, wanted in found:
-        assert_same_bits(y, inferred)
-        assert_near(y, problem.own_rows(want), LIMIT)
-        assert_near(gradient, problem.own_rows(wanted), LIMIT, name)
-
-
 def in_subgroups(mode, device):
     groups = [dist.new_group(ranks) for ranks in ([0, 3], [1, 2])]
     side = dist.get_rank() in (1, 2)
     torch.manual_seed(side)
-    problem = Problem.random(mode, device, counts=(5, 8))
+    problem = Problem.random(mode, device, counts=(5, 8), shared="dense", batch_invariant=side)
     problem.group = groups[side]
     problem.assert_as_one_process(*problem.step())
     with pytest.raises(ValueError, match="group: must be None or a process group that holds"):
@@ -302,7 +223,7 @@ def a_token_goes_once_to_each_rank_that_needs_it(device):
 
 def as_under_nccl(mode, device):
     """Where ranks do not compare their calls, each pass is one all-reduce and nothing else."""
-    problem = Problem.random(mode, device)
+    problem = Problem.random(mode, device, shared="dense")
     with (
         mock.patch.object(Group, "runs_on_host", False),
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
@@ -310,66 +231,6 @@ def as_under_nccl(mode, device):
     ):
         step = problem.step(DIFFERENTIABLE if is_last() else ())
     assert (all_reduce.call_count, all_to_all.call_count) == (2, 0)
-    problem.assert_as_one_process(*step)
-
-
-def raised(call):
-    try:
-        call()
-    except (ValueError, TypeError) as error:
-        return str(error)
-    return "nothing was raised"
-
-
-def one_ranks_fault_raises_on_all(mode, device):
-    problem, last = Problem.random(mode, device), dist.get_world_size() - 1
-    own = problem.share_of(problem.whole)
-    hidden, w13, out = own["hidden"], own["w13"], torch.ones_like(own["hidden"])
-    narrow = {n: own[n][:, :2] for n in ("topk_weights", "topk_ids")}
-    faults = [
-        ({"hidden": None}, "hidden: must be a tensor; got NoneType"),
-        ({"hidden": hidden.float()}, "hidden: dtype"),
-        ({"hidden": hidden.to("meta")}, "hidden: must be on a device that the group serves"),
-        ({"w2": own["w2"].to("meta")}, "w2: must be on the device of hidden"),
-        ({"w2": own["w2"][:, :32]}, "w2: shape must be"),
-        ({"topk_ids": own["topk_ids"].float()}, "topk_ids: dtype"),
-        ({"topk_weights": narrow["topk_weights"]}, "topk_weights: shape"),
-        ({"out": hidden}, "out: "),
-        ({"out": hidden[:1, :1].clone().expand_as(hidden)}, "out: elements must not share"),
-        ({"quantize_activations": True}, "quantize_activations: True needs FP8"),
-        ({"activation": "tanh"}, "activation: must be one of"),
-        ({"inplace": True}, "options: must be those of fused_experts; got inplace"),
-        ({"activation": "gelu_tanh"}, f"on rank 0 and gelu_tanh on rank {last}"),
-        (
-            narrow,
-            f"topk_ids: must be alike on every rank; got k = 3 on rank 0 and k = 2 on rank {last}",
-        ),
-    ]
-    if mode == "tensor":
-        faults.append(({"w2_bias": hidden.new_zeros(5, 64)}, "w2_bias: must be None except on"))
-    else:
-        other = {"sharded": "replicated", "replicated": "sharded"}[mode]
-        faults += [
-            ({"w13": torch.cat([w13, w13])}, "w13: must hold the"),
-            ({"num_experts": 5.0}, "num_experts: must be an integer"),
-            ({"tokens": "mine"}, 'tokens: must be "replicated" or "sharded"'),
-            ({"tokens": other}, f"tokens: must be alike on every rank; got {mode} on rank 0"),
-        ]
-    if mode != "sharded":
-        faults.append(({n: own[n][:2] for n in BY_TOKEN} | {"out": None}, "2 tokens on rank"))
-    messages = [
-        raised(partial(problem.run, **own | {"out": out} | (fault if is_last() else {})))
-        for fault, _ in faults
-    ]
-    with torch.no_grad() if is_last() else nullcontext():
-        without_grad = raised(partial(problem.run, **own | trained(own)))
-    step = problem.step()
-
-    for message, (_, expected) in zip(messages, faults, strict=True):
-        assert expected in message, (message, expected)
-        assert is_last() or f"on rank {last}" in message
-    assert without_grad.startswith("grad mode: ") and without_grad.endswith(f"on rank {last}")
-    assert (out == 1).all()
     problem.assert_as_one_process(*step)
 
 
@@ -386,7 +247,7 @@ def never_waits_for_the_device(mode, device, **layer):
     problem = Problem.random(mode, device, bias=torch.float32, **layer)
     problem.step()
     own = problem.share_of(problem.whole)
-    leaves = trained(own)
+    leaves = trained(own, DIFFERENTIABLE)
     with no_synchronisation():
         y = problem.run(**own | leaves)
         y.backward(problem.dy)
@@ -397,6 +258,39 @@ def never_waits_for_the_device(mode, device, **layer):
     assert_same_bits(replayed, y)
 
 
+ROUNDING = {"format": "fp8", "quantize_activations": True}
+INVARIANT = {
+    "plain": {},
+    "shared": {"shared": "dense"},
+    "fp8": ROUNDING | {"shared": "fp8"},
+    "fp16": {"dtype": torch.float16, "apply_router_weight_on_input": True, "shared": "nvfp4"},
+}
+FP8_INPUTS = {
+    "by_row": {"by_row": True, "shared": "dense", "gate": None},
+    "rounding": ROUNDING | {"shared": "fp8", "limit": 0.06},
+    "few_weights": {"format": "nvfp4", "experts": 1, "i": 32, "shared": "dense", "s": 8},
+}
+
+
+def shared_layers(ranks):
+    layers = {format: {"format": format, "shared": format} for format in FORMATS}
+    layers |= {name: options | {"shared": "dense", "s": 40} for name, options in OPTIONS.items()}
+    activations = "gelu", gmg.SiTU(2, 3), gmg.SwiGLUStep(3.3), "silu_no_mul", "gelu_no_mul"
+    layers |= {str(a): {"activation": a, "shared": "dense"} for a in activations}
+    few = {"experts": ranks - 1, "i": 128, "shared": "fp8", "s": 512}
+    layers |= {
+        "ungated_fp8": {"activation": "gelu_tanh_no_mul", "format": "fp8", "shared": "nvfp4"},
+        "no_gate": {"shared": "dense", "gate": None},
+        "16_bit_gate": {"shared": "dense", "gate": torch.bfloat16},
+        "fp8_activations-dense": ROUNDING | {"shared": "dense", "limit": 0.06},
+        "no_routed_weights": few | {"format": "fp8"},
+        "no_routed_weights-fp8_activations": few | ROUNDING | {"limit": 0.06},
+        "no_slice": {"shared": "nvfp4", "s": 32},
+        "no_weights-fp16": {"experts": 1, "i": 8, "shared": "dense", "dtype": torch.float16},
+    }
+    return {f"shared-{name}": layer for name, layer in layers.items()}
+
+
 def cases(ranks, device, backend):
     """By name, each as a function of the device."""
     batches = {
@@ -405,12 +299,18 @@ def cases(ranks, device, backend):
         "one_token": {"counts": (1, 0, 0, 0), "format": "nvfp4"},
         "many_tokens": {"counts": (300, 170, 0, 40), "experts": 7, "dtype": torch.float16},
     }
+    shared = {"shared": "dense", "s": 64}  # too narrow to join, so training has inference's bits
+    batches |= {f"shared-{name}": batch | shared for name, batch in batches.items()}
     layers, checks = {}, [views_buffers_and_batch_axes]
-    in_fp16 = [views_buffers_and_batch_axes]
+    in_fp16, beside_shared = [views_buffers_and_batch_axes], [views_buffers_and_batch_axes]
     fp16, on_input = {"dtype": torch.float16}, {"apply_router_weight_on_input": True}
     if backend == "nccl":
         found = {f"no_waiting-{m}": partial(never_waits_for_the_device, m) for m in MODES[::2]}
         found["no_waiting-fp16"] = partial(never_waits_for_the_device, "replicated", **fp16)
+        for mode in MODES[::2]:
+            check = partial(never_waits_for_the_device, mode, **shared)
+            found[f"no_waiting-shared-{mode}"] = partial(check, **fp16)
+            found[f"no_waiting-invariant-{mode}"] = partial(check, batch_invariant=True)
     else:
         found = {"sent_once": a_token_goes_once_to_each_rank_that_needs_it}
         found |= {f"as_under_nccl-{m}": partial(as_under_nccl, m) for m in MODES[::2]}
@@ -430,17 +330,32 @@ def cases(ranks, device, backend):
                 "i": {"dense": 8, "fp8": 128, "nvfp4": 32}[format],
                 "bias": torch.float32,
             }
+        layers |= shared_layers(ranks)
+        for mode in MODES:
+            found |= {
+                f"fp8_input-{n}-{mode}": partial(fp8_input, mode, **v)
+                for n, v in FP8_INPUTS.items()
+            }
         checks += [
             ranks_want_different_gradients,
             autocast_and_16_bit_routing_weights,
             nan_spoils_only_its_token,
             one_ranks_fault_raises_on_all,
+            ranks_compare_activations_and_shared_experts,
+            after_an_fp32_router,
+        ]
+        checks += [invariant_sums_follow_the_order_of_the_ranks] * (ranks == 4)
+        beside_shared += [
+            ranks_want_different_gradients,
+            autocast_and_16_bit_routing_weights,
+            nan_spoils_only_its_token,
         ]
         in_fp16.append(nan_spoils_only_its_token)
         if device == "cpu":  # checkpointing and compiling take seconds to import
             modes = [checkpointed, selectively_checkpointed, transformed]
             checks += modes if ranks == 2 else [in_subgroups]
             in_fp16 += [selectively_checkpointed, transformed] if ranks == 2 else []
+            beside_shared += modes[1:] if ranks == 2 else []
             found |= {"compiled": partial(compiled, "sharded")} if ranks == 2 else {}
     for mode in MODES:
         repeated = partial(same_bits_again_and_without_gradients, mode)
@@ -450,6 +365,15 @@ def cases(ranks, device, backend):
         found |= {f"{c.__name__}-fp16-{mode}": partial(c, mode, **fp16) for c in in_fp16}
         found[f"cancelling-{mode}"] = partial(fp16_parts_overflow_and_cancel, mode)
         found[f"cancelling-on_input-{mode}"] = partial(found[f"cancelling-{mode}"], **on_input)
+        found[f"cancelling-shared-{mode}"] = partial(found[f"cancelling-{mode}"], shared="dense")
+        found |= {f"{c.__name__}-shared-{mode}": partial(c, mode, **shared) for c in beside_shared}
+        found |= {
+            f"{c.__name__}-shared-fp16-{mode}": partial(c, mode, **shared | fp16) for c in in_fp16
+        }
+        found |= {
+            f"invariant-{n}-{mode}": partial(batch_invariant, mode, **v)
+            for n, v in INVARIANT.items()
+        }
     return found
 
 
