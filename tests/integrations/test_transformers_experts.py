@@ -76,7 +76,9 @@ def test_the_sweep_finds_the_families():
         ((), {"hidden_act": "swish"}, "silu"),
         ((), {"hidden_act": "gelu_new"}, "gelu_tanh"),
         ((), {"hidden_act": "quick_gelu"}, gmg.SwiGLU(alpha=1.702)),
-        ((), {"hidden_act": "gelu"}, None),
+        ((), {"hidden_act": "gelu"}, "gelu"),
+        ((), {"hidden_act": "gelu_10"}, None),
+        ((), {"hidden_act": "mish"}, None),
         ((), {"hidden_act": "relu2"}, None),
         ((), {"hidden_act": "prelu"}, None),
         (GPT_OSS, {"swiglu_limit": 7.0}, gmg.SwiGLU(7, 1.702, 1)),
@@ -84,6 +86,9 @@ def test_the_sweep_finds_the_families():
         (("gemma4", "Gemma4TextExperts"), {}, "gelu_tanh"),
         (("lfm2_moe", "Lfm2MoeExperts"), {}, "silu"),
         (("nemotron_h", "NemotronHExperts"), {}, "relu2"),
+        (("nemotron_h", "NemotronHExperts"), {"mlp_hidden_act": "silu"}, "silu_no_mul"),
+        (("nemotron_h", "NemotronHExperts"), {"mlp_hidden_act": "gelu"}, "gelu_no_mul"),
+        (("nemotron_h", "NemotronHExperts"), {"mlp_hidden_act": "gelu_new"}, "gelu_tanh_no_mul"),
         (("nemotron_h", "NemotronHExperts"), {"mlp_hidden_act": "relu"}, None),
     ],
 )
@@ -103,7 +108,29 @@ def test_a_changed_activation_is_followed():
     experts._apply_gate = lambda x: F.silu(x[:, 1::2]) * x[:, ::2]
     assert told(experts) is None
     experts._apply_gate = lambda x: F.silu(x[:, ::2]).clamp(max=7) * x[:, 1::2].clamp(-7, 7)
-    assert told(experts) is None
+    assert told(experts) == "swiglustep"
+
+
+def softened(x, bound):
+    return bound * (x / bound).tanh()
+
+
+@pytest.mark.parametrize(
+    ("function", "activation"),
+    [
+        (lambda g, u: F.silu(g).clamp(max=1.3) * u.clamp(-1.3, 1.3), gmg.SwiGLUStep(1.3)),
+        (lambda g, u: F.silu(g).clamp(max=3) * u.clamp(-5, 5), None),
+        (lambda g, u: F.silu(g).clamp(max=3) * u, None),
+        (lambda g, u: g.tanh() * g.sigmoid() * u, "situ"),
+        (lambda g, u: softened(g, 4) * g.sigmoid() * u, gmg.SiTU(4)),
+        (lambda g, u: softened(g, 4) * g.sigmoid() * softened(u, 25), gmg.SiTU(4, 25)),
+        (lambda g, u: F.silu(softened(g, 4)) * softened(u, 25), None),
+    ],
+)
+def test_an_activations_bounds_are_found(function, activation):
+    experts = small_experts()
+    experts._apply_gate = lambda x: function(*x.chunk(2, -1))
+    assert told(experts) == activation
 
 
 def test_an_activations_own_parameter_gets_its_gradient(device):

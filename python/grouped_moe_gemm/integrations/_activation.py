@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._activations import SwiGLU
+from .._activations import ActivationLike
 from ._activation_fit import fit_gated, fit_ungated
 
 # What an attribute turned out to be: a kind, and a constant that goes with it.
@@ -99,7 +99,7 @@ def prepare_for_compile() -> None:
     torch.compiler.assume_constant_result(_probe)  # marks the function itself
 
 
-def activation_of(module: nn.Module, gated: bool, interleaved: bool) -> str | SwiGLU | None:
+def activation_of(module: nn.Module, gated: bool, interleaved: bool) -> ActivationLike | None:
     """`fused_experts`' activation for this module, or None if it has no such one."""
     values: list[Any] = [module]
     facts: tuple[Any, ...] = ()

@@ -1,12 +1,19 @@
 """Matches a function against the activations that the fused layer has, on the CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS, SwiGLU, activation_arguments
+from .._activations import (
+    ACTIVATIONS,
+    ActivationLike,
+    SiTU,
+    SwiGLU,
+    SwiGLUStep,
+    activation_arguments,
+)
 
 Function = Callable[[Tensor], Tensor]
 _HUGE = 2.0**16  # past any limit in use, and past FP16's range
@@ -26,20 +33,35 @@ def _agree(got: Tensor, want: Tensor, size: Tensor | float = 1.0) -> bool:
     return bool(((got - want).abs() <= 1e-4 * want.abs() + 1e-5 * size).all())
 
 
-def _fitted_swiglu(function: Callable[[Tensor, Tensor], Tensor]) -> SwiGLU | None:
-    """The only one that `function` can be: it is linear in u up to the limit, and flat beyond."""
-    g = 0.5
-    up = torch.tensor([[0, g, _HUGE]], dtype=torch.float64)
-    at_zero, at_g, at_huge = function(torch.full_like(up, g), up)[0].tolist()
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+def _bound(value: float) -> float | None:
+    """None if no input met it."""
+    return _rounded(value) if value < 0.99 * _HUGE else None
+
+
+def _candidates(function: Callable[[Tensor, Tensor], Tensor]) -> Iterator[ActivationLike]:
+    """Of each kind that has parameters, the only one that `function` can be."""
+    g, small = 0.5, 2.0**-12
+    pairs = [(g, 0), (g, g), (g, _HUGE), (_HUGE, small), (_HUGE, _HUGE)]
+    values = function(*torch.tensor(pairs, dtype=torch.float64).T[:, None])[0].tolist()
+    at_zero, at_g, at_huge, gate_alone, both = values
+    if not all(map(math.isfinite, values)):
+        return
+    # SwiGLU is linear in u up to the limit, and flat beyond.
     slope = (at_g - at_zero) / g
-    if not 0 < slope < g:
-        return None
-    found = (at_huge - at_zero) / slope, math.log(slope / (g - slope)) / g, at_zero / slope
-    limit, alpha, up_offset = (float(f"{value:.5g}") for value in found)
-    return SwiGLU(limit if limit < 0.99 * _HUGE else None, alpha, up_offset)
+    if 0 < slope < g and at_huge > at_zero:
+        alpha, up_offset = math.log(slope / (g - slope)) / g, at_zero / slope
+        yield SwiGLU(_bound((at_huge - at_zero) / slope), _rounded(alpha), _rounded(up_offset))
+    # The others are bounded in g, and close to u itself where that is small.
+    if gate_alone > 0 and both > 0:
+        yield SwiGLUStep(_rounded(gate_alone / small))
+        yield SiTU(_rounded(gate_alone / small), _bound(both / gate_alone * small))
 
 
-def fit_gated(apply_gate: Function, interleaved: bool) -> str | SwiGLU | None:
+def fit_gated(apply_gate: Function, interleaved: bool) -> ActivationLike | None:
     def function(gate: Tensor, up: Tensor) -> Tensor:
         return apply_gate(torch.stack([gate, up], 2 if interleaved else 1).flatten(1))
 
@@ -51,12 +73,12 @@ def fit_gated(apply_gate: Function, interleaved: bool) -> str | SwiGLU | None:
     for row in ACTIVATIONS.values():
         if row.gated and _agree(got, row.value(gate, up, *row.parameters), size):
             return row.name
-    swiglu = _fitted_swiglu(function)
-    if swiglu is None:
-        return None
-    kind, limit, alpha, up_offset = activation_arguments(swiglu)
-    want = ACTIVATIONS[kind].value(gate, up, limit, alpha, up_offset)
-    return swiglu if _agree(got, want, up.abs().clamp_max(limit) + 1) else None
+    for candidate in _candidates(function):
+        kind, limit, alpha, up_offset = activation_arguments(candidate)
+        want = ACTIVATIONS[kind].value(gate, up, limit, alpha, up_offset)
+        if _agree(got, want, up.abs().clamp_max(limit) + 1):
+            return candidate
+    return None
 
 
 def fit_ungated(act_fn: Function) -> str | None:
