@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from checkpoint_cases import experts_of, safetensors
 from packed_cases import IDS, assert_same_model, load, logits, packed_in, packed_model
+from torch.nn.modules.module import register_module_forward_hook
 
 EXPERTS = "model.layers.0.mlp.experts"
 FORMATS = ["nvfp4", "fp8", "compressed-channel", "compressed-tensor", "block-with-fp4-experts"]
@@ -238,7 +239,8 @@ def test_adapters_act_as_on_the_experts_values(how, family, tmp_path, device):
     assert len(packed_in(model)) == 4
 
     model.save_pretrained(tmp_path / "adapter")
-    with model.disable_adapter():
+    # Wrapped experts leave the routing to transformers. A hook makes `fresh` do the same.
+    with model.disable_adapter(), register_module_forward_hook(lambda *_: None):
         assert torch.equal(logits(model), logits(fresh))
     again = type(model).from_pretrained(fresh, tmp_path / "adapter")
     assert torch.equal(logits(again), logits(model))

@@ -6,10 +6,14 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
+
+from grouped_moe_gemm.integrations.transformers import from_pretrained
 
 OURS = "grouped_moe_gemm"
 VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 96, 64, 32, 8, 2
@@ -51,7 +55,7 @@ FAMILIES = {
         "moe_shared_expert_intermediate_size": INTERMEDIATE, "num_hidden_layers": 3,
     },
     "lfm2_moe": {"num_dense_layers": 0, "layer_types": ["conv", "full_attention"]},
-    "phimoe": {"hidden_act": "gelu"},  # the fused layer has only GELU's tanh form
+    "phimoe": {"hidden_act": "gelu_10"},  # the fused layer has no clipped GELU
 }  # fmt: skip
 
 
@@ -73,7 +77,7 @@ def small_model(family, device="cpu", implementation=OURS, dtype=torch.bfloat16,
     defaults = AutoConfig.for_model(family).to_dict()
     sizes = {name: size for name, size in _SIZES.items() if name in defaults}
     config = AutoConfig.for_model(
-        family, **sizes | {"initializer_range": 0.1} | FAMILIES[family] | changes
+        family, **sizes | {"initializer_range": 0.1} | FAMILIES.get(family, {}) | changes
     )
     encoder = family == "openai_privacy_filter"
     model = (AutoModelForTokenClassification if encoder else AutoModelForCausalLM).from_config(
@@ -136,3 +140,42 @@ def with_gradients(result, inputs):
     direction = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
     loss = (result.float() * direction.to(result.device)).sum()
     return [result, *torch.autograd.grad(loss, inputs)]
+
+
+def loaded_model(folder, family, device="cpu", quantize=None, dtype=torch.float16, **changes):
+    """From our loader, with biases that matter to its routing."""
+    if family == "deepseek_v4":
+        pytest.importorskip("transformers", "5.20")
+    model = small_model(family, implementation="eager", **changes)
+    for block in blocks_in(model):
+        for name, tensor in block.state_dict().items():
+            if name.endswith("bias") or name in ("gate.weight", "router.weight"):
+                tensor.normal_(std=0.15)
+    model.save_pretrained(folder)
+    return from_pretrained(folder, quantize, dtype=dtype, device=device, progress=False)
+
+
+def blocks_in(model):
+    return [module for module in model.modules() if hasattr(module, "experts")]
+
+
+def is_fused(block):
+    return block.extra_repr() == "fused_moe=True"
+
+
+def own_forward(block, *inputs):
+    """transformers' code for the block, around our experts."""
+    own = next(c for c in reversed(type(block).__mro__) if c.__name__ == type(block).__name__)
+    return own.forward(block, *inputs)
+
+
+class Operators(TorchDispatchMode):
+    """Lists the names of those that run."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.append(operator._opname)
+        return operator(*args, **kwargs or {})

@@ -15,14 +15,14 @@ from ._families import refuse_other_families
 from ._unfused import unfused_experts
 
 NAME = "grouped_moe_gemm"
-_HALVES = (torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
 
 
 def _compute_dtype(hidden: Tensor) -> torch.dtype:
     require_tensor("hidden_states", hidden)
     if any_autocast() and torch.is_autocast_enabled(hidden.device.type):
         return torch.get_autocast_dtype(hidden.device.type)
-    if hidden.dtype not in _HALVES:
+    if hidden.dtype not in HALVES:
         raise ValueError(
             f"hidden_states: dtype must be bfloat16 or float16, so load the model with "
             f"dtype=torch.bfloat16 or run it under torch.autocast; got {hidden.dtype}"
@@ -36,7 +36,7 @@ def _weight(module: Any, name: str, dtype: torch.dtype) -> Weight:
     if type(weight) is PackedParameter or not isinstance(weight, Tensor):
         return weight.quantized
     if weight.dtype != dtype:
-        if weight.dtype not in (*_HALVES, torch.float32) or not any_autocast():
+        if weight.dtype not in (*HALVES, torch.float32) or not any_autocast():
             raise ValueError(f"{name}: dtype must be hidden_states', {dtype}; got {weight.dtype}")
         weight = weight.to(dtype)
     return weight.mT if module.is_transposed else weight
@@ -45,6 +45,18 @@ def _weight(module: Any, name: str, dtype: torch.dtype) -> Weight:
 def _factors(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Biases and routing weights, in a type that the kernels take beside `dtype`."""
     return tensor if tensor.dtype in (dtype, torch.float32) else tensor.float()
+
+
+def operands_of(
+    module: Any, dtype: torch.dtype
+) -> tuple[Weight, Weight, Tensor | None, Tensor | None]:
+    """w13, w2 and their biases."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    w13, w2 = _weight(module, first, dtype), _weight(module, "down_proj", dtype)
+    if not module.has_bias:
+        return w13, w2, None, None
+    w13_bias, w2_bias = getattr(module, first + "_bias"), module.down_proj_bias
+    return w13, w2, _factors(w13_bias, dtype), _factors(w2_bias, dtype)
 
 
 def experts_forward(
@@ -62,12 +74,7 @@ def experts_forward(
     weights = _factors(top_k_weights, dtype)
     gated = module.has_gate
     interleaved = gated and not module.is_concatenated
-    first = "gate_up_proj" if gated else "up_proj"
-    w13, w2 = _weight(module, first, dtype), _weight(module, "down_proj", dtype)
-    w13_bias = w2_bias = None
-    if module.has_bias:
-        w13_bias = _factors(getattr(module, first + "_bias"), dtype)
-        w2_bias = _factors(module.down_proj_bias, dtype)
+    w13, w2, w13_bias, w2_bias = operands_of(module, dtype)
     quantize = getattr(module, "quantize_activations", False)
     normed = getattr(module, "has_post_expert_norm", False)
 

@@ -1,4 +1,4 @@
-"""Loads a transformers model whose experts run on our layer, straight from its checkpoint."""
+"""Loads a transformers model whose MoE blocks run on our layer, straight from its checkpoint."""
 
 import os
 from functools import partial
@@ -11,6 +11,7 @@ from .._weights import QuantizedWeight, Weight, takes_fp8_activations
 from ..checkpoints._stacks import QUANTIZERS, quantized, read_stack, stack
 from ..checkpoints._stored import Catalogue
 from . import _experts, _packed
+from ._block import fuse_blocks
 from ._building import blaming, empty_model
 from ._hub import local_folder
 from ._plan import Plan, Step
@@ -81,6 +82,7 @@ def from_pretrained(
         # True is refused by a layer that has no FP8 weight, as some of a mixed checkpoint's do not.
         if quantize_activations is False or takes_fp8_activations(packed.get(target)):
             module.quantize_activations = quantize_activations
+    fuse_blocks(model)
     return model.eval()
 
 
