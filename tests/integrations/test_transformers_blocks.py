@@ -100,6 +100,8 @@ def test_other_blocks_keep_their_code_around_our_experts(family, changes, tmp_pa
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss", "granitemoe"])
 def test_router_logits_and_the_balancing_loss_come_out(family, device, tmp_path):
+    if family == "granitemoe":
+        pytest.importorskip("transformers", "5.19")  # 5.17 records no logits for it
     model = loaded_model(tmp_path, family, device)
     results = []
     for one, ids in ((model, IDS.to(device)), (in_fp32(model), IDS)):
