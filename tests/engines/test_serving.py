@@ -9,6 +9,7 @@ import pytest
 import torch
 from _source_loader import ROOT
 
+import grouped_moe_gemm as gmg
 from grouped_moe_gemm.integrations._serving import eligibility, layouts
 from grouped_moe_gemm.integrations._serving.summary import summary
 
@@ -59,6 +60,26 @@ def test_16_bit_scales_become_parameters_that_later_loads_reach():
     assert (
         weight.dequantize() == 3
     ).all() and layer.w2_weight_scale.weight_loader == "the engine's"
+
+
+@pytest.mark.parametrize(
+    ("layout", "quantize", "dtype"),
+    [
+        (layouts.Fp8Layout(), lambda w: gmg.Fp8Weight.quantize(w, "tensor"), torch.bfloat16),
+        (layouts.Nvfp4Layout(), gmg.Nvfp4Weight.quantize, torch.bfloat16),
+        (layouts.Mxfp4Layout(), gmg.Mxfp4Weight.quantize, torch.float16),
+    ],
+    ids=["fp8", "nvfp4", "mxfp4"],
+)
+def test_the_oddest_sizes_that_a_layout_accepts_have_prefill_kernels(layout, quantize, dtype):
+    size = 5 * layout.multiple
+    layout.require_fast(dtype, size, size)
+    with pytest.raises(eligibility.Unsupported, match="are not multiples"):
+        layout.require_fast(dtype, size, size + layout.multiple // 2)
+    w13, w2 = quantize(torch.randn(2, 2 * size, size)), quantize(torch.randn(2, size, size))
+    slots = torch.ones(4096, 1), torch.zeros(4096, 1, dtype=torch.int32)
+    plan = gmg.explain(gmg.fused_experts, torch.zeros(4096, size, dtype=dtype), w13, w2, *slots)
+    assert "prefill" in plan.problem
 
 
 def test_the_log_line_folds_layers_of_one_outcome():

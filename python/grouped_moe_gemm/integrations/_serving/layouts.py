@@ -14,6 +14,7 @@ from ..._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, Weight
 from .eligibility import require
 
 PROJECTIONS = ("w13", "w2")
+LINEAR = ""  # the projection of a linear layer, which has no prefix and is read as one expert
 
 
 def set_parameter(layer: nn.Module, name: str, values: Tensor) -> None:
@@ -27,12 +28,22 @@ def set_parameter(layer: nn.Module, name: str, values: Tensor) -> None:
     setattr(layer, name, new)
 
 
+def _name(projection: str, name: str) -> str:
+    return name if projection == LINEAR else f"{projection}_{name}"
+
+
+def _stacked(layer: nn.Module, projection: str, name: str) -> Tensor:
+    """A parameter's data, with the experts as its first axis."""
+    data = getattr(layer, _name(projection, name)).data
+    return data[None] if projection == LINEAR else data
+
+
 @dataclass(frozen=True)
 class Layout:
     """16-bit weights. Fields name parameters, less their prefix "w13_" or "w2_"."""
 
     data: str = "weight"
-    # What H and I must be multiples of for the prefill kernels, which read rows by 16 bytes.
+    # What H and I must be multiples of for the prefill kernels.
     multiple = 8
 
     def require_fast(self, dtype: torch.dtype, hidden_size: int, intermediate_size: int) -> None:
@@ -46,22 +57,23 @@ class Layout:
         """Runs after each load, and may run again on what it has already prepared."""
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
-        return getattr(layer, f"{projection}_{self.data}").data
+        return _stacked(layer, projection, self.data)
 
 
 @dataclass(frozen=True)
 class Fp8Layout(Layout):
     scale: str = "weight_scale"
     granularity: str = "tensor"
+    narrow_scale: str | None = None  # what the checkpoint holds instead of `scale`
     multiple = 16
 
     def prepare(self, layer: nn.Module, projection: str) -> None:
-        name = f"{projection}_{self.scale}"
-        if (scale := getattr(layer, name).data).dtype != torch.float32:
-            set_parameter(layer, name, scale.float())
+        scale = getattr(layer, _name(projection, self.narrow_scale or self.scale)).data
+        if scale.dtype != torch.float32:
+            set_parameter(layer, _name(projection, self.scale), scale.float())
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
-        data, scale = (getattr(layer, f"{projection}_{n}").data for n in (self.data, self.scale))
+        data, scale = (_stacked(layer, projection, name) for name in (self.data, self.scale))
         if self.granularity == "tensor":
             scale = scale.squeeze(-1) if scale.dim() == 2 else scale  # [E, 1] without a gate
         return Fp8Weight.from_checkpoint(data, scale, granularity=self.granularity, in_place=True)
@@ -72,18 +84,18 @@ class Nvfp4Layout(Layout):
     scale: str = "weight_scale"
     global_scale: str = "weight_scale_2"
     divisor: str | None = None  # what the checkpoint holds instead of `global_scale`
-    multiple = 32
+    multiple = 16
 
     def prepare(self, layer: nn.Module, projection: str) -> None:
         if self.divisor is not None:
-            divisor = getattr(layer, f"{projection}_{self.divisor}").data
-            set_parameter(layer, f"{projection}_{self.global_scale}", 1 / divisor.float())
-        data, scale = (getattr(layer, f"{projection}_{n}").data for n in (self.data, self.scale))
+            divisor = getattr(layer, _name(projection, self.divisor)).data
+            set_parameter(layer, _name(projection, self.global_scale), 1 / divisor.float())
+        data, scale = (_stacked(layer, projection, name) for name in (self.data, self.scale))
         _move_signs_to_codes(data.view(torch.uint8), scale.view(torch.uint8))
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
         names = self.data, self.scale, self.global_scale
-        data, scale, factor = (getattr(layer, f"{projection}_{name}").data for name in names)
+        data, scale, factor = (_stacked(layer, projection, name) for name in names)
         factor = factor.squeeze(-1) if factor.dim() == 2 else factor  # [E, 1] without a gate
         return Nvfp4Weight.from_checkpoint(data, scale, factor, in_place=True)
 
@@ -93,12 +105,8 @@ class Mxfp4Layout(Layout):
     scale: str = "weight_scale"
     multiple = 32
 
-    def require_fast(self, dtype: torch.dtype, hidden_size: int, intermediate_size: int) -> None:
-        require(dtype == torch.bfloat16, f"MXFP4 has no prefill kernel for {dtype}")
-        super().require_fast(dtype, hidden_size, intermediate_size)
-
     def read(self, layer: nn.Module, projection: str) -> Weight:
-        data, scale = (getattr(layer, f"{projection}_{n}").data for n in (self.data, self.scale))
+        data, scale = (_stacked(layer, projection, name) for name in (self.data, self.scale))
         return Mxfp4Weight.from_checkpoint(data.view(torch.uint8), scale, in_place=True)
 
 
