@@ -95,9 +95,9 @@ class Experts:
         tensors = {name.removeprefix("experts."): tensor for name, tensor in held.items()}
         return cls(tensors, *(w.double() for w in files.joined(values, "experts", names)))
 
-    def assert_result(self, got, hidden, logits, routing, limit=LIMIT, **options):
-        """`got` is the layer's for these logits. `options` are `fused_experts`'s, on the CPU."""
+    def assert_result(self, got, hidden, logits, routing, limit=LIMIT, plus=0, **options):
+        """`got` is the layer's for these logits, and `plus`. `options` are `fused_experts`'s."""
         weights, ids, clear = exact_selection(logits, routing)
         want, _ = exact_experts(hidden.cpu().double(), self.w13, self.w2, weights, ids, **options)
         assert (~clear).sum() <= len(clear) // 8
-        assert_near(got.cpu()[clear], want[clear], limit)
+        assert_near(got.cpu()[clear], (want + plus)[clear], limit)

@@ -10,6 +10,7 @@ from vllm_layers import (
     IS_OLD,
     Checkpoint,
     as_rank,
+    calls_of,
     configs,
     engine_config,
     served_block,
@@ -45,7 +46,8 @@ def test_each_format(scheme):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["16-bit", "fp8-block", "compressed-fp8-channel", "modelopt-nvfp4"]
+    "scheme",
+    ["16-bit", "fp8-block", "compressed-fp8-channel", "modelopt-nvfp4", "compressed-mxfp4"],
 )
 def test_fp16_activations(scheme):
     checkpoint = Checkpoint(scheme, torch.float16)
@@ -69,6 +71,7 @@ def test_only_fp8_checkpoints_may_quantise_activations(scheme):
     ("options", "activation"),
     [
         ({"activation": "gelu_tanh"}, "gelu_tanh"),
+        ({"activation": "gelu"}, "gelu"),
         ({"swiglu_limit": 0.5}, gmg.SwiGLU(0.5)),
         (
             {
@@ -80,7 +83,7 @@ def test_only_fp8_checkpoints_may_quantise_activations(scheme):
             gmg.SwiGLU(0.7, 1.5, 1),
         ),
     ],
-    ids=["gelu_tanh", "clamped", "uninterleaved"],
+    ids=["gelu_tanh", "gelu", "clamped", "uninterleaved"],
 )
 def test_gated_activations(scheme, options, activation):
     checkpoint = Checkpoint(scheme)
@@ -88,15 +91,67 @@ def test_gated_activations(scheme, options, activation):
     checkpoint.check(checkpoint.serve(**options)(hidden), hidden, activation=activation)
 
 
-@pytest.mark.parametrize("scheme", ["16-bit", "modelopt-fp8", "modelopt-nvfp4", "compressed-nvfp4"])
-def test_experts_without_a_gate(scheme):
+@pytest.mark.parametrize(
+    ("options", "activation"),
+    [
+        ({"activation": "swiglustep"}, gmg.SwiGLUStep(7)),
+        ({"activation": "swiglustep", "swiglu_limit": 3.0}, gmg.SwiGLUStep(3)),
+        ({"activation": "situ", "activation_situ_beta": 2.0}, gmg.SiTU(2)),
+        (
+            {"activation": "situ", "activation_situ_beta": 2.0, "activation_situ_linear_beta": 3.0},
+            gmg.SiTU(2, 3),
+        ),
+    ],
+    ids=["step", "step-3", "situ", "situ-linear"],
+)
+def test_activations_that_bound_large_values(options, activation):
+    if IS_OLD and len(options) > 1:
+        pytest.skip("this vLLM has no such activation")
+    checkpoint = Checkpoint()
+    hidden = 8 * checkpoint.hidden(9)
+    checkpoint.check(checkpoint.serve(**options)(hidden), hidden, activation=activation)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "activation"),
+    [
+        (scheme, "relu2")
+        for scheme in ("16-bit", "modelopt-fp8", "modelopt-nvfp4", "compressed-nvfp4")
+    ]
+    + [("16-bit", f"{name}_no_mul") for name in ("silu", "gelu", "gelu_tanh")],
+)
+def test_experts_without_a_gate(scheme, activation):
     checkpoint = Checkpoint(scheme, names=("up_proj", "down_proj"))
     absent = "absent" if IS_OLD else None
     served = checkpoint.serve(
-        activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", absent)
+        activation=f"{activation.removesuffix('_no_mul')}_no_mul",
+        ckpt_names=("up_proj", "down_proj", absent),
     )
     hidden = checkpoint.hidden(9)
-    checkpoint.check(served(hidden), hidden, activation="relu2")
+    checkpoint.check(served(hidden), hidden, activation=activation)
+
+
+def test_nvfp4_of_a_width_that_is_no_multiple_of_32():
+    checkpoint = Checkpoint("modelopt-nvfp4", sizes=(E, 48, H))
+    served, hidden = checkpoint.serve(intermediate_size=48), checkpoint.hidden(TOKENS[-1] or 9)
+    assert "router and experts" in served.log[0]
+    checkpoint.check(served(hidden), hidden)
+
+
+@pytest.mark.parametrize(
+    "padding", [None, torch.zeros(40, dtype=torch.bool)], ids=["whole", "steps"]
+)
+def test_batch_invariance(padding, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_MOE_SKIP_PADDING", "1")
+    checkpoint = Checkpoint()
+    served, hidden = checkpoint.serve(), checkpoint.hidden(40)
+    with calls_of("_runner", "fused_moe", "route", "fused_experts") as calls:
+        got = served(hidden, is_padding=None if padding is None else padding.to(DEVICE))
+    invariant = [call.kwargs["batch_invariant"] for call in calls.mock_calls]
+    assert invariant == [True] * (1 if padding is None else 2)
+    checkpoint.check(got, hidden)
+    assert torch.equal(served(hidden[7:8]), got[7:8])
 
 
 @every_scheme

@@ -20,7 +20,7 @@ from vllm_engines import COMPILED, PHASES, VOCABULARY, Offline, Server
 SLACK = 1.5
 OPTIONS = {"deepseek_v3": {"attention_backend": "TRITON_MLA"}, "gpt_oss": COMPILED, "mixtral": {}}
 TAKEN = {
-    "deepseek_v3": "model.layers.{1-2}.mlp.experts: router and experts",
+    "deepseek_v3": "model.layers.{1-2}.mlp.experts: router and experts (with the shared expert)",
     "gpt_oss": "model.layers.{0-1}.mlp.experts: top-k and experts, on vLLM's logits",
     "mixtral": "model.layers.{0-1}.block_sparse_moe.experts: top-k and experts, on vLLM's logits",
 }

@@ -117,7 +117,7 @@ def test_a_gate_linear_is_never_rounded(dtype):
     weight = checkpoint.tensors["gate.weight"] = (torch.randn(E, H) / 16).to(dtype)
     checkpoint.tensors["gate.bias"] = torch.zeros(E)  # vLLM's special kernels take none
     served = checkpoint.serve(gate=lambda: GateLinear(H, E, True, torch.float32, dtype))
-    assert ("top-k and" if dtype == torch.float32 else "router and") in served.log[0]
+    assert "router and experts" in served.log[0]
     hidden = checkpoint.hidden(9)
     checkpoint.check(served(hidden), hidden, logits=hidden.double() @ weight.double().T)
 
@@ -187,14 +187,14 @@ def second_stream(monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [4, 300])  # the second stream serves up to 256
-def test_a_shared_expert_stays_vllms_and_the_scale_applies_once(tokens, second_stream):
+def test_an_unknown_shared_expert_stays_vllms_and_the_scale_applies_once(tokens, second_stream):
     if IS_OLD:
         on_output = {"apply_routed_scale_to_output": True}
     else:
         on_output = {"routed_scale_mode": fused_moe.layer.RoutedScaleMode.OUTPUT_FP16_GUARD}
     checkpoint, shared = Checkpoint(), torch.nn.Tanh()
     served = checkpoint.serve(shared_experts=shared, routed_scaling_factor=4.0, **on_output)
-    assert "router and experts" in served.log[0]
+    assert "router and experts (without the shared expert, since it is a Tanh)" in served.log[0]
     for hidden in (checkpoint.hidden(tokens), checkpoint.hidden(tokens)):
         routed = served(hidden).cpu().float() - shared(hidden).float()
         checkpoint.check(routed, hidden, gmg.Routing(2, scale=4))

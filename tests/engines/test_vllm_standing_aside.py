@@ -35,8 +35,8 @@ def assert_stock(served, reason):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation": "gelu"}, "the activation is gelu"),
-        ({"activation": "swiglustep"}, "the activation is swiglustep"),
+        ({"activation": "gelu", "swiglu_limit": 5.0}, "the activation is gelu with"),
+        ({"activation": "swiglustep", "swiglu_alpha": 2.0}, "the activation is swiglustep with"),
         ({"swiglu_alpha": 1.5}, "the activation is silu with"),
         ({"activation": "swigluoai", "swiglu_limit": 5.0}, "the activation is swigluoai with"),
         ({"num_experts": 64, "top_k": 33, "intermediate_size": 8}, "visits 33 experts"),
@@ -83,7 +83,7 @@ def test_an_unknown_method():
         ("offload_config.uva.cpu_offload_gb", 1, "weights are offloaded"),
         ("offload_config.prefetch.offload_group_size", 4, "weights are offloaded"),
         ("load_config.load_format", "sharded_state", "the load format is sharded_state"),
-        ("parallel_config.enable_elastic_ep", True, "a dispatcher"),
+        ("parallel_config.enable_elastic_ep", True, "expert parallelism is elastic"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -98,12 +98,6 @@ def test_settings(setting, value, reason):
 
 def test_data_parallelism():
     assert_stock(served_block(engine_config(), dp_size=2), "a dispatcher")
-
-
-def test_batch_invariance(monkeypatch):
-    config = engine_config()
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert_stock(served_block(config), "batch invariance")
 
 
 def test_other_devices(monkeypatch):
@@ -155,23 +149,17 @@ def test_a_check_that_fails_does_not_fail_the_start():
         assert_stock(served_block(config), "our checks failed with AttributeError('moved')")
 
 
-def test_load_balancing_keeps_vllms_router():
-    served = served_block(engine_config(), enable_eplb=True)
-    assert "experts alone, since experts are load-balanced" in served.log[0]
-
-
 def test_one_line_covers_a_mixed_model():
     def build(config):
         return torch.nn.ModuleList(
-            make_layer(
-                8, 2, H, 32, prefix=f"layers.{i}.mlp", activation="gelu" if i == 3 else "silu"
-            )
+            make_layer(8, 2, H, 32, prefix=f"layers.{i}.mlp", swiglu_alpha=2.0 if i == 3 else None)
             for i in range(6)
         )
 
     assert Served(engine_config(), build).log == [
         "grouped_moe_gemm takes, in layers.{0-2,4-5}.mlp: top-k and experts, on vLLM's logits; "
-        "in layers.3.mlp: nothing, since the activation is gelu"
+        "in layers.3.mlp: nothing, since the activation is silu with the limit, alpha and beta "
+        "(None, 2.0, None)"
     ]
 
 

@@ -3,21 +3,9 @@
 import pytest
 import torch
 from expert_cases import SCHEMES, E
-from vllm_layers import DEVICE, IS_OLD, Checkpoint
+from vllm_layers import DEVICE, IS_OLD, Checkpoint, addresses, calls_of, fused_moe, replayable
 
-
-def replayable(served, hidden):
-    """A function that runs the layer on `hidden`'s present values: on a GPU, as a graph."""
-    if DEVICE.type == "cpu":
-        return lambda: served(hidden)
-    graph = torch.cuda.CUDAGraph()
-    with served.step(), torch.cuda.graph(graph):
-        result = served.model(hidden)
-    return lambda: graph.replay() or result
-
-
-def addresses(served):
-    return {name: parameter.data_ptr() for name, parameter in served.model.named_parameters()}
+import grouped_moe_gemm as gmg
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -50,6 +38,49 @@ def test_experts_that_load_balancing_moves(scheme):
     experts = checkpoint.experts
     experts.w13, experts.w2 = experts.w13[order], experts.w2[order]
     checkpoint.check(run(), hidden.cpu())
+
+
+def map_and_record(topk_ids, logical_to_physical_map, logical_replica_count, expert_load_view, **_):
+    """Stands in for vLLM's Triton kernel on the CPU."""
+    ids = topk_ids.long()
+    replica = torch.arange(len(ids))[:, None] % logical_replica_count[ids]
+    physical = logical_to_physical_map[ids, replica]
+    expert_load_view += physical.flatten().bincount(minlength=len(expert_load_view))
+    return physical.to(topk_ids.dtype)
+
+
+@pytest.mark.parametrize("inner_gate", [True, False])
+def test_load_balancing_maps_and_counts_our_routers_choice(inner_gate, monkeypatch):
+    if DEVICE.type == "cpu":
+        name = "eplb_map_to_physical_and_record"
+        monkeypatch.setattr(fused_moe.router.base_router, name, map_and_record, raising=False)
+    checkpoint, groups = Checkpoint(), {"num_expert_group": 4, "topk_group": 2}
+    served = checkpoint.serve(
+        inner_gate=inner_gate, enable_eplb=True, num_redundant_experts=2, use_grouped_topk=True,
+        **groups,
+    )  # fmt: skip
+    assert ("router and experts" if inner_gate else "top-k and experts") in served.log[0]
+
+    # Experts 0 and 1 were loaded twice. Then each copy moves three places on.
+    for rows in served.runner.routed_experts.get_expert_weights():
+        rows.data.copy_(rows.data.roll(3, 0))
+    places = torch.tensor([[e + 3, e + E + 3] for e in range(E)], device=DEVICE) % (E + 2)
+    places[2:, 1] = -1
+    load = torch.zeros(1, E + 2, dtype=torch.int32, device=DEVICE)
+    served.runner.set_eplb_state(0, load, places[None], (places >= 0).sum(1)[None])
+    state = served.runner.router.eplb_state
+    state.should_record_tensor = torch.tensor(True, device=DEVICE)
+    state.num_unpadded_tokens_tensors = [torch.tensor(40, dtype=torch.int32, device=DEVICE)]
+
+    hidden, routing = checkpoint.hidden(40), gmg.Routing(2, num_groups=4, top_groups=2)
+    with calls_of("_runner", "fused_experts") as calls:
+        got = served(hidden)
+    with served.step():
+        logits = None if inner_gate else served.model.gate(hidden.to(DEVICE))[0].cpu()
+    checkpoint.check(got, hidden, routing, logits)
+    ids = calls.fused_experts.call_args.args[4]
+    assert load[0].tolist() == ids.flatten().bincount(minlength=E + 2).tolist()
+    assert load[0, places[:2]].all(), "a replica got no token"
 
 
 @pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "modelopt-nvfp4"])

@@ -6,12 +6,13 @@ Without a GPU, vLLM is told that the CPU is an H100, so that it makes the same c
 import importlib
 import json
 import logging
+import os
 import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -57,6 +58,11 @@ def _pose_as_h100():
         "group_gemm_supported",
     ):
         setattr(torch.ops._C, f"cutlass_{question}", lambda capability: True)
+    torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda capability: False
+    torch.ops._C.silu_and_mul = None  # an MLP looks it up when it is built
+    fused_moe.runner.shared_experts.aux_stream = lambda: None
+    # These ask the driver about the GPU.
+    os.environ["VLLM_DISABLED_KERNELS"] = "HummingNvFp4LinearKernel,HummingMxFp4LinearKernel"
     eligibility.require_hopper = lambda device: None
 
 
@@ -68,8 +74,7 @@ def _start():
         ModelRegistry.register_model(name, model)
     if DEVICE.type == "cpu":
         _pose_as_h100()
-    else:
-        init_workspace_manager(DEVICE)
+    init_workspace_manager(DEVICE)
     with configs.set_current_vllm_config(configs.VllmConfig()):
         store = Path(tempfile.mkdtemp(), "store").as_uri()
         parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
@@ -93,11 +98,11 @@ def engine_config(quantization=None, dtype=torch.bfloat16, model=(), **parts):
 
 
 @contextmanager
-def as_rank(rank, size):
+def as_rank(rank, size, all_reduce=lambda part: part):
     """One rank of a larger group. Its part of a sum stays as it is, for the test to add."""
     with ExitStack() as stack:
         for group in (parallel_state.get_tp_group(), parallel_state.get_ep_group()):
-            values = {"world_size": size, "rank_in_group": rank, "all_reduce": lambda part: part}
+            values = {"world_size": size, "rank_in_group": rank, "all_reduce": all_reduce}
             stack.enter_context(patch.multiple(group, **values))
         yield
 
@@ -174,7 +179,7 @@ class Served:
 
     @property
     def runner(self):
-        (runner,) = self.config.compilation_config.static_forward_context.values()
+        (runner,) = (m for m in self.model.modules() if isinstance(m, fused_moe.MoERunner))
         return runner
 
     def load(self, tensors=None):
@@ -209,6 +214,31 @@ class Served:
     def __call__(self, hidden, **context):
         with self.step(**context):
             return self.model(hidden.to(DEVICE, copy=True))
+
+
+def replayable(served, hidden):
+    """A function that runs the layer on `hidden`'s present values: on a GPU, as a graph."""
+    if DEVICE.type == "cpu":
+        return lambda: served(hidden)
+    graph = torch.cuda.CUDAGraph()
+    with served.step(), torch.cuda.graph(graph):
+        result = served.model(hidden)
+    return lambda: graph.replay() or result
+
+
+def addresses(served):
+    return {name: parameter.data_ptr() for name, parameter in served.model.named_parameters()}
+
+
+@contextmanager
+def calls_of(module, *names):
+    """Yields a mock whose `mock_calls` are those of these functions of the plug-in's module."""
+    module, calls = importlib.import_module(f"{plugin.__name__}.{module}"), Mock()
+    with ExitStack() as stack:
+        for name in names:
+            getattr(calls, name).side_effect = getattr(module, name)
+            stack.enter_context(patch.object(module, name, getattr(calls, name)))
+        yield calls
 
 
 def served_block(config, **options):

@@ -10,12 +10,14 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from ..._activations import SwiGLU
+from ..._activations import ActivationLike
 from ..._weights.fp8 import FP8_BLOCK
 from ..._weights.mxfp4 import MX_BLOCK
 from .._serving import eligibility
 from .._serving.eligibility import Unsupported, require, require_inherited
 from .._serving.layouts import Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout
+from ._activations import activation_of_experts
+from ._dispatch import is_dispatched
 
 _REPLACED = ("_get_quant_method", "forward_modular", "forward_monolithic", "expert_map")
 # These files hold weights as vLLM's own kernels have repacked them.
@@ -28,15 +30,16 @@ _CHECKED_MODELS = (
     "common", "deepseek_v32", "deepseek_v4", "dots3_note", "minicpm5_moe", "nemotron_h", "qwen3_5",
 )  # fmt: skip
 _GPT_OSS = "GptOssMxfp4MoEMethod"
-_GPT_OSS_ACTIVATION = SwiGLU(7.0, 1.702, 1.0)
 
 
 @dataclass(frozen=True)
 class ExpertPlan:
     layout: Layout
-    activation: str | SwiGLU
+    activation: ActivationLike
     interleaved: bool
     intermediate_size: int  # this rank's, with any padding
+    batch_invariant: bool
+    dispatched: bool  # whether DeepEP brings the rows
 
 
 def expert_plan(layer: RoutedExperts, method: Any) -> ExpertPlan:
@@ -44,6 +47,7 @@ def expert_plan(layer: RoutedExperts, method: Any) -> ExpertPlan:
     moe, name = layer.moe_config, type(method).__name__
     eligibility.require_hopper(torch.device(moe.device))
     _require_plain_deployment(layer)
+    dispatched = is_dispatched(moe)
     _require_checked_model()
     require_inherited(layer, RoutedExperts, _REPLACED)
     require(type(moe) is FusedMoEConfig, f"the configuration is a {type(moe).__name__}")
@@ -52,7 +56,7 @@ def expert_plan(layer: RoutedExperts, method: Any) -> ExpertPlan:
     require(moe.num_local_experts > 0, "this rank has no experts")
 
     layout = _layout(method)
-    activation, interleaved = _activation(layer)
+    activation, interleaved = activation_of_experts(layer)
     # Only gpt-oss's own loaders are known to leave gate's and up's rows interleaved.
     loads_interleaved = name == _GPT_OSS or (interleaved and type(layout) is Layout)
     always_gated = name == "Fp8MoEMethod" or isinstance(layout, Mxfp4Layout)
@@ -66,7 +70,7 @@ def expert_plan(layer: RoutedExperts, method: Any) -> ExpertPlan:
     layout.require_fast(moe.in_dtype, moe.hidden_dim, width)
     if isinstance(layout, Fp8Layout) and layout.granularity == "block":
         require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
-    return ExpertPlan(layout, activation, interleaved, width)
+    return ExpertPlan(layout, activation, interleaved, width, envs.VLLM_BATCH_INVARIANT, dispatched)
 
 
 def _require_plain_deployment(layer: RoutedExperts) -> None:
@@ -74,13 +78,7 @@ def _require_plain_deployment(layer: RoutedExperts) -> None:
     parallel, offload = moe.moe_parallel_config, config.offload_config
     require(moe.moe_backend == "auto", f"the MoE backend {moe.moe_backend} was chosen")
     require(config.lora_config is None, "LoRA is enabled")
-    require(not envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled")
-    require(
-        parallel.dp_size == parallel.pcp_size == parallel.sp_size == 1
-        and parallel.all2all_backend != "passthrough"
-        and not config.parallel_config.enable_elastic_ep,
-        "a dispatcher moves tokens between ranks",
-    )
+    require(not config.parallel_config.enable_elastic_ep, "expert parallelism is elastic")
     require(
         not (parallel.use_ep and layer.expert_map_manager.num_fused_shared_experts),
         "shared experts are fused into an expert-parallel layer",
@@ -135,26 +133,3 @@ def _blocks(method: Any, otherwise: str) -> str:
     block = list(getattr(method, "moe_block_shape", method.weight_block_size))
     require(block == [FP8_BLOCK, FP8_BLOCK], f"FP8 has blocks of {block}")
     return "block"
-
-
-def _activation(layer: RoutedExperts) -> tuple[str | SwiGLU, bool]:
-    """Ours, and whether gate's and up's rows are interleaved."""
-    name, given = (
-        layer.activation.value,
-        (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta),
-    )
-
-    def agrees(*values: float | None) -> bool:
-        return all(value in (None, ours) for value, ours in zip(given, values, strict=True))
-
-    limit, alpha, beta = given
-    if name == "silu" and agrees(limit, 1, 0) and (limit is None or limit > 0):
-        return SwiGLU(limit), False
-    if name == "swigluoai" and agrees(7, 1.702, 1):
-        return _GPT_OSS_ACTIVATION, True
-    if name == "swigluoai_uninterleave" and None not in given and limit > 0:
-        return SwiGLU(limit, alpha, beta), False
-    if name in ("gelu_tanh", "relu2_no_mul") and agrees(None, None, None):
-        return name.removesuffix("_no_mul"), False
-    detail = "" if agrees(None, None, None) else f" with the limit, alpha and beta {given}"
-    raise Unsupported(f"the activation is {name}{detail}")

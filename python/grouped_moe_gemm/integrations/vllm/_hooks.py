@@ -3,6 +3,7 @@
 from functools import partial, wraps
 from typing import Any
 
+from torch import nn
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -11,6 +12,7 @@ from vllm.model_executor.model_loader import utils as loading
 from ... import __version__
 from .._serving.eligibility import SWITCH, Unsupported
 from . import _runner, logger
+from ._blocks import adopt_blocks
 from ._experts import expert_plan
 from ._method import take_over
 
@@ -39,13 +41,14 @@ def install() -> None:
         _runner.attach(runner)
 
     @wraps(stock_record)
-    def record(*args: Any, **kwargs: Any) -> None:
-        stock_record(*args, **kwargs)
+    def record(model: nn.Module) -> None:
+        adopt_blocks(model)
+        stock_record(model)
         _runner.log_changes()
 
     RoutedExperts._get_quant_method = get_method
     MoERunner.__init__ = build_runner
     loading.record_metadata_for_reloading = record
-    # This table is hashed into the compile cache's key. We pad MXFP4 less than vLLM does, so a
-    # graph that was compiled without us does not fit.
+    # This table is hashed into the compile cache's key. We pad MXFP4 less than vLLM does, and
+    # move work into the layer's operator, so a graph that was compiled without us does not fit.
     variables[SWITCH] = partial(str, __version__)

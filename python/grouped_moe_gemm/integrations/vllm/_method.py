@@ -8,8 +8,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ..._moe import fused_experts
-from ..._weights import Weight
+from ..._weights import Weight, operand_of
 from .._serving.layouts import PROJECTIONS, Fp8Layout
+from ._dispatch import modular_kernel
 from ._experts import ExpertPlan
 
 
@@ -17,6 +18,7 @@ class Method(FusedMoEMethodBase):
     """Comes before the stock method among the bases of a class of the same name."""
 
     plan: ExpertPlan
+    moe_kernel: Any  # vLLM's name for a dispatcher together with experts
     is_monolithic = False
     skip_forward_padding = False
     has_unpadded_output = False
@@ -27,6 +29,8 @@ class Method(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         for projection in PROJECTIONS:
             self.plan.layout.prepare(layer, projection)
+        if self.plan.dispatched and self.moe_kernel is None:
+            self.moe_kernel = modular_kernel(layer, self.plan.layout)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         return None
@@ -46,6 +50,7 @@ class Method(FusedMoEMethodBase):
             "w2_bias": getattr(layer, "w2_bias", None),
             "apply_router_weight_on_input": layer.apply_router_weight_on_input,
             "expert_map": layer.expert_map,
+            "batch_invariant": self.plan.batch_invariant,
             # Each FP8 method that we know serves only checkpoints that quantise activations.
             "quantize_activations": None if isinstance(self.plan.layout, Fp8Layout) else False,
         }
@@ -59,8 +64,22 @@ class Method(FusedMoEMethodBase):
         shared_experts: Any = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        """The runner computes the shared experts, since we do not offer to overlap them."""
-        return fused_experts(x, *self.weights(layer), topk_weights, topk_ids, **self.options(layer))
+        """The runner computes vLLM's shared experts, unless a dispatcher overlaps them."""
+        weights = self.weights(layer)
+        if not self.plan.dispatched:
+            return fused_experts(x, *weights, topk_weights, topk_ids, **self.options(layer))
+        return self.moe_kernel.apply(
+            x,
+            *(operand_of("weight", weight)[0] for weight in weights),  # for their shapes
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts if self.mk_can_overlap_shared_experts else None,
+            shared_experts_input=shared_experts_input,
+        )
 
 
 @cache

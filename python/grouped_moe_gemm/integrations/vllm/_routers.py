@@ -14,6 +14,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinea
 
 from ..._routing import Routing
 from .._serving.eligibility import Unsupported, require, require_inherited
+from ._modules import is_hooked
 
 _ROUTERS = (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter, CustomRoutingRouter)
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
@@ -21,22 +22,20 @@ _MODELS = "vllm.model_executor.models."
 
 
 def is_plain_gate(gate: Any, dtype: torch.dtype) -> bool:
-    """Whether all that `gate` does is to multiply by a weight of this type, and add its bias."""
-    return (
+    """Whether `gate` only multiplies by a weight of this type or of FP32, and adds its bias."""
+    is_linear = type(gate) is torch.nn.Linear or (
         type(gate) in (ReplicatedLinear, GateLinear)
         and type(gate.quant_method) is UnquantizedLinearMethod
-        and gate.weight.dtype == dtype
         and not gate.skip_bias_add
-        and not (gate._forward_hooks or gate._forward_pre_hooks or "forward" in vars(gate))
     )
+    return is_linear and gate.weight.dtype in (dtype, torch.float32) and not is_hooked(gate)
 
 
-def routing_of(router: Any, logit_bias: Tensor | None = None) -> Routing:
-    """It holds the router's own tensors. Raises `Unsupported`."""
+def routing_of(router: Any, experts: int, logit_bias: Tensor | None = None) -> Routing:
+    """It holds the router's own tensors. `experts` counts no replicas. Raises `Unsupported`."""
     kind = type(router)
     require(kind in _ROUTERS, f"the router is a {kind.__name__}")
     require_inherited(router, kind, ("select_experts", "_select_experts", "_compute_routing"))
-    require(router.eplb_state is None, "experts are load-balanced")
     require(
         router.capture_fn is None and router._routing_replay_out is None,
         "the choice of experts is recorded",
@@ -50,9 +49,7 @@ def routing_of(router: Any, logit_bias: Tensor | None = None) -> Routing:
     require(router.scoring_func in _SCORINGS, f"the scores are {router.scoring_func}")
     groups = top_groups = 1
     if kind is GroupedTopKRouter:
-        experts, groups, top_groups = (
-            router.global_num_experts, router.num_expert_group, router.topk_group,
-        )  # fmt: skip
+        groups, top_groups = router.num_expert_group, router.topk_group
         require(
             0 < top_groups <= groups < experts
             and experts % groups == 0
