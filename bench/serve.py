@@ -108,13 +108,16 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add_either("--model", metavar="PATH_OR_NAME", help="your own model, for the seeded one")
     add_either("--format", nargs="+", choices=list(seeded.FORMATS), help="default: all")
     add("--layers", type=int, help=f"of the seeded model (default: {seeded.LAYERS})")
+    add("--shared", type=int, metavar="WIDTH", help="gives that model a gated shared expert")
     add("--batches", nargs="+", type=int, default=[1, 8, 64], help="sizes to decode")
     add("--prefill", type=int, default=8192, metavar="TOKENS", help="the prompt's length")
     add("--tolerance", type=float, default=0.15, help="the largest logprob error that passes")
     add("options", nargs="*", metavar="-- OPTION", help="vLLM's options, as for `vllm serve`")
     args = parser.parse_args(argv)
-    if args.model and args.layers is not None:
-        parser.error("--layers is for the seeded model, and does not go with --model")
+    if args.model and (args.layers, args.shared) != (None, None):
+        parser.error("--layers and --shared are for the seeded model, and do not go with --model")
+    if args.shared is not None and (args.shared < 1 or args.shared % 128):
+        parser.error("--shared must be a positive multiple of 128, the size of FP8's blocks")
     args.layers = seeded.LAYERS if args.layers is None else args.layers
     args.batches = sorted(set(args.batches))
     if min(args.layers, *args.batches) < 1 or args.prefill < 16:
@@ -131,7 +134,7 @@ def main(argv: list[str] | None = None) -> int:
         with tempfile.TemporaryDirectory() as folder:
             options = [f"--model={name}"]
             if not args.model:
-                model = seeded.write_config(Path(folder), name, args.layers)
+                model = seeded.write_config(Path(folder), name, args.layers, args.shared or 0)
                 options = [f"--model={model}", *seeded.OPTIONS]
             try:
                 off, on = (run_engine(plugin, options, args) for plugin in (False, True))

@@ -1,6 +1,7 @@
 """A model of Qwen3-30B-A3B's shape whose weights are seeded, so that nothing is downloaded."""
 
 import json
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ FORMATS: dict[str, dict[str, Any] | None] = {
 OPTIONS = ["--load-format=seeded", "--skip-tokenizer-init"]
 
 
-def write_config(folder: Path, format: str, layers: int) -> Path:
+def write_config(folder: Path, format: str, layers: int, shared: int = 0) -> Path:
+    """`shared` is the width of a gated shared expert, which the real model does not have."""
     config = {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
@@ -30,6 +32,7 @@ def write_config(folder: Path, format: str, layers: int) -> Path:
         "max_position_embeddings": 40960,
         "rope_theta": 1e6,
         "moe_intermediate_size": INTERMEDIATE,
+        "shared_expert_intermediate_size": shared,
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
@@ -39,7 +42,7 @@ def write_config(folder: Path, format: str, layers: int) -> Path:
         routers = [f"model.layers.{layer}.mlp.gate" for layer in range(layers)]
         in_bf16 = {
             "fp8": {"ignored_layers": routers},
-            "nvfp4": {"ignore": ["lm_head", "*self_attn*", *routers]},
+            "nvfp4": {"ignore": ["lm_head", "*self_attn*", "*shared_expert*", *routers]},
         }
         config["quantization_config"] = scheme | in_bf16[format]
     (folder / "config.json").write_text(json.dumps(config))
@@ -53,7 +56,7 @@ def fill(name: str, tensor: torch.Tensor) -> None:
     with them no check could tell right experts from wrong ones.
     """
     generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
-    gain = 2.0 if ".gate." in name else 0.5 if "w2_" in name or "o_proj" in name else 1.0
+    gain = 2.0 if ".gate." in name else 0.5 if re.search("w2_|o_proj|down_proj", name) else 1.0
     if "norm" in name or name.endswith("input_scale"):
         tensor.fill_(1)
     elif name.endswith("weight_scale_inv"):

@@ -66,6 +66,15 @@ def test_a_users_model_gets_vllms_options_and_its_own_weights(bench):
     assert [c[5:] for c in commands] == 2 * [["8192", "4", "--model=my/model", "-tp", "2"]]
 
 
+def test_the_seeded_model_may_have_a_shared_expert(bench, serve, monkeypatch, tmp_path):
+    write = serve.seeded.write_config
+    monkeypatch.setattr(serve.seeded, "write_config", lambda _, *rest: write(tmp_path, *rest))
+    line = summary({"layers.0.mlp": "router and experts (with the shared expert)"})
+    assert bench("--format", "fp8", "--shared", "768", line=line)[0] == 0
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["shared_expert_intermediate_size"] == 768
+
+
 @pytest.mark.parametrize("outcome", ["top-k and experts, on its logits", "experts alone, since x"])
 def test_a_part_of_one_layer_counts_as_taken(outcome, bench):
     line = summary({"layers.0.mlp": "nothing, since LoRA is enabled", "layers.1.mlp": outcome})
@@ -89,8 +98,12 @@ def test_a_fault_is_named_and_fails_the_run(plugin, message, bench):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--model m --format fp8", "--model m --layers 2", "--batches 0", "--layers 0"]
-)
+    "arguments",
+    [
+        "--model m --format fp8", "--model m --layers 2", "--model m --shared 768", "--batches 0",
+        "--layers 0", "--shared 0", "--shared 100",
+    ],
+)  # fmt: skip
 def test_bad_options_are_refused(arguments, serve):
     with pytest.raises(SystemExit, match="2"):
         serve.main(arguments.split())
