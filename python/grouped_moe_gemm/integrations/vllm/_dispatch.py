@@ -103,7 +103,7 @@ class _StandardExperts(_Experts):
         **_: Any,
     ) -> None:
         weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
-        rest = self.arguments(output, a1q_scale) | {"expert_map": expert_map}
+        rest: dict[str, Any] = self.arguments(output, a1q_scale) | {"expert_map": expert_map}
         fused_experts(hidden_states, topk_weights=weights, topk_ids=topk_ids, **rest)
 
 
