@@ -36,23 +36,14 @@ def layout_of(layer: FusedMoE) -> Layout:
         case "UnquantizedFusedMoEMethod":
             return _TransposedLayout() if getattr(method, "use_triton_kernels", False) else Layout()
         case "Fp8MoEMethod":
-            require(method.quant_config.is_checkpoint_fp8_serialized, _ONLINE)
-            require(not method.use_mxfp8, "the weights are MXFP8")
             require(not method.is_fp4_expert, "the weights are FP4 in an FP8 checkpoint")
-            return _by_blocks(method, "weight_scale_inv") if method.block_quant else Fp8Layout()
+            return _fp8(method)
         case "ModelOptFp8MoEMethod":
-            require(method.quant_config.is_checkpoint_fp8_serialized, _ONLINE)
-            return Fp8Layout()
+            return _modelopt_fp8(method)
         case "CompressedTensorsW8A8Fp8MoE":
-            if method.block_quant:
-                return _by_blocks(method, "weight_scale")
-            by_channel = method.weight_quant.strategy == "channel"
-            return Fp8Layout(granularity="channel" if by_channel else "tensor")
+            return _compressed_fp8(method)
         case "ModelOptNvFp4FusedMoEMethod":
-            config = method.quant_config
-            require(config.is_checkpoint_nvfp4_serialized, _ONLINE)
-            require(config.group_size == 16, f"NVFP4 has groups of {config.group_size}")
-            return Nvfp4Layout()
+            return _modelopt_nvfp4(method)
         case "CompressedTensorsW4A16Nvfp4MoE":
             return _COMPRESSED_NVFP4
         case "Mxfp4MoEMethod":
@@ -62,12 +53,38 @@ def layout_of(layer: FusedMoE) -> Layout:
     raise Unsupported(f"the method {type(method).__name__} is unknown")
 
 
-def require_readable(layer: FusedMoE, layout: Layout, interleaved: bool) -> None:
-    """The parameters must have the sizes and the order of rows that our fast kernels take."""
-    width, gated = _width(layer, layout), layer.moe_runner_config.is_gated
+def linear_layout_of(linear: nn.Module) -> Layout:
+    """`layout_of`, for a linear layer."""
+    method = linear.quant_method
+    if _stock_name(method) == "CompressedTensorsLinearMethod":
+        method = linear.scheme
+    match _stock_name(method):
+        case "UnquantizedLinearMethod":
+            return Layout()
+        case "Fp8LinearMethod":
+            return _fp8(method)
+        case "ModelOptFp8LinearMethod":
+            return _modelopt_fp8(method)
+        case "CompressedTensorsW8A8Fp8":
+            return _compressed_fp8(method)
+        case "ModelOptFp4LinearMethod" | "ModelOptNvFp4A16LinearMethod":
+            require(not hasattr(linear, "pre_quant_scale"), "AWQ scales the input")
+            return _modelopt_nvfp4(method)
+        case "CompressedTensorsW4A16Fp4":
+            return _COMPRESSED_NVFP4
+    raise Unsupported(f"the method {type(method).__name__} is unknown")
+
+
+def require_sizes(layout: Layout, layer: FusedMoE, width: int) -> None:
     layout.require_fast(layer.params_dtype, layer.hidden_size, width)
     if isinstance(layout, Fp8Layout) and layout.granularity == "block":
         require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
+
+
+def require_readable(layer: FusedMoE, layout: Layout, interleaved: bool) -> None:
+    """The parameters must have the sizes and the order of rows that our fast kernels take."""
+    width, gated = _width(layer, layout), layer.moe_runner_config.is_gated
+    require_sizes(layout, layer, width)
     up_first = getattr(layer.quant_method, "load_up_proj_weight_first", False)
     require(not up_first, "up's rows come before gate's")
     if layout is _GPT_OSS_MXFP4:
@@ -103,6 +120,15 @@ def adapt_parameters(layer: FusedMoE, layout: Layout) -> None:
             setattr(layer, f"{projection}_blockscale_swizzled", None)
 
 
+def adapt_linear(linear: Any, layout: Layout) -> None:
+    """Likewise. SGLang would repack or transpose all but 16-bit weights and FP8's blocks."""
+    by_blocks = isinstance(layout, Fp8Layout) and layout.granularity == "block"
+    linear.keeps_checkpoint_layout = type(layout) is not Layout and not by_blocks
+    if layout is _COMPRESSED_NVFP4:
+        parameter = linear.weight_global_scale
+        parameter._weight_loader = partial(_load_reciprocal, parameter.weight_loader)
+
+
 def _width(layer: FusedMoE, layout: Layout) -> int:
     """This rank's intermediate size. The loader of gpt-oss deals whole blocks to the ranks."""
     width = layer.intermediate_size_per_partition
@@ -121,6 +147,31 @@ def _stock_name(method: object) -> str | None:
     return (
         stock.__name__ if stock.__module__.startswith("sglang.srt.layers.quantization.") else None
     )
+
+
+def _fp8(method: Any) -> Layout:
+    require(method.quant_config.is_checkpoint_fp8_serialized, _ONLINE)
+    require(not method.use_mxfp8, "the weights are MXFP8")
+    return _by_blocks(method, "weight_scale_inv") if method.block_quant else Fp8Layout()
+
+
+def _modelopt_fp8(method: Any) -> Layout:
+    require(method.quant_config.is_checkpoint_fp8_serialized, _ONLINE)
+    return Fp8Layout()
+
+
+def _compressed_fp8(scheme: Any) -> Layout:
+    if scheme.weight_block_size is not None:
+        return _by_blocks(scheme, "weight_scale")
+    by_channel = scheme.weight_quant.strategy == "channel"
+    return Fp8Layout(granularity="channel" if by_channel else "tensor")
+
+
+def _modelopt_nvfp4(method: Any) -> Layout:
+    config = method.quant_config
+    require(config.is_checkpoint_nvfp4_serialized, _ONLINE)
+    require(config.group_size == 16, f"NVFP4 has groups of {config.group_size}")
+    return Nvfp4Layout()
 
 
 def _by_blocks(method: Any, scale: str) -> Layout:

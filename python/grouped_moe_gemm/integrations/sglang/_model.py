@@ -1,6 +1,5 @@
 """Goes through a new model's MoE layers: first it decides about all, and then it takes some."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -9,9 +8,11 @@ from torch import nn
 from .._serving.eligibility import Unsupported, require
 from .._serving.summary import summary
 from . import logger
+from ._deepep import DeepEpExperts
 from ._experts import Experts
-from ._routers import FusedRouter, Selection
-from ._settings import require_plain_experts, require_plain_routers
+from ._routers import FusedRouter, Router, Rule, Selection
+from ._settings import require_plain_experts, require_plain_routers, uses_deepep
+from ._shared import SharedMlp, SharedSlot, shared_mlp_of
 
 _MODELS = "sglang.srt.models."
 # The modules whose MoE blocks reach the experts through SGLang's weight loaders and `forward`
@@ -22,22 +23,30 @@ _CHECKED_BLOCKS = (
     "kimi_linear", "laguna", "lfm2_moe", "llama4", "minimax_m2", "mixtral", "nemotron_h", "olmoe",
     "phimoe", "qwen2_moe", "qwen3_moe", "sarvam_moe", "sdar_moe", "step3_vl", "step3p5",
 )  # fmt: skip
-# Blocks that suit a `FusedRouter`: their gate's name, and the modules whose decoder layers do
+# Those of them whose path for DeepEP does so too.
+_DEEPEP_BLOCKS = (
+    "deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2", "qwen2_moe", "qwen3_moe",
+)  # fmt: skip
+# Blocks that suit a `Router`: their gate's name, and the modules whose decoder layers do
 # nothing with such a block but call it.
 _FUSED_BLOCKS = {
     "DeepseekV2MoE": ("gate", ("deepseek_v2",)),
+    "Glm4MoeLiteSparseMoeBlock": ("gate", ("glm4_moe_lite",)),
+    "Glm4MoeSparseMoeBlock": ("gate", ("glm4_moe",)),
     "GptOssSparseMoeBlock": ("router", ("gpt_oss",)),
+    "MiniMaxM2MoE": ("gate", ("minimax_m2",)),
     "MixtralMoE": ("gate", ("mixtral",)),
     "Qwen2MoeSparseMoeBlock": ("gate", ("qwen2_moe", "qwen3_next", "qwen3_5")),
     "Qwen3MoeSparseMoeBlock": ("gate", ("qwen3_moe",)),
 }
+_WITH_SHARED = "router and experts (with the shared expert)"
 
 
 @dataclass
 class Plan:
     layer: FusedMoE
     outcome: str  # for the log
-    parts: list[Experts | Selection | FusedRouter] = field(default_factory=list)
+    parts: list[Experts | Selection | Router | SharedMlp | SharedSlot] = field(default_factory=list)
 
 
 def plan_model(model: nn.Module) -> dict[str, Plan]:
@@ -63,24 +72,41 @@ def _plan(model: nn.Module, owner: nn.Module, block: nn.Module, layer: FusedMoE)
     try:
         require_plain_experts()
         require(_source(model), f"the model {type(model).__name__} is not SGLang's own")
+        kind, checked = (
+            (DeepEpExperts, _DEEPEP_BLOCKS) if uses_deepep() else (Experts, _CHECKED_BLOCKS)
+        )
         require(
-            _source(block) in _CHECKED_BLOCKS,
+            _source(block) in checked,
             f"the block {type(block).__name__} is not one that we have checked",
         )
-        experts = Experts(layer, getattr(block, "topk", None))
+        experts = kind(layer, getattr(block, "topk", None))
     except Unsupported as reason:
         return Plan(layer, f"nothing, since {reason}")
     try:
         require_plain_routers()
-        selection = Selection(experts)
+        return _plan_router(owner, block, experts)
     except Unsupported as reason:
         return Plan(layer, f"experts alone, since {reason}", [experts])
-    gate, owners = _FUSED_BLOCKS.get(type(block).__name__, ("", ()))
-    if _source(owner) in owners:
-        with suppress(Unsupported):
-            router = FusedRouter(getattr(block, gate), experts)
-            return Plan(layer, "router and experts", [experts, router])
-    return Plan(layer, "top-k and experts", [experts, selection])
+
+
+def _plan_router(owner: nn.Module, block: nn.Module, experts: Experts) -> Plan:
+    layer, rule = experts.layer, Rule(experts)
+    try:
+        gate, owners = _FUSED_BLOCKS.get(type(block).__name__, ("", ()))
+        require(_source(owner) in owners, "the model computes the logits")
+        router = (Router if rule.shows_ids else FusedRouter)(getattr(block, gate), rule)
+    except Unsupported:
+        return Plan(layer, "top-k and experts", [experts, Selection(rule)])
+    if layer.num_fused_shared_experts:
+        return Plan(layer, _WITH_SHARED, [experts, router, SharedSlot(block, rule)])
+    plan = Plan(layer, "router and experts", [experts, router])
+    if shared_mlp_of(block) is not None:
+        try:
+            plan.parts.append(SharedMlp(block, experts))
+            plan.outcome = _WITH_SHARED
+        except Unsupported as reason:
+            plan.outcome += f" (without the shared expert, since {reason})"
+    return plan
 
 
 def _source(module: nn.Module) -> str | None:

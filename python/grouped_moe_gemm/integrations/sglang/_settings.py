@@ -1,6 +1,7 @@
-"""The server's settings under which SGLang keeps all of its experts, or all of its routers."""
+"""The server's settings: those that we follow, and those under which SGLang keeps a part."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe import utils as moe
@@ -18,7 +19,7 @@ _DEFAULT_BACKENDS = ("triton", "triton_kernel", "marlin")
 _KEEP_EXPERTS = {
     "enable_lora": "LoRA is enabled",
     "lora_paths": "LoRA is enabled",
-    "enable_deterministic_inference": "batch invariance is enabled",
+    "rl_on_policy_target": "results must have a trainer's bits",
     "cpu_offload_gb": "weights are offloaded",
     "enable_two_batch_overlap": "batches overlap",
     "enable_single_batch_overlap": "batches overlap",
@@ -27,14 +28,15 @@ _KEEP_EXPERTS = {
     "remote_instance_weight_loader_start_seed_via_transfer_engine": "other servers copy weights",
 }
 _KEEP_ROUTERS = {
-    "enable_eplb": "ids are remapped",
-    "ep_dispatch_algorithm": "ids are remapped",
-    "ep_num_redundant_experts": "ids are remapped",
-    "expert_distribution_recorder_mode": "ids are recorded",
+    "enable_waterfill": "a balancer places the shared expert",
     "enable_return_routed_experts": "ids are captured",
     "debug_tensor_dump_output_folder": "its tensors are dumped",
     "forward_hooks": "forward hooks may read it",
 }
+_BALANCING = (
+    "enable_eplb", "ep_dispatch_algorithm", "ep_num_redundant_experts",
+    "expert_distribution_recorder_mode",
+)  # fmt: skip
 
 
 def require_plain_experts() -> None:
@@ -46,7 +48,10 @@ def require_plain_experts() -> None:
         load_format = settings[name] or "auto"
         require(load_format in _LOAD_FORMATS, f"the load format is {load_format}")
     dispatcher = moe.get_moe_a2a_backend()
-    require(dispatcher.is_none(), f"the dispatcher {dispatcher.value} moves tokens between ranks")
+    require(
+        dispatcher.is_none() or uses_deepep(),
+        f"the dispatcher {dispatcher.value} moves tokens between ranks",
+    )
     backend = moe.get_moe_runner_backend()
     require(
         backend.is_auto() or (backend.value in _DEFAULT_BACKENDS and not _is_users_choice(backend)),
@@ -54,17 +59,43 @@ def require_plain_experts() -> None:
     )
 
 
+def require_plain_deepep() -> None:
+    settings = _require_unset({"elastic_ep_backend": "ranks may join and leave"})
+    rows = settings["deepep_dispatcher_output_dtype"]
+    require(rows in ("auto", "bf16", "fp8"), f"DeepEP sends {rows} rows")
+    require(
+        not envs.SGLANG_BLACKWELL_OVERLAP_SHARED_EXPERTS_OUTSIDE_SBO.get(),
+        "DeepEP's combine overlaps the experts",
+    )
+
+
 def require_plain_routers() -> None:
-    _require_unset(_KEEP_ROUTERS)
-    parallel = get_parallel()
-    require(parallel.moe_ep_size == parallel.attn_dp_size == 1, "ids are masked for other ranks")
+    settings = _require_unset(_KEEP_ROUTERS)
     simulations = envs.SGLANG_SIMULATE_UNIFORM_EXPERTS, envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS
-    require(not any(variable.get() for variable in simulations), "the routing is simulated")
+    require(
+        settings["ep_dispatch_algorithm"] != "fake" and not any(v.get() for v in simulations),
+        "the routing is simulated",
+    )
 
 
-def _require_unset(reasons: Mapping[str, str]) -> dict:
+def uses_deepep() -> bool:
+    return moe.get_moe_a2a_backend().is_deepep()
+
+
+def handles_ids() -> bool:
+    """Whether SGLang maps, counts, masks or sends the ids between the top-k and the experts."""
+    parallel, settings = get_parallel(), server_settings()
+    spread = parallel.moe_ep_size > 1 or parallel.attn_dp_size > 1 or uses_deepep()
+    return spread or any(settings[name] for name in _BALANCING)
+
+
+def server_settings() -> dict[str, Any]:
+    return get_context().resolved_server_args_dict()
+
+
+def _require_unset(reasons: Mapping[str, str]) -> dict[str, Any]:
     """Returns all the settings. A release may lack some."""
-    settings = get_context().resolved_server_args_dict()
+    settings = server_settings()
     for name, reason in reasons.items():
         require(not settings.get(name), reason)
     return settings
