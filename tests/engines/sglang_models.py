@@ -15,7 +15,9 @@ from unittest import mock
 import checkpoint_cases as files
 import pytest
 import torch
-from expert_cases import NAMES, SCHEMES, E, Experts, H, I
+from exact_layer import assert_near, exact_experts
+from expert_cases import LIMIT, NAMES, SCHEMES, E, Experts, H, I
+from routing_cases import exact_selection
 
 pytest.importorskip("sglang")
 
@@ -33,7 +35,7 @@ from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.models import deepseek_v2, glm4_moe
+from sglang.srt.models import deepseek_v2, glm4_moe, glm4_moe_lite
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from grouped_moe_gemm import Routing, SwiGLU
@@ -57,16 +59,24 @@ _DEEPSEEK = {
     "routed_scaling_factor": 2.5, "q_lora_rank": None, "kv_lora_rank": 512,
     "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128,
 }  # fmt: skip
+_FULL_ATTENTION = {"head_dim": 128, "full_attention_interval": 1, "layer_types": ["full_attention"]}
+_MINIMAX = {
+    "num_local_experts": E, "scoring_func": "sigmoid", "use_routing_bias": True, "head_dim": 128,
+    "rotary_dim": 64,
+}  # fmt: skip
 _YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
 # A model type's architecture, and its own fields of config.json.
 FAMILIES = {
     "qwen3_moe": ("Qwen3MoeForCausalLM", _QWEN),
     "qwen2_moe": ("Qwen2MoeForCausalLM", _QWEN | {"shared_expert_intermediate_size": 0}),
+    "qwen3_next": ("Qwen3NextForCausalLM", _QWEN | _FULL_ATTENTION),
     "olmoe": ("OlmoeForCausalLM", {"num_experts": E}),
     "mixtral": ("MixtralForCausalLM", {"num_local_experts": E}),
     "gpt_oss": ("GptOssForCausalLM", {"num_local_experts": E, "swiglu_limit": 7.0}),
     "deepseek_v3": ("DeepseekV3ForCausalLM", _DEEPSEEK | {"rope_scaling": _YARN}),
     "glm4_moe": ("Glm4MoeForCausalLM", _DEEPSEEK | {"head_dim": 128}),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", _DEEPSEEK | {"mlp_layer_types": ["sparse"]}),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", _MINIMAX),
 }
 # SGLang would import its hundreds of other models too, which takes longer than the tests.
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(
@@ -74,6 +84,8 @@ os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(
 )
 GPT_OSS = {"activation": SwiGLU(7, 1.702, 1), "interleaved": True}
 _SETTINGS = {"device": DEVICE, "attention_backend": "triton", "disable_shared_experts_fusion": True}
+WHOLE, WITH_SHARED = "router and experts", "router and experts (with the shared expert)"
+DETERMINISTIC = {"enable_deterministic_inference": True}
 CAPTURED = {"enable_return_routed_experts": True}  # settings under which SGLang keeps its routers
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 _DENSE = ["lm_head", *(f"model.layers.0.self_attn.{name}" for name in _ATTENTION)]
@@ -81,7 +93,7 @@ _DENSE += [f"model.layers.0.mlp.shared_experts.{name}" for name in NAMES]
 
 
 def write_config(folder, family, quantization=None, dtype=torch.bfloat16, **fields):
-    """Only the experts are quantised."""
+    """Only the routed experts are quantised, and Qwen's shared expert."""
     architecture, own = FAMILIES[family]
     config = {"model_type": family, "architectures": [architecture], **_COMMON, **own, **fields}
     config["dtype"] = str(dtype).removeprefix("torch.")
@@ -132,13 +144,14 @@ class Served:
         self.layer.quant_method.process_weights_after_loading(self.layer)
         return self
 
-    def __call__(self, hidden):
-        """Off CUDA, two of the blocks expect kernels that leave routed_scaling_factor out."""
+    def __call__(self, hidden, *more):
+        """Off CUDA, some of the blocks expect kernels that leave routed_scaling_factor out."""
         with (
             mock.patch.object(deepseek_v2, "_is_cuda", True),
             mock.patch.object(glm4_moe, "_is_cuda", True),
+            mock.patch.object(glm4_moe_lite, "_is_cuda", True),
         ):
-            return self.block(hidden)
+            return self.block(hidden, *more)
 
     def given_logits(self, hidden, logits):
         """The top-k and the experts alone. A router of SGLang's would round its logits."""
@@ -220,6 +233,8 @@ class Checkpoint:
     router: torch.Tensor
     options: dict
     logit_bias: torch.Tensor | None = None
+    shared: Experts | None = None
+    shared_gate: torch.Tensor | None = None
 
     @classmethod
     def random(cls, scheme="16-bit", dtype=torch.bfloat16, count=E, names=None):
@@ -254,23 +269,44 @@ class Checkpoint:
             bias,
         )
 
+    def with_shared(self, scheme="16-bit", width=I, gated=False):
+        """Qwen's has a gate, and another name."""
+        self.shared = Experts.random(SCHEMES[scheme][1], sizes=(1, width, H))
+        prefix = "shared_expert" if gated else "shared_experts"
+        self.tensors |= {prefix + name[1:]: tensor for name, tensor in self.shared.tensors.items()}
+        if gated:
+            self.shared_gate = (torch.randn(1, H) / 8).bfloat16()
+            self.tensors["shared_expert_gate.weight"] = self.shared_gate
+        return self
+
     def logits(self, hidden):
         logits = hidden.cpu().double() @ self.router.double().T
         return logits if self.logit_bias is None else logits + self.logit_bias
 
     def assert_result(self, got, hidden, routing=None, logits=None, **more):
         logits = self.logits(hidden) if logits is None else logits
-        self.experts.assert_result(
-            got, hidden, logits, routing or Routing(K), **self.options | more
-        )
+        routing, options = routing or Routing(K), self.options | more
+        if self.shared is None:
+            self.experts.assert_result(got, hidden, logits, routing, **options)
+            return
+        x, limit = hidden.cpu().double(), options.pop("limit", LIMIT)
+        weights, ids, clear = exact_selection(logits, routing)
+        routed, _ = exact_experts(x, self.experts.w13, self.experts.w2, weights, ids, **options)
+        gates = torch.ones(len(x), 1)
+        if self.shared_gate is not None:
+            gates = (x @ self.shared_gate.double().T).sigmoid()
+        first = torch.zeros(len(x), 1)
+        shared, _ = exact_experts(x, self.shared.w13, self.shared.w2, gates, first, **options)
+        assert (~clear).sum() <= len(clear) // 8
+        assert_near(got.cpu()[clear], (routed + shared)[clear], limit)
 
 
 def tokens(count, hidden=H, dtype=torch.bfloat16):
     return torch.randn(count, hidden).to(DEVICE, dtype)
 
 
-def build_scheme(server, scheme, **options):
-    """A Qwen3-MoE. Skips the test if this release has no such method for Hopper."""
+def build_scheme(server, scheme, family="qwen3_moe", **options):
+    """Skips the test if this release has no such method for Hopper."""
     if OLD and scheme in ("compressed-nvfp4", "compressed-nvfp4-a16", "compressed-mxfp4"):
         pytest.skip("SGLang 0.5.17 does not load this on Hopper")
     if scheme == "modelopt-nvfp4" and DEVICE == "cpu":  # what "auto" means on Hopper
@@ -278,8 +314,16 @@ def build_scheme(server, scheme, **options):
     layer = FusedMoE
     if scheme == "compressed-mxfp4":  # as Granite asks; other models expect other names
         layer = partial(FusedMoE, serves_fused_mxfp4=False)
-    with mock.patch("sglang.srt.models.qwen3_moe.get_moe_impl_class", return_value=layer):
-        return server.build("qwen3_moe", SCHEMES[scheme][0], **options)
+    with mock.patch(f"sglang.srt.models.{family}.get_moe_impl_class", return_value=layer):
+        return server.build(family, SCHEMES[scheme][0], **options)
+
+
+def fuse_shared_slot(monkeypatch, **layout):
+    """Returns the settings under which SGLang makes the shared expert its layer's last expert."""
+    if not OLD:  # there the scheduler decides, before it builds the model
+        config = moe.SharedExpertsConfig(num_fused_shared_experts=1, **layout)
+        monkeypatch.setattr(moe, "default_shared_experts_config", lambda _: config)
+    return {"enforce_shared_experts_fusion": True, "disable_shared_experts_fusion": False}
 
 
 def with_arguments(monkeypatch, part, **arguments):

@@ -3,9 +3,17 @@
 import pytest
 import torch
 from exact_layer import assert_near
-from expert_cases import FP8_ACTIVATIONS_LIMIT, LIMIT, SCHEMES
+from expert_cases import FP8_ACTIVATIONS_LIMIT, LIMIT, SCHEMES, I
 from routing_cases import exact_selection
-from sglang_models import CAPTURED, Checkpoint, K, build_scheme, server_fixture, tokens  # noqa: F401
+from sglang_models import (  # noqa: F401
+    CAPTURED,
+    DETERMINISTIC,
+    Checkpoint,
+    K,
+    build_scheme,
+    server_fixture,
+    tokens,
+)
 
 from grouped_moe_gemm import Routing
 
@@ -51,6 +59,38 @@ def test_a_graph_of_the_experts_alone_skips_masked_rows(server, scheme):
     graph.replay()
     checkpoint.assert_result(result[:REAL], hidden[:REAL])
     assert not result[REAL:].any()
+
+
+@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block"])
+def test_a_graph_follows_the_shared_experts_updates(server, scheme):
+    served = build_scheme(server, scheme, "qwen2_moe", shared_expert_intermediate_size=I)
+    served.load(Checkpoint.random(scheme).with_shared(scheme, gated=True).tensors)
+    hidden = tokens(ROWS)
+    graph, result = captured(lambda: served(hidden))
+    checkpoint = Checkpoint.random(scheme).with_shared(scheme, gated=True)
+    served.update(checkpoint.tensors)
+    graph.replay()
+    checkpoint.assert_result(result, hidden)
+
+
+@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block"])
+def test_deterministic_inference_gives_a_token_the_same_bits_in_any_batch(server, scheme):
+    options = {"settings": DETERMINISTIC, "shared_expert_intermediate_size": I}
+    served = build_scheme(server, scheme, "qwen2_moe", **options)
+    served.load(Checkpoint.random(scheme).with_shared(scheme, gated=True).tensors)
+    hidden = tokens(600)
+    whole = served(hidden)
+    for count in (1, 24):
+        assert torch.equal(served(hidden[-count:]), whole[-count:])
+
+
+def test_sglangs_own_shared_expert_agrees(server):
+    checkpoint, hidden = Checkpoint.random().with_shared(gated=True), tokens(48)
+    options = {"shared_expert_intermediate_size": I}
+    ours = server.build("qwen2_moe", **options).load(checkpoint.tensors)(hidden)
+    stock = server.build("qwen2_moe", stock=True, **options).load(checkpoint.tensors)
+    routed = stock.given_logits(hidden, checkpoint.logits(hidden))
+    assert_near(ours, routed + stock.block._forward_shared_experts(hidden), 2 * LIMIT)
 
 
 @pytest.mark.parametrize(

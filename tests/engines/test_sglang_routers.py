@@ -4,13 +4,15 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from exact_layer import assert_near, exact_experts
-from expert_cases import LIMIT, SCHEMES, E, Experts, H, I
+from expert_cases import SCHEMES, E, H
 from routing_cases import exact_selection
 from sglang_models import (  # noqa: F401
     CAPTURED,
+    DETERMINISTIC,
     DEVICE,
     OLD,
+    WHOLE,
+    WITH_SHARED,
     Checkpoint,
     K,
     server_fixture,
@@ -18,15 +20,17 @@ from sglang_models import (  # noqa: F401
     with_arguments,
 )
 
-from grouped_moe_gemm import Routing, SwiGLU
+from grouped_moe_gemm import Routing, SiTU, SwiGLU, SwiGLUStep
+from grouped_moe_gemm.integrations.sglang import _experts, _routers
 
 # isort: split
 from sglang.srt.compilation.torch_compile_decoration import _to_torch
-from sglang.srt.layers.moe import utils as moe
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_executor.runner_backend_utils import tc_piecewise_cuda_graph as piecewise
 
-WHOLE, SELECTION = "router and experts", "top-k and experts"
+SELECTION = "top-k and experts"
+EXPERT_PARALLEL = {"moe_ep_size": 2}
+only_new = pytest.mark.skipif(OLD, reason="0.5.17 holds this weight in 16 bits")
 MIXTRAL = ("w1", "w3", "w2")
 BIAS = torch.linspace(-0.2, 0.2, E)
 
@@ -58,53 +62,42 @@ def test_the_rule_of_deepseek_v2(server):
     (checkpoint, _), hidden = Checkpoint.deepseek(), tokens(24)
     del checkpoint.tensors["gate.e_score_correction_bias"]
     served = server.build("deepseek_v3", **rule).load(checkpoint.tensors)
-    assert served.outcome == WHOLE
+    assert served.outcome == WITH_SHARED
     checkpoint.assert_result(served(hidden), hidden, Routing(K, "softmax", False, 2.5, 4, 2))
 
 
 def test_deepseek_v3_follows_its_bias(server):
     served, hidden = server.build("deepseek_v3"), tokens(24)
-    assert served.outcome == WHOLE
+    assert served.outcome == WITH_SHARED
     for _ in range(2):
         checkpoint, routing = Checkpoint.deepseek()
         checkpoint.assert_result(served.load(checkpoint.tensors)(hidden), hidden, routing)
     assert served(hidden[:0]).shape == (0, H)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_deepseeks_shared_expert_counts_once_and_without_the_factor(server, monkeypatch, fused):
-    (checkpoint, routing), hidden = Checkpoint.deepseek(), tokens(24)
-    shared = Experts.random(lambda name, weight: ({name: weight}, weight), sizes=(1, I, H))
-    settings = {"enforce_shared_experts_fusion": fused, "disable_shared_experts_fusion": not fused}
-    if fused and not OLD:  # there the scheduler decides, before it builds the model
-        layout = moe.SharedExpertsConfig(num_fused_shared_experts=1)
-        monkeypatch.setattr(moe, "default_shared_experts_config", lambda _: layout)
-    served = server.build("deepseek_v3", settings=settings)
-    assert served.layer.num_local_experts == E + fused
-    assert served.outcome == ("experts alone, since shared experts take slots" if fused else WHOLE)
-    served.load(
-        checkpoint.tensors | {f"shared_experts{k[1:]}": v for k, v in shared.tensors.items()}
-    )
-
-    logits, x = checkpoint.logits(hidden), hidden.cpu().double()
-    weights, ids, clear = exact_selection(logits, routing)
-    routed, _ = exact_experts(x, checkpoint.experts.w13, checkpoint.experts.w2, weights, ids)
-    extra, _ = exact_experts(x, shared.w13, shared.w2, torch.ones(24, 1), torch.zeros(24, 1))
-    got = served.given_logits(hidden, logits) if fused else served(hidden)
-    assert_near(got.cpu()[clear], (routed + extra)[clear], 2 * LIMIT)
-
-
-@pytest.mark.parametrize("family", ["olmoe", "glm4_moe"])
-def test_other_blocks_keep_their_gate(server, family):
-    """GLM's is FP32."""
-    checkpoint, routing = Checkpoint.deepseek()
-    if family == "olmoe":
-        checkpoint, routing = Checkpoint.random(), Routing(K, renormalize=False)
-    served, hidden = server.build(family).load(checkpoint.tensors), tokens(24)
+def test_other_blocks_keep_their_gate(server):
+    checkpoint, hidden = Checkpoint.random(), tokens(24)
+    served = server.build("olmoe").load(checkpoint.tensors)
     assert served.outcome == SELECTION
-    logits = served.block.gate(hidden)
-    logits = logits[0] if family == "olmoe" else logits
-    checkpoint.assert_result(served(hidden), hidden, routing, logits.cpu())
+    logits, _ = served.block.gate(hidden)
+    checkpoint.assert_result(served(hidden), hidden, Routing(K, renormalize=False), logits.cpu())
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", pytest.param("glm4_moe", marks=only_new)])
+def test_an_fp32_router_is_not_rounded(server, family):
+    """Its rows share a part so large that BF16 would lose their differences."""
+    checkpoint, routing = Checkpoint.deepseek()
+    if family == "minimax_m2":
+        checkpoint, bias = Checkpoint.random(names=MIXTRAL), routing.selection_bias
+        checkpoint.tensors["e_score_correction_bias"] = bias
+        routing = Routing(K, "sigmoid", selection_bias=bias)
+    hidden, common = tokens(24), torch.tensor([16.0, -16.0]).repeat(H // 2)
+    hidden[:, 1::2] = hidden[:, ::2]
+    checkpoint.router = checkpoint.tensors["gate.weight"] = torch.randn(E, H) / 16 + common
+    served = server.build(family).load(checkpoint.tensors)
+    assert served.block.gate.weight.dtype == torch.float32
+    assert served.outcome.startswith("router")
+    checkpoint.assert_result(served(hidden), hidden, routing)
 
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 1}
@@ -163,6 +156,15 @@ def test_a_rule_is_what_sglang_means_by_it(server, monkeypatch, rule, ours):
             {"activation": SwiGLU(2, 1.3, 1)},
         ),
         ({"activation": "gelu_tanh"}, {"activation": "gelu_tanh"}),
+        ({"activation": "gelu"}, {"activation": "gelu"}),
+        ({"gemm1_clamp_limit": 0.5}, {"activation": SwiGLUStep(0.5)}),
+        ({"activation": "situ"}, {"activation": SiTU(4)}),
+        (
+            {"activation": "situ", "gemm1_alpha": 0.7, "gemm1_clamp_limit": 1.5},
+            {"activation": SiTU(0.7, 1.5)},
+        ),
+        ({"is_gated": False}, {"activation": "silu_no_mul"}),
+        ({"activation": "gelu", "is_gated": False}, {"activation": "gelu_no_mul"}),
         ({"activation": "relu2", "is_gated": False}, {"activation": "relu2"}),
         ({"apply_router_weight_on_input": True}, {"apply_router_weight_on_input": True}),
     ],
@@ -187,6 +189,31 @@ def test_a_factor_that_the_top_k_has_taken_is_not_applied_again(server):
     checkpoint.assert_result(served(hidden), hidden, routing)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "ranks", "calls"),
+    [
+        ({}, {}, ["fused_moe"]),
+        ({}, EXPERT_PARALLEL, ["route", "fused_experts"]),
+        (CAPTURED, {}, ["fused_experts"]),
+    ],
+)
+def test_deterministic_inference_is_batch_invariance(
+    server, monkeypatch, settings, ranks, calls, deterministic
+):
+    seen = []
+    for module, name in ((_routers, "fused_moe"), (_routers, "route"), (_experts, "fused_experts")):
+
+        def spy(*args, name=name, stock=getattr(module, name), **options):  # noqa: B008
+            seen.append((name, options["batch_invariant"]))
+            return stock(*args, **options)
+
+        monkeypatch.setattr(module, name, spy)
+    served = server.build(settings=settings | (DETERMINISTIC if deterministic else {}), ranks=ranks)
+    served.load(Checkpoint.random().tensors).given_logits(tokens(4), torch.zeros(4, E))
+    assert seen == [(name, deterministic) for name in calls]
+
+
 def test_padded_rows_have_no_experts_and_spoil_nothing(server):
     checkpoint, hidden = Checkpoint.random(), tokens(12)
     served = server.build(settings=CAPTURED).load(checkpoint.tensors)
@@ -208,13 +235,27 @@ def test_a_call_with_a_mask_goes_to_sglangs_selection(server):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("qwen3_moe", {}), ("olmoe", {}), ("qwen3_moe", CAPTURED)]
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        ("olmoe", {}),
+        ("qwen3_moe", {"settings": CAPTURED}),
+        ("qwen3_moe", {"settings": {"expert_distribution_recorder_mode": "stat"}}),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 128}),
+    ],
 )
 @pytest.mark.parametrize("pieces", [False, True])
-def test_compiled_blocks_give_the_eager_result_after_an_update(server, family, settings, pieces):
+def test_compiled_blocks_give_the_eager_result_after_an_update(server, family, options, pieces):
     """As --enable-torch-compile traces a block, and as piecewise graphs do."""
-    served = server.build(family, settings=settings).load(Checkpoint.random().tensors)
-    if pieces and served.outcome != WHOLE and DEVICE == "cpu":
+
+    def tensors():
+        checkpoint = Checkpoint.random()
+        if family == "qwen2_moe":
+            checkpoint.with_shared(width=128, gated=True)
+        return checkpoint.tensors
+
+    served = server.build(family, **options).load(tensors())
+    if pieces and "forward" not in vars(served.layer) and DEVICE == "cpu":
         pytest.skip("SGLang's operator for pieces takes CUDA tensors only")
     served(tokens(1))  # the warm-up
     torch.compiler.reset()
@@ -229,4 +270,4 @@ def test_compiled_blocks_give_the_eager_result_after_an_update(server, family, s
         for count in (5, 40):
             hidden = tokens(count)
             assert torch.equal(compiled(hidden), served(hidden))
-            served.update(Checkpoint.random().tensors)
+            served.update(tensors())

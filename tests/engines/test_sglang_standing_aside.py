@@ -51,7 +51,7 @@ def assert_stock_router(served, reason):
     ("settings", "reason"),
     [
         ({"enable_lora": True}, "LoRA"),
-        ({"enable_deterministic_inference": True}, "batch invariance"),
+        ({"rl_on_policy_target": "fsdp"}, "a trainer's bits"),
         ({"cpu_offload_gb": 1}, "offloaded"),
         ({"offload_group_size": 2}, "offloaded"),
         ({"enable_two_batch_overlap": True}, "batches overlap"),
@@ -78,10 +78,8 @@ def test_only_backends_that_keep_the_rows_order_are_replaced(server):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"enable_eplb": True}, "ids are remapped"),
-        ({"ep_dispatch_algorithm": "static"}, "ids are remapped"),
-        ({"ep_num_redundant_experts": 2}, "ids are remapped"),
-        ({"expert_distribution_recorder_mode": "stat"}, "ids are recorded"),
+        ({"ep_dispatch_algorithm": "fake"}, "the routing is simulated"),
+        ({"enable_waterfill": True}, "a balancer places the shared expert"),
         ({"enable_return_routed_experts": True}, "ids are captured"),
         ({"debug_tensor_dump_output_folder": "dump"}, "its tensors are dumped"),
         ({"forward_hooks": [{}]}, "forward hooks may read it"),
@@ -89,11 +87,6 @@ def test_only_backends_that_keep_the_rows_order_are_replaced(server):
 )
 def test_settings_that_keep_the_router(server, settings, reason):
     assert_stock_router(server.build(settings=settings), reason)
-
-
-def test_expert_parallelism_keeps_the_router(server):
-    served = server.build(ranks={"moe_ep_size": 2})
-    assert_stock_router(served, "ids are masked for other ranks")
 
 
 def test_simulated_routing_stays(server, monkeypatch):
@@ -124,10 +117,10 @@ def test_rules_that_stay(server, monkeypatch, arguments, reason):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ({"activation": "gelu"}, "the activation is gelu"),
-        ({"is_gated": False}, "silu without a gate"),
-        ({"gemm1_clamp_limit": 7.0}, "(None, None, 7.0, None)"),
-        ({"activation": "situ", "gemm1_alpha": 4.0}, "situ"),
+        ({"activation": "silu_rounded"}, "the activation is silu_rounded"),
+        ({"activation": "situ", "is_gated": False}, "situ without a gate"),
+        ({"activation": "gelu", "gemm1_clamp_limit": 7.0}, "(None, None, 7.0, None)"),
+        ({"gemm1_alpha": 4.0}, "(4.0, None, None, None)"),
         ({"no_combine": True, "inplace": False}, "not summed"),
         ({"apply_router_weight_on_input": True, "routed_scaling_factor": 2.0}, "beside a factor"),
         ({"params_dtype": torch.float32}, "torch.float32"),
@@ -145,11 +138,16 @@ def test_layers_that_stay(server, monkeypatch, arguments, reason):
     [
         (SCHEMES["fp8-block"][0] | {"weight_block_size": [64, 64]}, {}, "blocks of [64, 64]"),
         ({"quant_method": "w8a8_fp8"}, {}, "the method W8A8FP8MoEMethod is unknown"),
-        (SCHEMES["compressed-mxfp4"][0], {"dtype": torch.float16}, "no prefill kernel"),
     ],
 )
 def test_formats_that_stay(server, quantization, fields, reason):
     assert_stock(server.build("qwen3_moe", quantization, **fields), reason)
+
+
+def test_a_clamp_on_which_sglangs_kernels_differ_stays(server, monkeypatch):
+    with_arguments(monkeypatch, "experts", gemm1_clamp_limit=7.0)
+    served = server.build("qwen3_moe", SCHEMES["modelopt-nvfp4"][0], default_backend="marlin")
+    assert_stock(served, "clamp before SiLU")
 
 
 def test_interleaved_fp8_stays(server):
