@@ -16,7 +16,10 @@ from grouped_moe_gemm._diagnostics.check_mode import checked_values
 from grouped_moe_gemm._runtime.library import direct_call
 
 pytestmark = pytest.mark.gpu
-direct = direct_call(gmg.ops.dsv3_router_gemm_out)
+
+
+def direct(x, w, out):
+    return direct_call(gmg.ops.dsv3_router_gemm_out)(x, w, out, False)
 
 
 @pytest.fixture

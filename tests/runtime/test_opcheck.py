@@ -16,6 +16,7 @@ from weight_cases import E4M3
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm._linear_experts.stacked import stacked_experts
 from grouped_moe_gemm._runtime.library import NAMESPACE, _operator
+from grouped_moe_gemm.integrations._halves import moe_with_halves
 from grouped_moe_gemm.integrations._unfused import _through_quantized
 
 REGISTERED = sorted(
@@ -68,6 +69,10 @@ def call_everything():
     lists = [list(w.repeat(2, 1, 1) / 8), list(w.mT.contiguous() / 8), [], []]
     slots = torch.rand(6, 1), torch.randint(2, (6, 1))
     stacked_experts("silu", x, *slots, lists)
+    gate, up, down = *(w / 8), w[:1].mT.contiguous() / 8
+    layer = x, w[:, 0] / 8, w.repeat(1, 2, 1) / 8, None, None, w.mT.contiguous() / 8, None, None
+    options = 0, torch.inf, 1.0, 0.0, None, None, False, False, None, False
+    moe_with_halves(gate, up, down, None, *layer, *gmg.Routing(1).raw_arguments, *options)
     stacked_experts("silu", x.requires_grad_(), *slots, lists).sum().backward()
 
 

@@ -22,8 +22,7 @@ ACTIVATIONS = [
 # Below this H or I, a few roundings make up a row's whole error.
 NARROW, NARROW_FACTOR = 32, 3
 NARROW_IN_FP8, NARROW_FP8_LIMIT = 128, 0.15
-# Well under the rows an expert from which None quantises activations.
-ROWS_IN_16_BITS = 48
+ROWS_IN_FP8 = 24  # for an expert, from which None quantises activations
 # A loud token is 2^8 times another, so FP16 cannot hold its activations. 2^-13 makes up for that.
 LOUD, QUIETING = 8, 13
 
@@ -124,11 +123,10 @@ def scattered(t: Trial, scale: Tensor) -> Tensor:
     return whole.as_strided(scale.shape, t.note("scale strides", strides)).copy_(scale)
 
 
-def may_quantize(layer: Layer, rows: float, regardless: bool) -> bool:
-    """`rows` is an expert's mean. With FP8 input or batch invariance, None decides `regardless`."""
+def may_quantize(layer: Layer, under_none: bool) -> bool:
     choice = layer.options["quantize_activations"]
     fp8 = any(isinstance(weight, gmg.Fp8Weight) for weight in layer.weights)
-    return fp8 and (regardless or rows >= ROWS_IN_16_BITS if choice is None else choice)
+    return fp8 and (under_none if choice is None else choice)
 
 
 @dataclass

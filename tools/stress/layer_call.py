@@ -14,6 +14,7 @@ from .compare import assert_bits
 from .experts import (
     LOUD,
     QUIETING,
+    ROWS_IN_FP8,
     Tolerance,
     draw_layer,
     exact_layer,
@@ -190,7 +191,7 @@ class Call:
         regardless = self.given["batch_invariant"] or "hidden_scale" in self.given
         return Tolerance(
             min(min(layer.weights[1].shape[1:]) for layer, _ in rows),
-            any(may_quantize(layer, count, regardless) for layer, count in rows),
+            any(may_quantize(layer, regardless or count >= ROWS_IN_FP8) for layer, count in rows),
         )
 
 

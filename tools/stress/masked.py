@@ -88,7 +88,7 @@ def masked_experts(t: Trial) -> None:
     ids = live.nonzero()[:, :1]
     slots = {"topk_weights": torch.ones(ids.shape), "topk_ids": ids}
     want, _ = exact_experts(values[live].double(), **exact_layer(layer), **slots)
-    tolerance = Tolerance(min(h, i), may_quantize(layer, rows, invariant or fp8_input))
+    tolerance = Tolerance(min(h, i), may_quantize(layer, invariant or fp8_input))
     tolerance.assert_near("result", got[live], want, tolerance.limit, spoilt[live])
     if invariant:
         sound = (live & ~spoilt)[:, first:]
