@@ -102,7 +102,7 @@ def test_fp8_activations_with_every_option(format, dtype, option, device):
 
 
 @pytest.mark.parametrize("format", FP8)
-def test_none_takes_fp8_activations_only_for_prefill_on_hopper(format, device):
+def test_none_takes_fp8_activations_only_for_many_rows_on_hopper(format, device):
     layer = layer_of(format, 256, 128, 4, device, quantize_activations=None)
     for tokens in (16, 1000):
         inputs = layer.inputs(tokens, 2)
