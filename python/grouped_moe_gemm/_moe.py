@@ -22,9 +22,9 @@ from ._runtime.arguments import BATCH_INVARIANT, EXPERT_SCALE, LOGIT_BIAS, SHARE
 from ._runtime.library import (
     _operator,
     any_layout,
+    check_but_layouts,
     direct_call,
     mark_changed,
-    refused_layout,
     require_tensor,
 )
 from ._runtime.limits import is_large, require_layer
@@ -110,15 +110,6 @@ def result_dtype(
     return hidden.dtype
 
 
-def _validate(op: Any, *arguments: Any) -> None:
-    """A whole call's checks, for one in steps, whose later checks would follow a launch."""
-    try:
-        op(*arguments)
-    except ValueError as error:
-        if refused_layout(error) is None:  # the steps copy such a layout
-            raise
-
-
 def _check_moe(
     hidden: Tensor,
     router_weight: Tensor,
@@ -129,13 +120,14 @@ def _check_moe(
     workspace: Tensor | None,
     block: tuple[Any, ...],
 ) -> None:
+    """A whole call's checks, for one in steps, whose later checks would follow a launch."""
     if torch.compiler.is_compiling():
         return
     _require_limits(hidden, w13, w2, block, router_weight, rule[0])
     out = new_result(hidden)
     require_tensor("router_weight", router_weight)
     weights = *operand_of("w13", w13), *operand_of("w2", w2)
-    _validate(
+    check_but_layouts(
         _validate_moe, hidden, router_weight, *weights, *rule, *options, workspace, out, *block
     )
 
@@ -166,7 +158,7 @@ def _experts_with_gradients(
     if torch.compiler.is_compiling():
         workspace = None  # a compiled graph owns its memory
     elif block:
-        _validate(_validate_experts, *layer, workspace, new_result(hidden), *block)
+        check_but_layouts(_validate_experts, *layer, workspace, new_result(hidden), *block)
     if not block:
         return apply(SharingExperts if wide else Experts, workspace, *layer, *wide)
     wide, gates = wide or _wide(hidden), None

@@ -73,9 +73,9 @@ def test_16_bit_scales_become_parameters_that_later_loads_reach():
 )
 def test_the_oddest_sizes_that_a_layout_accepts_have_prefill_kernels(layout, quantize, dtype):
     size = 5 * layout.multiple
-    layout.require_fast(dtype, size, size)
+    layout.require_fast(size, size)
     with pytest.raises(eligibility.Unsupported, match="are not multiples"):
-        layout.require_fast(dtype, size, size + layout.multiple // 2)
+        layout.require_fast(size, size + layout.multiple // 2)
     w13, w2 = quantize(torch.randn(2, 2 * size, size)), quantize(torch.randn(2, size, size))
     slots = torch.ones(4096, 1), torch.zeros(4096, 1, dtype=torch.int32)
     plan = gmg.explain(gmg.fused_experts, torch.zeros(4096, size, dtype=dtype), w13, w2, *slots)

@@ -7,7 +7,17 @@ import pytest
 import torch
 from expert_cases import FP8_ACTIVATIONS_LIMIT, SCHEMES, H
 from vllm_blocks import FAMILIES, BlockCheckpoint
-from vllm_layers import DEVICE, IS_OLD, addresses, as_rank, calls_of, configs, replayable, stock
+from vllm_layers import (
+    DEVICE,
+    IS_OLD,
+    addresses,
+    as_rank,
+    calls_of,
+    choose_reload_mode,
+    configs,
+    replayable,
+    stock,
+)
 
 import grouped_moe_gemm as gmg
 
@@ -93,11 +103,7 @@ def test_scales_that_are_powers_of_two_as_in_deepseek_v4(monkeypatch):
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("mode", ["auto", "layerwise"])
 def test_a_reload(scheme, mode, monkeypatch):
-    if mode == "auto" and IS_OLD:
-        pytest.skip("this vLLM always reloads layer by layer")
-    if mode == "layerwise" and scheme == "compressed-fp8-tensor":
-        pytest.skip("vLLM's own loader compares this scheme's input scales on the meta device")
-    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    choose_reload_mode(mode, scheme, monkeypatch)
     first, later = BlockCheckpoint(scheme=scheme), BlockCheckpoint(scheme=scheme)
     served, hidden = first.serve(), first.hidden(8).to(DEVICE)
     run, before = replayable(served, hidden), addresses(served)

@@ -3,7 +3,15 @@
 import pytest
 import torch
 from expert_cases import SCHEMES, E
-from vllm_layers import DEVICE, IS_OLD, Checkpoint, addresses, calls_of, fused_moe, replayable
+from vllm_layers import (
+    DEVICE,
+    Checkpoint,
+    addresses,
+    calls_of,
+    choose_reload_mode,
+    fused_moe,
+    replayable,
+)
 
 import grouped_moe_gemm as gmg
 
@@ -11,11 +19,7 @@ import grouped_moe_gemm as gmg
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("mode", ["auto", "layerwise"])
 def test_a_reload(scheme, mode, monkeypatch):
-    if mode == "auto" and IS_OLD:
-        pytest.skip("this vLLM always reloads layer by layer")
-    if mode == "layerwise" and scheme == "compressed-fp8-tensor":
-        pytest.skip("vLLM's own loader compares this scheme's input scales on the meta device")
-    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    choose_reload_mode(mode, scheme, monkeypatch)
     first = Checkpoint(scheme)
     served, hidden = first.serve(), first.hidden(8).to(DEVICE)
     run, before = replayable(served, hidden), addresses(served)

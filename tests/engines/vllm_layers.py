@@ -270,3 +270,11 @@ class Checkpoint:
         logits = hidden.double() @ self.gate.double().T if logits is None else logits
         options = {"limit": limit} | options
         self.experts.assert_result(got, hidden, logits, routing or gmg.Routing(2), **options)
+
+
+def choose_reload_mode(mode, scheme, monkeypatch):
+    if mode == "auto" and IS_OLD:
+        pytest.skip("this vLLM always reloads layer by layer")
+    if mode == "layerwise" and scheme == "compressed-fp8-tensor":
+        pytest.skip("vLLM's own loader compares this scheme's input scales on the meta device")
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)

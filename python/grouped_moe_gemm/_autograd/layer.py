@@ -39,19 +39,24 @@ def new_results(*layer: Any) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(hidden.shape), hidden.new_empty(layer[_IDS].numel(), rows)
 
 
-def is_too_small(workspace: Tensor, size: int, device: torch.device) -> bool:
-    """One with any other fault goes on to the operator, which names it."""
-    sound = workspace.dtype == torch.uint8 and workspace.dim() == 1 and workspace.device == device
-    return sound and len(workspace) < size
+def offered_or_new(offered: Tensor | None, size: int, like: Tensor) -> Tensor:
+    """`offered`, or a new workspace if it is absent or too small.
+
+    One with any other fault goes on to the operator, which names it.
+    """
+    if offered is not None:
+        sound = (
+            offered.dtype == torch.uint8 and offered.dim() == 1 and offered.device == like.device
+        )
+        if not sound or len(offered) >= size:
+            return offered
+    return like.new_empty(size, dtype=torch.uint8)
 
 
 def saving_workspace(layer: tuple[Any, ...], offered: Tensor | None, least: int = 0) -> Tensor:
-    """`offered`, or new memory if it is absent or too small."""
     tokens, top_k, width, intermediate, _, experts = sizes_of(layer)
     size = max(_C.saving_workspace_bytes(tokens, top_k, width, intermediate, experts), least)
-    if offered is None or is_too_small(offered, size, layer[_HIDDEN].device):
-        return layer[_HIDDEN].new_empty(size, dtype=torch.uint8)
-    return offered
+    return offered_or_new(offered, size, layer[_HIDDEN])
 
 
 def saving_forward(*layer: Any, workspace: Tensor | None = None) -> tuple[Tensor, Tensor]:

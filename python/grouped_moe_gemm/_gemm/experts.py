@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import ops
 from .._autograd.no_gradient import without_gradient
 from .._quantize import quantized_fp8
-from .._runtime.library import _operator, any_layout, refused_layout, require_tensor
+from .._runtime.library import _operator, any_layout, check_but_layouts, require_tensor
 from .._runtime.limits import is_large, require_rows, require_weight
 from .._runtime.support import has_fp8_products
 from .._weights import Fp8Weight, RawWeight, Weight, operand_of
@@ -77,11 +77,7 @@ def _quantized_gemm(
 ) -> None:
     block, raw = activation_block(input, weight, out), operand_of("weight", weight)
     if not is_dynamo_compiling():  # the operator's own checks would come after a launch
-        try:
-            _check_group_gemm(input, *raw, counts, out)
-        except ValueError as error:
-            if refused_layout(error) is None:
-                raise
+        check_but_layouts(_check_group_gemm, input, *raw, counts, out)
     if multiplies_in_fp8(raw):
         _group_gemm_fp8(given, *quantized_fp8(input, block, saturate=False), *raw, counts, out)
     else:

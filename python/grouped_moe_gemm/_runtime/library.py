@@ -153,6 +153,15 @@ def refused_layout(error: ValueError) -> str | None:
     return name if reason.startswith(_C.LAYOUT_REFUSAL) else None
 
 
+def check_but_layouts(check: Callable[..., Any], *args: Any) -> None:
+    """Runs an operator's checks. A refused layout passes, since the call itself will copy it."""
+    try:
+        check(*args)
+    except ValueError as error:
+        if refused_layout(error) is None:
+            raise
+
+
 def pack_one(args: list[Any], index: int) -> None:
     args[index] = packed(args[index])
 

@@ -10,10 +10,10 @@ from .. import ops
 from .._activations import ACTIVATIONS, activation_arguments
 from .._autograd.common import any_autocast, autocast
 from .._autograd.function import transforms_active
-from .._autograd.layer import is_too_small, sizes_of
+from .._autograd.layer import offered_or_new, sizes_of
 from .._moe import fused_experts, result_dtype
 from .._runtime.arguments import Block, Layer
-from .._runtime.library import checks_of, refused_layout, require_tensor
+from .._runtime.library import check_but_layouts, checks_of, require_tensor
 from .._shared import autocast_block, block_of, check_interleavable
 from .._weights import operand_of
 
@@ -92,19 +92,12 @@ def call_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
 
 
 def workspace_for(call: Call, offered: Tensor | None) -> Tensor:
-    """`offered`, or new memory if it is absent or too small."""
     size = ops.moe_workspace_bytes(*sizes_of(call.layer)[:4], 0, call.shared_width)
-    if offered is None or is_too_small(offered, size, call.layer.hidden.device):
-        return call.layer.hidden.new_empty(size, dtype=torch.uint8)
-    return offered
+    return offered_or_new(offered, size, call.layer.hidden)
 
 
 def check_call(call: Call, workspace: Tensor, out: Tensor) -> None:
     given: list[Any] = [*call.layer, workspace, out, *call.block, call.hidden_scale]
     if transforms_active():  # whose wrappers have no addresses
         given = [debug_unwrap(x) if isinstance(x, Tensor) else x for x in given]
-    try:
-        _check(*given)
-    except ValueError as error:
-        if refused_layout(error) is None:
-            raise
+    check_but_layouts(_check, *given)

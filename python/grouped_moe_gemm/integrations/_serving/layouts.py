@@ -46,7 +46,7 @@ class Layout:
     # What H and I must be multiples of for the prefill kernels.
     multiple = 8
 
-    def require_fast(self, dtype: torch.dtype, hidden_size: int, intermediate_size: int) -> None:
+    def require_fast(self, hidden_size: int, intermediate_size: int) -> None:
         """Other layers would prefill on the decode kernels, slower than the engine does."""
         require(
             hidden_size % self.multiple == 0 and intermediate_size % self.multiple == 0,

@@ -76,7 +76,7 @@ def linear_layout_of(linear: nn.Module) -> Layout:
 
 
 def require_sizes(layout: Layout, layer: FusedMoE, width: int) -> None:
-    layout.require_fast(layer.params_dtype, layer.hidden_size, width)
+    layout.require_fast(layer.hidden_size, width)
     if isinstance(layout, Fp8Layout) and layout.granularity == "block":
         require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
 

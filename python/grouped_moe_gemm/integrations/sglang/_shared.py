@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._activations import SwiGLU
 from ..._shared import SharedExpert
 from .._serving.eligibility import require, require_inherited
-from .._serving.layouts import PROJECTIONS
+from .._serving.layouts import LINEAR, PROJECTIONS
 from ._experts import Experts
 from ._formats import adapt_linear, linear_layout_of, require_sizes
 from ._routers import Rule
@@ -66,30 +66,21 @@ class SharedMlp:
             "its activation is not the routed experts'",
         )
         _require_plain_gate(block)
-        self._linears = {"w13": mlp.gate_up_proj, "w2": mlp.down_proj}
-        self._layouts = {name: linear_layout_of(linear) for name, linear in self._linears.items()}
-        for layout in self._layouts.values():
+        self._linears = [(one, linear_layout_of(one)) for one in (mlp.gate_up_proj, mlp.down_proj)]
+        for _, layout in self._linears:
             require_sizes(layout, experts.layer, mlp.down_proj.input_size_per_partition)
-        self._layer = _as_layer(self._parameter)
 
     def take_over(self) -> None:
-        for projection, linear in self._linears.items():
-            adapt_linear(linear, self._layouts[projection])
+        for linear, layout in self._linears:
+            adapt_linear(linear, layout)
             method = linear.quant_method = copy(linear.quant_method)  # other layers may share it
-            method.process_weights_after_loading = partial(self._prepare, projection)
+            method.process_weights_after_loading = partial(layout.prepare, projection=LINEAR)
         # Without a second stream, the block takes the path on which this result may be None.
         self.block._forward_shared_experts, self.block.alt_stream = self._skip, None
         self.experts.shared = self._read
 
-    def _parameter(self, name: str) -> Tensor:
-        projection, _, rest = name.partition("_")
-        return getattr(self._linears[projection], rest).data[None]
-
-    def _prepare(self, projection: str, linear: nn.Module) -> None:
-        self._layouts[projection].prepare(self._layer, projection)
-
     def _read(self) -> SharedExpert:
-        w13, w2 = (self._layouts[p].read(self._layer, p) for p in PROJECTIONS)
+        w13, w2 = (layout.read(linear, LINEAR) for linear, layout in self._linears)
         return SharedExpert(w13, w2, _gate(self.block))
 
     def _skip(self, *args: Any, **kwargs: Any) -> None:

@@ -67,7 +67,7 @@ def expert_plan(layer: RoutedExperts, method: Any) -> ExpertPlan:
     width = moe.intermediate_size_per_partition
     if name == _GPT_OSS:  # its loader deals whole blocks to the ranks
         width += -width % MX_BLOCK
-    layout.require_fast(moe.in_dtype, moe.hidden_dim, width)
+    layout.require_fast(moe.hidden_dim, width)
     if isinstance(layout, Fp8Layout) and layout.granularity == "block":
         require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
     return ExpertPlan(layout, activation, interleaved, width, envs.VLLM_BATCH_INVARIANT, dispatched)

@@ -78,7 +78,7 @@ def shared_of(block: nn.Module, runner: MoERunner) -> Shared:
     )
     projections = tuple((linear, layout_of(linear)) for linear in (up, down))
     for _, layout in projections:
-        layout.require_fast(moe.in_dtype, moe.hidden_dim, down.input_size_per_partition)
+        layout.require_fast(moe.hidden_dim, down.input_size_per_partition)
     return Shared(projections, gate, runner.routed_scaling_factor)
 
 
