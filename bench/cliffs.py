@@ -19,7 +19,7 @@ from _checkout import add_backend_options, load_backend
 from torch import Tensor
 
 LIMIT = 1.2
-FORMATS = ("dense", "fp8", "nvfp4", "mxfp4")
+FORMATS = ("dense", "fp8", "nvfp4", "mxfp4", "int4")
 FAMILY = re.compile(r"\b(single|skinny_tma|skinny_portable|gemm)_")
 
 
@@ -35,6 +35,8 @@ class Layer:
     padding: int = 0  # further tokens, whose ids are -1
     top_k: int = 8
     ranks: int = 1  # each has as many experts, and as many of each token's slots
+    scale_dtype: torch.dtype | None = None  # INT4's; the activations' by default
+    zero_points: bool = False
     room: int = (
         0  # if not 0, `tokens` are each expert's rows in a masked layout with room for these
     )
@@ -52,8 +54,13 @@ def pairs() -> Iterator[tuple[str, Layer, Layer]]:
         plain, name = Layer(format, tokens), f"{format}/{tokens}"
         yield f"fp16/{name}", replace(plain, dtype=torch.float16), plain
         if format != "mxfp4":  # whose scale groups are 32 wide
-            yield f"width/{name}", replace(plain, width=176), replace(plain, width=192)
-            yield f"hidden/{name}", replace(plain, hidden=2032), plain
+            # INT4 has such sizes only with a scale for each row.
+            any_k = replace(plain, format="int4-row") if format == "int4" else plain
+            yield f"width/{name}", replace(any_k, width=176), replace(any_k, width=192)
+            yield f"hidden/{name}", replace(any_k, hidden=2032), any_k
+        if format == "int4":
+            yield f"scales/{name}", replace(plain, scale_dtype=torch.float16), plain
+            yield f"zeros/{name}", replace(plain, zero_points=True), plain
         yield f"skew/{name}", replace(plain, experts=256, busy=8), replace(plain, experts=8)
         yield f"padding/{name}", replace(plain, padding=max(500, tokens)), plain
         yield f"remote/{name}", replace(plain, top_k=2, ranks=4), replace(plain, top_k=2)
@@ -68,7 +75,13 @@ def call_of(gmg: Any, layer: Layer) -> partial[Tensor]:
     def weight(n: int, k: int) -> Any:
         dense = "fp16" if layer.dtype == torch.float16 else "bf16"
         format = dense if layer.format == "dense" else layer.format
-        return weight_of(random_weights(format, layer.experts, n, k))
+        w = random_weights(format, layer.experts, n, k)
+        if not format.startswith("int4"):
+            return weight_of(w)
+        zeros = torch.randint(-8, 8, w.scale.shape, dtype=torch.int8) if layer.zero_points else None
+        return gmg.Int4Weight.from_checkpoint(
+            w.data, w.scale.to(layer.scale_dtype or layer.dtype), zeros
+        )
 
     w13, w2 = weight(2 * layer.width, layer.hidden), weight(layer.hidden, layer.width)
     if layer.room:

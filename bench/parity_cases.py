@@ -117,6 +117,12 @@ def nvfp4_weight(gmg: Any, experts: int, n: int, k: int, device: str) -> Any:
     )
 
 
+def _int4_weight(gmg: Any, experts: int, n: int, k: int, device: str) -> Any:
+    data = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, device=device)
+    scale = (torch.rand(experts, n, k // 32, device=device) + 0.5) * k**-0.5 / 5
+    return gmg.Int4Weight.from_checkpoint(data.view(torch.int32), scale.bfloat16())
+
+
 def _group_gemm(gmg: Any, format: str, weight: Any, device: str) -> Pair:
     experts, n, k = weight.shape
     x = normal(8, k, device)
@@ -171,7 +177,7 @@ def _grouped(gmg: Any, device: str) -> Iterator[Pair]:
     )
 
 
-def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pair]:
+def _layer(gmg: Any, format: str, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pair]:
     experts, h, i = w2.shape
     x, router = normal(tokens, h, device), normal(experts, h, device, h**-0.5)
     routing = gmg.Routing(8)
@@ -185,7 +191,7 @@ def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pa
     experts_arguments = x, *both, weights, ids, *options, raw_summed
     experts_op, fused_experts = gmg.ops.fused_experts_out, gmg.fused_experts
     yield Pair(
-        f"fused_experts NVFP4 T={tokens} H={h} I={i}",
+        f"fused_experts {format} T={tokens} H={h} I={i}",
         lambda: experts_op(*experts_arguments),
         lambda: fused_experts(x, w13, w2, weights, ids, out=summed, workspace=workspace),
         (raw_summed,),
@@ -196,7 +202,7 @@ def _layer(gmg: Any, w13: Any, w2: Any, tokens: int, device: str) -> Iterator[Pa
     moe_arguments = x, router, *both, *routing.raw_arguments, *options, raw_whole
     moe_op, fused_moe = gmg.ops.fused_moe_out, gmg.fused_moe
     yield Pair(
-        f"fused_moe NVFP4 T={tokens} H={h} I={i}",
+        f"fused_moe {format} T={tokens} H={h} I={i}",
         lambda: moe_op(*moe_arguments),
         lambda: fused_moe(x, router, w13, w2, routing, out=whole, workspace=workspace),
         (raw_whole,),
@@ -279,9 +285,12 @@ def pairs(gmg: Any, device: str) -> Iterator[Pair]:
     )
     yield _group_gemm(gmg, "NVFP4", w13, device)
     for tokens in (1, 8):
-        yield from _layer(gmg, w13, w2, tokens, device)
+        yield from _layer(gmg, "NVFP4", w13, w2, tokens, device)
     yield from _block(gmg, w13, w2, device)
     yield _masked(gmg, h, i, device)
     yield from _grouped(gmg, device)
     small = gmg.Fp8Weight.quantize(normal(16 * 256, 256, device).view(16, 256, 256))
     yield _group_gemm(gmg, "FP8", small, device)
+    w13, w2 = (_int4_weight(gmg, experts, n, k, device) for n, k in [(2 * i, h), (h, i)])
+    yield _group_gemm(gmg, "INT4", w13, device)
+    yield from _layer(gmg, "INT4", w13, w2, 1, device)

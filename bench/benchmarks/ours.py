@@ -8,6 +8,7 @@ import grouped_moe_gemm as gmg
 from .cases.base import Call
 from .cases.layers import Eager, Forward, Routed
 from .cases.products import Gemm, Hgemm, Quantize, RouterGemm, Tiles
+from .shapes import INT4_GROUPS
 from .weights import Weights
 
 
@@ -18,6 +19,8 @@ def weight_of(w: Weights) -> Any:
         return gmg.Nvfp4Weight.from_checkpoint(w.data, w.scale, w.global_scale)
     if w.format == "mxfp4":
         return gmg.Mxfp4Weight.from_checkpoint(w.data, w.scale)
+    if w.format in INT4_GROUPS:
+        return gmg.Int4Weight.from_checkpoint(w.data, w.scale)
     return w.data
 
 
@@ -30,6 +33,8 @@ def _routing(c: Routed) -> gmg.Routing:
 def _options(c: Forward) -> dict[str, Any]:
     # The peers' FP8 layers quantise their activations, so ours may too.
     options: dict[str, Any] = {"quantize_activations": None} if c.w13.format == "fp8" else {}
+    if c.format.endswith("-a8"):
+        options["quantize_activations"] = True
     if c.model.plain:
         return options
     return options | {

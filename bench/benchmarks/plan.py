@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .shapes import MATRICES, MODELS, TRAINING_ROWS, Matrix, Model
+from .shapes import INT4_GROUPS, MATRICES, MODELS, TRAINING_ROWS, Matrix, Model
 
 Key = tuple[str, str, str, int]
 
@@ -17,7 +17,8 @@ class Op:
     unit: str = "tokens"  # ops that count anything else take matrices, and not models
 
 
-_WEIGHTS = ("bf16", "fp16", "fp8", "nvfp4", "mxfp4")
+_WEIGHTS = ("bf16", "fp16", "fp8", "nvfp4", "mxfp4", "int4", "int4-g32")
+_EXPERTS = (*_WEIGHTS, "mxfp4-a8", "int4-a8")  # the last two by FP8 activations
 _PRODUCTS = ("bf16", "fp16", "fp8", "fp8-row", "fp8-row-precise")
 _EAGER = ("modules-forward", "modules-step", "stacked-forward", "stacked-step")
 _LAYERS = ("qwen3.5-35b", "qwen3-30b", "deepseek-v3-tp8", "mixtral", "gpt-oss")
@@ -31,14 +32,14 @@ _SWEEP = sorted((*(2**power for power in range(16)), 17, 65, 96, 129))
 _TILES = (1, 2, 4, 8, 16, 64, 256, 1024, 4096)
 
 OPS = {
-    "layer": Op("The whole layer", _WEIGHTS, _LAYERS, _TOKENS),
-    "experts": Op("The layer without its router", _WEIGHTS, _LAYERS[:1], _TOKENS),
-    "sweep": Op("The layer on growing parts of one batch", _WEIGHTS, _LAYERS[:1], _SWEEP),
+    "layer": Op("The whole layer", _EXPERTS, _LAYERS, _TOKENS),
+    "experts": Op("The layer without its router", _EXPERTS, _LAYERS[:1], _TOKENS),
+    "sweep": Op("The layer on growing parts of one batch", _EXPERTS, _LAYERS[:1], _SWEEP),
     "selection": Op(
         "An NVFP4 layer on equal tokens", ("softmax", "grouped"), ("deepseek-v3-tp8",), _DECODE
     ),
-    "host": Op("The host's time to queue a layer", _WEIGHTS, _LAYERS[:1], _DECODE),
-    "train": Op("Forward and backward", _WEIGHTS, _TRAINED, (8192,)),
+    "host": Op("The host's time to queue a layer", _EXPERTS, _LAYERS[:1], _DECODE),
+    "train": Op("Forward and backward", _EXPERTS, _TRAINED, (8192,)),
     "eager": Op("Autograd on, with the host's time", _EAGER, ("mixtral",), (8192,)),
     "router": Op("Router GEMM", ("bf16", "fp32"), _ROUTERS, (1, 2, 4, 8, 12, 16)),
     "route": Op("Router GEMM and selection", ("bf16", "fp16"), _LAYERS, (1, 8, 16)),
@@ -70,7 +71,7 @@ class Row:
     def obstacle(self) -> str | None:
         """Why this row cannot exist, if it cannot."""
         shape = self.shape
-        step = {"nvfp4": 16, "mxfp4": 32}.get(self.format, 1)
+        step = ({"nvfp4": 16, "mxfp4": 32} | INT4_GROUPS).get(self.format.removesuffix("-a8")) or 1
         step = {"selection": 16, "tiles": 64}.get(self.op, step)
         if isinstance(shape, Model):
             if shape.hidden % step or shape.intermediate % step:
@@ -113,6 +114,12 @@ def rows(
 
 
 _COMPARED = ("bf16", "fp8", "nvfp4")
+_INT4_AND_A8 = [
+    *rows("layer", ["kimi-k2-tp8"], ["int4-g32"]),
+    *rows("layer", ["qwen3-30b"], ["int4"], [1, 64, 8192]),
+    *rows("layer", ["qwen3-30b"], ["int4-a8"], [512, 8192]),
+    *rows("layer", ["gpt-oss", "deepseek-v4-flash-tp4"], ["mxfp4-a8"], [512, 8192]),
+]
 PRESETS = {
     "comparison": [
         *rows("layer", _LAYERS[:4], _COMPARED),
@@ -126,14 +133,15 @@ PRESETS = {
     "performance": [
         *rows("router"),
         *rows("hgemm", formats=["fp16"]),
-        *rows("layer"),
+        *rows("layer", formats=_WEIGHTS[:5]),
+        *_INT4_AND_A8,
         *rows("selection"),
         *rows("host", formats=["nvfp4"]),
         *rows("train", formats=_COMPARED),
         *rows("eager"),
         *rows("tiles"),
         *rows("gemm"),
-        *rows("group-gemm", formats=_WEIGHTS[2:]),
+        *rows("group-gemm", formats=_WEIGHTS[2:5]),
         *rows("quantize", formats=["fp8-row", "fp8"]),
         *rows("sweep", formats=_COMPARED),
         *rows("sweep", ["mixtral"], ["fp8"]),

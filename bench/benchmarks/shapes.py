@@ -54,6 +54,9 @@ class Matrix:
         return self.k, self.n, self.groups
 
 
+# The values that share a scale, in INT4's formats. None stands for a whole row.
+INT4_GROUPS = {"int4": 128, "int4-g32": 32, "int4-row": None}
+
 _BIAS = "selection_bias"
 _MODELS = (
     Model("qwen3.5-35b", 2048, 512, 256, 8),
@@ -73,6 +76,8 @@ _MODELS = (
     Model("granite-3.1-1b", 1024, 512, 32, 8),
     Model("nemotron-3-super", 1024, 2688, 512, 22, "sigmoid", scale=5.0, vector=_BIAS,
           activation="relu2"),
+    Model("kimi-k2-tp8", 7168, 256, 384, 8),
+    Model("deepseek-v4-flash-tp4", 4096, 512, 256, 6),
     Model("wide128", 3584, 4736, 128, 8),
 )  # fmt: skip
 MODELS = {model.name: model for model in _MODELS}

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .shapes import INT4_GROUPS
+
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 DENSE = {"bf16": BF16, "fp16": torch.float16}
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -44,6 +46,9 @@ class Weights:
             return data.float() * scale[:, None]
         if self.format == "fp8":
             return data.float() * spread(spread(scale, 128, len(data), 0), 128, data.shape[1])
+        if self.format in INT4_GROUPS:
+            codes = (data[..., None] >> torch.arange(0, 32, 4, device=data.device).int() & 15) - 8
+            return (codes.view(*scale.shape, -1) * scale[..., None]).flatten(1)
         if self.format == "mxfp4":
             return fp4_values(data, 2 ** (scale - 127))
         return fp4_values(data, scale) * self.global_scale[e]
@@ -68,6 +73,9 @@ def random_weights(format: str, experts: int, n: int, k: int) -> Weights:
 
     if format in DENSE:
         return Weights(format, torch.randn(experts, n, k, dtype=DENSE[format]).mul_(k**-0.5))
+    if format in INT4_GROUPS:
+        scale = (torch.rand(experts, n, k // (INT4_GROUPS[format] or k)) + 0.5) * k**-0.5 / 4.8
+        return Weights(format, some_bytes(0, 256, 2).view(torch.int32), scale.to(BF16))
     if format == "mxfp4":
         return Weights(format, some_bytes(0, 256, 2), some_bytes(118, 122, 32))
     if format == "nvfp4":

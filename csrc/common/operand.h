@@ -23,6 +23,7 @@ struct Operand {
   const float* row_scale;
   int scale_rows, row_scales;  // blocks start afresh after `scale_rows`: all rows, or half
   Divisor rows_per_scale;
+  ScaleGroups scale_groups;
   int64_t scale_group_stride, scale_row_stride, scale_k_stride;  // elements
 
   // The last group may lie in tensors of its own, with the same strides. That is how a shared
@@ -74,11 +75,18 @@ struct Operand {
     return turned.k_major = !k_major, turned;
   }
 
+  // Each two rows of values as one, with what lies between them.
+  Operand in_pairs() const {
+    Operand pairs = *this;
+    pairs.k += row_stride * 8 / spec.bits, pairs.rows /= 2, pairs.row_stride *= 2;
+    return pairs;
+  }
+
   // Whether `other`, a single matrix, can be appended.
   bool matches(const Operand& other) const {
     const auto form = [](const Operand& of) {
       return std::tuple(of.rows, of.k, of.row_stride, of.k_stride, !of.scale, of.scale_rows,
-                        of.row_scales, of.scale_row_stride);
+                        of.row_scales, of.scale_row_stride, of.scale_groups);
     };
     // The kernels are chosen by the alignment of this operand's own addresses.
     const auto as_aligned = [](const uint8_t* own, const uint8_t* its) {
@@ -118,10 +126,9 @@ struct Operand {
   // Whether there are scale bytes, in rows that TMA can load.
   bool has_aligned_scales() const {
     return spec.group_k() > 0 &&
-           (reinterpret_cast<uintptr_t>(scale) | k / spec.group_k()) % 16 == 0;
+           (reinterpret_cast<uintptr_t>(scale) | scale_groups.row_bytes) % 16 == 0;
   }
-  // The values of a row of x that share a scale, where x is quantised to match these weights.
-  int activation_block() const { return scale ? spec.block_k : k; }
+  bool has_block_scales() const { return spec.has_block_scales() && scale; }
 
   GMG_HOST_DEVICE const float* block_scales() const {
     return reinterpret_cast<const float*>(scale);
@@ -139,12 +146,12 @@ struct Operand {
     return is_appended(group) ? appended.scale : scale;
   }
 
-  // The addresses of a group's values and scales. A row has `row_bytes` scale bytes.
+  // The addresses of a group's values and scales.
   GMG_HOST_DEVICE const uint8_t* values_of(int group) const {
     return data_for(group) + index_of(group) * group_stride;
   }
-  GMG_HOST_DEVICE const uint8_t* scale_bytes_of(int group, int row_bytes) const {
-    return scale_for(group) + int64_t{index_of(group)} * rows * row_bytes;
+  GMG_HOST_DEVICE const uint8_t* scale_bytes_of(int group) const {
+    return scale_for(group) + int64_t{index_of(group)} * rows * scale_groups.row_bytes;
   }
   GMG_HOST_DEVICE const float* block_scales_of(int group) const {
     return reinterpret_cast<const float*>(scale_for(group)) + index_of(group) * scale_group_stride;

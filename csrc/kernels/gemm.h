@@ -145,9 +145,11 @@ struct GemmKernel : Kernel {
   GemmEstimate (*estimate)(const GemmKernel&, const GemmProblem&, const GpuSpec&);
   void (*add)(const GemmKernel&, const GemmProblem&, const GemmSchedule&, Plan&);
   bool serves_dependency = false;
+  int stage_k = 0, scale_pitch = 0;  // the second is a weight row's room for scales in a stage
 
   bool fuses() const { return producer >= Producer::kCopies; }
   bool dequantizes() const { return spec.is_quantized() && spec.bits < 8 * size_of(dtype); }
+  bool has_long_lines() const { return stage_k * spec.bits == 8 * 128 && spec.bits == 4; }
   bool needs_permuted_x() const { return producer == Producer::kGather && dequantizes(); }
   bool takes_silu_gradient(const Operand& w) const {
     return producer == Producer::kGather && !w.k_major;

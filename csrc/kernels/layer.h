@@ -19,7 +19,7 @@ struct LayerProblem {
   Operand x;
   LiveRows live;
   std::optional<SharedExpert> shared;
-  std::optional<bool> quantizes;  // the activations of FP8 weights; absent for the faster
+  std::optional<bool> quantizes;  // the activations; absent for the faster with FP8 weights
   bool masked, batch_invariant;
   Array out;
   void* preactivation;  // for the backward pass, or null
@@ -61,12 +61,13 @@ inline constexpr int kDecodeChunk = 1024, kPrefillChunk = 32768;
 
 // Measured: the skinny GEMMs are bound by mma.sync from about this many rows, and their sort and
 // their sums in FP32 grow dear with the slots, the more so if the routing is skewed. 4 bits gain
-// sooner where TMA can load the scales, and else later.
+// sooner where their scales load quickly. NVFP4 has no narrow tiles otherwise, and gains later.
 inline bool outgrows_skinny_gemms(const LayerProblem& p, const GpuSpec& gpu) {
   const Operand& w = p.up.weights;
   if (!gpu.hopper)
     return p.rows_of_expert() >= (w.spec.bits == 4 ? 24 : 16) || p.batch > kDecodeChunk;
-  const bool boxes = w.has_aligned_scales(), copies = w.spec.bits == 4 && !boxes;
+  const bool boxes = w.has_aligned_scales() || w.spec.has_float_scales(),
+             copies = w.spec.group_k() == 16 && !boxes;
   return p.rows_of_expert() >= (boxes ? 12 : 17) ||
          p.up.slots.routed_slots() >= (copies ? 2560 : 2048);
 }

@@ -30,6 +30,7 @@ struct Fp8QuantizeProblem {
   bool saturates = false;  // an infinity becomes 448; otherwise it spoils its scale group
   bool beside = false;     // it runs beside the previous kernel, on which it must not depend
   LiveRows live;
+  bool permutes = false;  // see formats/fragment.cuh; for aligned rows of a multiple of 32 values
 };
 
 void add_quantize_fp8(const Fp8QuantizeProblem& problem, Plan& plan);

@@ -8,16 +8,17 @@ namespace {
 // Wherever the persistent kernel can run, it should.
 constexpr double kPortablePenalty = 4;
 
-// TMA needs aligned rows, and FP8's scales are fetched for 16 rows at a time.
+// TMA needs aligned rows or pairs of rows, and FP8's scales are fetched for 16 rows at a time.
 bool suits_persistent(const SkinnyGemm& gemm, const GpuSpec& gpu) {
   const Operand& w = gemm.weights;
   const int part_rows = w.rows >> gemm.activation.halves();
-  const bool block_scaled = w.spec.has_block_scales() && w.scale;
+  const bool block_scaled = w.has_block_scales();
+  const bool in_pairs = part_rows % 2 == 0 && w.in_pairs().has_aligned_lines();
   return !gemm.batch_invariant && gemm.slots.tokens > 0 && gemm.slots.places() <= gpu.sms &&
          w.groups > 0 && w.rows > 0 && w.k > 0 && w.k % 8 == 0 &&
-         (w.spec.bits == 4 ? gemm.has_loadable_rows() && w.row_stride <= UINT32_MAX
-                           : w.has_aligned_lines()) &&
-         w.row_stride >= w.row_bytes() && (w.group_stride > 0 || w.groups == 1) &&
+         (w.has_aligned_lines() || (w.spec.bits == 4 && in_pairs)) &&
+         (w.spec.bits > 4 || gemm.has_loadable_rows()) && w.row_stride >= w.row_bytes() &&
+         (w.group_stride > 0 || w.groups == 1) &&
          (!block_scaled || (part_rows | w.scale_rows) % 16 == 0);
 }
 

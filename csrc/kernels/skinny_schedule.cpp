@@ -12,19 +12,24 @@ void lay_out_stage(SkinnySchedule& s, const SkinnyGemm& gemm) {
   const Operand& w = gemm.weights;
   s.has_block_scales = w.spec.has_block_scales();
   int scale_bytes = s.has_block_scales ? 128 : 0;
-  if (const int values = w.spec.group_k()) {
+  if (w.spec.group_k() > 0) {
+    const int of_stage = w.scale_groups.byte(s.stage_k);
     const auto aligned = [&](int64_t bytes) {
       return (bytes | reinterpret_cast<uintptr_t>(w.scale)) % 16 == 0;
     };
     // A warp tile that K ends in reads up to a warp tile's scales past its row.
-    const int64_t part_bytes = round_up(int64_t{s.tile.span} * s.scales_of_row + 16, 128);
+    const int64_t part_bytes = round_up(
+        int64_t{s.tile.span} * s.scales_of_row + std::max<int>(w.scale_groups.byte(128), 16), 128);
     const int64_t tile_bytes = s.tile.rows / s.tile.span * part_bytes;
     const int slots = ceil_div(persistent::kMaxStages - 1, ceil_div(w.k, s.stage_k)) + 1;
-    if (aligned(s.scales_of_row)) {
-      s.scale_loads = ScaleLoads::kBoxes, s.scale_pitch = std::max(s.stage_k / values, 16);
+    const bool whole_tiles =
+        aligned(int64_t{s.tile.part_rows} * s.scales_of_row) && slots * tile_bytes <= 48 << 10;
+    // Boxes would bring the few scales of long groups several times.
+    if (aligned(s.scales_of_row) && !(whole_tiles && w.scale_groups.log_values > 5)) {
+      s.scale_loads = ScaleLoads::kBoxes;
+      s.scale_pitch = of_stage == 128 ? 144 : std::max(of_stage, 16);  // 128 would be swizzled
       scale_bytes = s.tile.rows * s.scale_pitch;
-    } else if (aligned(int64_t{s.tile.part_rows} * s.scales_of_row) &&
-               slots * tile_bytes <= 48 << 10) {
+    } else if (whole_tiles) {
       s.scale_loads = ScaleLoads::kWholeTiles, s.scale_pitch = s.scales_of_row;
       s.tile_scale_slots = slots, s.tile_scale_bytes = tile_bytes, s.part_scale_bytes = part_bytes;
     } else {
@@ -35,7 +40,9 @@ void lay_out_stage(SkinnySchedule& s, const SkinnyGemm& gemm) {
   s.scale_stage_mask = whole ? 0 : ~0u, s.scale_k_mask = whole                                 ? ~0u
                                                          : s.scale_loads == ScaleLoads::kBoxes ? 15
                                                                                                : 0;
-  s.x_start = persistent::kWeightBytes + scale_bytes;
+  s.scales_start =
+      persistent::kWeightBytes / 128 * (s.aligned ? 128 : persistent::kRaggedLineBytes);
+  s.x_start = s.scales_start + scale_bytes;
   s.stage_bytes = round_up(s.x_start + x_bytes(w.spec, s.tile.across, s.group_rows), 1024);
   s.sums_bytes = sums_bytes(s.tile.rows, s.tile.across, s.group_rows);
 }
@@ -90,7 +97,7 @@ SkinnySchedule tile_geometry(const SkinnyGemm& gemm, const SkinnyKernel& kernel,
   };
 
   const int64_t line_bytes = transposed ? 2 * tile.part_rows : w.row_bytes();
-  s.aligned = w.has_aligned_lines() && line_bytes % 16 == 0;
+  s.aligned = w.has_aligned_lines() && (kernel.persistent() || line_bytes % 16 == 0);
   s.half_aligned = w.has_aligned_lines(8);
   const int columns = transposed ? tile_rows / kWarpTileRows : across, lines = kThreads / columns;
   s.log_columns = log2(columns);
@@ -104,16 +111,21 @@ SkinnySchedule tile_geometry(const SkinnyGemm& gemm, const SkinnyKernel& kernel,
   s.weight_steps = transposed ? steps(s.stage_k * w.line_stride(), 2)
                               : steps(across * kWarpTileBytes, w.line_stride());
 
-  if (const int values = w.spec.group_k()) {
-    s.scales_of_row = w.k / values;
-    s.scale_pitch = s.stage_k / values + 4;
+  if (w.spec.group_k() > 0) {
+    const int of_stage = w.scale_groups.byte(s.stage_k);
+    s.scales_of_row = w.scale_groups.row_bytes;
+    s.scale_pitch = std::max({of_stage, 1 << w.scale_groups.log_bytes, 4}) + 4;
+    s.x_start = kWeightBytes + tile_rows * s.scale_pitch;
     s.half_scale_offset = int64_t{tile.weight_row(0, tile_rows / 2)} * s.scales_of_row;
-    s.scale_steps = steps(s.stage_k / values, s.scales_of_row);
+    s.scale_steps = steps(of_stage, s.scales_of_row);
   }
   s.group_rows = group_rows;
   s.shared_bytes = blocks_on_sm(w.spec, kernel.tokens) > 2 ? kSmallBudget
                    : gpu.hopper                            ? kHopperBudget
                                                            : kBudget;
+  if (w.spec.has_float_scales())
+    s.shared_bytes =
+        std::max(s.shared_bytes, 2 * bytes(w.spec, s.x_start, tile_rows, across, group_rows));
   if (kernel.persistent()) lay_out_stage(s, gemm), lay_out_pipeline({&s});
   return s;
 }

@@ -57,12 +57,13 @@ struct SkinnySchedule {
   int64_t quarter_offset[4];
   Steps weight_steps;
 
-  // FP4's scales. A thread copies the same word from a row in each half of the tile, or from one.
+  // The bytes of scale groups. With FP4, a thread copies the same word from a row in each half of
+  // the tile, or from one.
   int scales_of_row, scale_pitch;
   int64_t half_scale_offset;
   Steps scale_steps;
 
-  int x_start;  // in a stage
+  int scales_start, x_start;  // in a stage
 
   // Of the persistent kernel, whose pipeline is the same for all groups.
   int stages, stage_bytes, sums_bytes;

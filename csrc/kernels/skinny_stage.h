@@ -28,10 +28,12 @@ GMG_HOST_DEVICE constexpr int warps_across(int tile_rows) {
 }
 
 // Scale bytes come in aligned words, with one to spare in each row for rows that start unaligned.
+// Float scales take at most eight bytes a group.
 GMG_HOST_DEVICE constexpr int scale_bytes(const QuantSpec& spec, int tile_rows) {
   if (spec.has_block_scales()) return 4 * kThreads;
   if (spec.group_k() == 0) return 0;
-  return kThreads * (warp_tile_k(spec.bits) / spec.group_k()) + 4 * tile_rows;
+  return kThreads * (warp_tile_k(spec.bits) / spec.group_k()) * (spec.has_float_scales() ? 8 : 1) +
+         4 * tile_rows;
 }
 
 // x lies as [warp tile across][token]. Loads cover multiples of 8 tokens, so the last warp tile is
@@ -47,8 +49,9 @@ GMG_HOST_DEVICE constexpr int sums_bytes(int tile_rows, int across, int tokens) 
 }
 
 // A stage holds weights, scales and x, and at the end of a tile the warps' sums.
-GMG_HOST_DEVICE constexpr int bytes(const QuantSpec& spec, int tile_rows, int across, int tokens) {
-  const int operands = kWeightBytes + scale_bytes(spec, tile_rows) + x_bytes(spec, across, tokens);
+GMG_HOST_DEVICE constexpr int bytes(const QuantSpec& spec, int x_start, int tile_rows, int across,
+                                    int tokens) {
+  const int operands = x_start + x_bytes(spec, across, tokens);
   const int sums = sums_bytes(tile_rows, across, tokens);
   return round_up(operands > sums ? operands : sums, 128);
 }
@@ -67,13 +70,18 @@ inline constexpr int kSmallBudget = (228 << 10) / 3 - kOverheadBytes;
 // So may FP4's others, since cutting a group in two means dequantising its weights twice.
 constexpr bool fits(const QuantSpec& spec, int tile_rows, int tokens) {
   const int stages = spec.bits == 4 ? 2 : kMinStages;
-  return stages * bytes(spec, tile_rows, warps_across(tile_rows), tokens) <= kBudget;
+  return stages * bytes(spec, kWeightBytes + scale_bytes(spec, tile_rows), tile_rows,
+                        warps_across(tile_rows), tokens) <=
+         kBudget;
 }
 
 // The persistent kernel's memory is a header, the pipeline, and a place of their own for the sums.
 namespace persistent {
 
 inline constexpr int kWeightBytes = kWarps * kWarpTileRows * kWarpTileBytes;
+// TMA starts at multiples of 16 bytes. So it loads rows that lie at odd multiples of 8 as halves of
+// rows twice as long, in lines with room for that offset. The even rows' lines come first.
+inline constexpr int kRaggedLineBytes = 144;
 inline constexpr int kHeaderBytes = 8192, kMaxStages = 6;
 inline constexpr int kMaxXBytes = 16 << 10;
 // What a block can route for itself.

@@ -1,9 +1,14 @@
 #include "ops/weights.h"
 
+#include <bit>
+
 namespace gmg {
 namespace {
 
 bool holds(const Tensor& tensor, DType dtype) {
+  if (dtype == DType::kBFloat16)
+    return tensor.dtype == dtype || tensor.dtype == DType::kFloat16 ||
+           tensor.dtype == DType::kFloat32;
   return tensor.dtype == dtype ||
          (tensor.dtype == DType::kUInt8 && (dtype == DType::kE2M1x2 || dtype == DType::kE8M0));
 }
@@ -18,7 +23,8 @@ const QuantSpec& quantized_spec(const Tensor& data, const OptionalTensor& scale)
   bool known = false;
   for (const QuantSpec& spec : kQuantSpecs) {
     if (!spec.is_quantized()) continue;
-    formats += concat(formats.empty() ? "" : ", or ", spec.element, " with scales in ", spec.scale);
+    formats += concat(formats.empty() ? "" : ", or ", spec.element, " with scales in ",
+                      spec.has_float_scales() ? "BF16, FP16 or FP32" : concat(spec.scale));
     known |= scale && holds(data, spec.element);
   }
   const Tensor& wrong = known ? *scale : data;
@@ -26,9 +32,27 @@ const QuantSpec& quantized_spec(const Tensor& data, const OptionalTensor& scale)
                            "; got ", wrong.dtype));
 }
 
+void check_float_scales(const Tensor& scale, Operand& w) {
+  constexpr const char* kForm =
+      "[E, N, groups], or [E, N, groups, 2] with zero points, for groups of 32, 64, 128 or K";
+  const bool zero_points = scale.dim() == 4;
+  if (!zero_points) require_dim(scale, 3, kForm);
+  int log_values = 5;
+  while (log_values <= 7 && scale.size(2) << log_values != w.k) ++log_values;
+  const int64_t groups = log_values <= 7 ? scale.size(2) : 1, bytes = size_of(scale.dtype)
+                                                                      << zero_points;
+  zero_points ? require_shape(scale, {w.groups, w.rows, groups, 2}, kForm)
+              : require_shape(scale, {w.groups, w.rows, groups}, kForm);
+  w.scale_groups = {int(groups * bytes), uint8_t(groups == 1 ? 31 : log_values),
+                    uint8_t(std::countr_zero(uint64_t(bytes))), scale.dtype == DType::kBFloat16,
+                    scale.dtype == DType::kFloat32};
+}
+
 void check_scale(const Tensor& scale, const Tensor& data, Operand& w) {
   w.scale = scale.as<uint8_t>();
+  if (w.spec.has_float_scales()) return check_float_scales(scale, w);
   if (const int group = w.spec.group_k()) {
+    w.scale_groups = {w.k / group, uint8_t(std::countr_zero(unsigned(group)))};
     require(w.k % group == 0, data.name, w.spec.name, " stores a scale for each ", group,
             " values, so K must be a multiple of ", group, "; got K = ", w.k);
     return require_shape(scale, {w.groups, w.rows, w.k / group},

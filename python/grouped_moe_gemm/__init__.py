@@ -17,7 +17,7 @@ from ._routing import Routing, dsv3_router_gemm, route, select_experts
 from ._runtime.support import is_supported
 from ._shared import SharedExpert
 from ._weights import FORMATS as _FORMATS
-from ._weights import Fp8Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
+from ._weights import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
 from ._weights.tensor import PackedParameter as _PackedParameter
 
 __version__ = "0.1.0"
@@ -30,6 +30,7 @@ _torch.serialization.add_safe_globals(
 __all__ = [
     "Explanation",
     "Fp8Weight",
+    "Int4Weight",
     "MoE",
     "Mxfp4Weight",
     "Nvfp4Weight",

@@ -15,58 +15,68 @@ RawActivation = tuple[int, float, float, float]
 NO_PARAMETERS = math.inf, 1.0, 0.0  # for the kinds that take none
 
 
-# The value and the slope of a function of one input, for each of the activation's inputs.
-_Tangents = tuple[tuple[Tensor, Tensor], ...]
+# A function's value, and what works out its slope.
+_Tangent = tuple[Tensor, Callable[[], Tensor]]
+_Tangents = tuple[_Tangent, ...]  # for each of the activation's inputs
+
+
+def _clamped(up: Tensor, limit: float, offset: float = 0.0) -> _Tangent:
+    """As in torch, a value that equals the limit still has a gradient."""
+    return up.clamp(-limit, limit) + offset, lambda: (up.abs() <= limit).to(up.dtype)
+
+
+def _linear(x: Tensor) -> _Tangent:
+    return x, lambda: torch.ones_like(x)
 
 
 def _swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, up_offset: float) -> _Tangents:
-    """As in torch, a value that equals the limit still has a gradient."""
     g = gate.clamp_max(limit)
     s = (alpha * g).sigmoid()
     return (
-        (g * s, (s * (1 + g * alpha * (1 - s))).masked_fill(gate > limit, 0)),
-        (up.clamp(-limit, limit) + up_offset, (up.abs() <= limit).to(up.dtype)),
+        (g * s, lambda: (s * (1 + g * alpha * (1 - s))).masked_fill(gate > limit, 0)),
+        _clamped(up, limit, up_offset),
     )
 
 
-def _silu(x: Tensor) -> tuple[Tensor, Tensor]:
+def _silu(x: Tensor) -> _Tangent:
     s = x.sigmoid()
-    return x * s, s * (1 + x * (1 - s))
+    return x * s, lambda: s * (1 + x * (1 - s))
 
 
-def _gelu_tanh(x: Tensor) -> tuple[Tensor, Tensor]:
-    factor = 2 * math.sqrt(2 / math.pi)
-    s, slope = (factor * (x + 0.044715 * x**3)).sigmoid(), factor * (1 + 3 * 0.044715 * x**2)
-    return F.gelu(x, approximate="tanh"), s * (1 + x * slope * (1 - s))
+def _gelu_tanh(x: Tensor) -> _Tangent:
+    def slope() -> Tensor:
+        factor = 2 * math.sqrt(2 / math.pi)
+        s, inner = (factor * (x + 0.044715 * x**3)).sigmoid(), factor * (1 + 3 * 0.044715 * x**2)
+        return s * (1 + x * inner * (1 - s))
+
+    return F.gelu(x, approximate="tanh"), slope
 
 
-def _gelu(x: Tensor) -> tuple[Tensor, Tensor]:
+def _gelu(x: Tensor) -> _Tangent:
     share = torch.special.ndtr(x)
-    return x * share, share + x * (-x * x / 2).exp() / math.sqrt(2 * math.pi)
+    return x * share, lambda: share + x * (-x * x / 2).exp() / math.sqrt(2 * math.pi)
 
 
-def _softened(x: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+def _softened(x: Tensor, bound: float) -> _Tangent:
     """An infinity gives NaN, so that it stays visible."""
     t = (x / bound).tanh()
-    return bound * t + 0 * x, 1 - t * t
+    return bound * t + 0 * x, lambda: 1 - t * t
 
 
 def _situ(gate: Tensor, up: Tensor, limit: float, alpha: float, _: float) -> _Tangents:
     (soft, slope), s = _softened(gate, alpha), gate.sigmoid()
-    linear = (up, torch.ones_like(up)) if limit == math.inf else _softened(up, limit)
-    return (soft * s, s * (slope + soft * (1 - s))), linear
+    linear = _linear(up) if limit == math.inf else _softened(up, limit)
+    return (soft * s, lambda: s * (slope() + soft * (1 - s))), linear
 
 
 def _swiglu_step(gate: Tensor, up: Tensor, limit: float, *_: float) -> _Tangents:
     value, slope = _silu(gate)
-    return (
-        (value.clamp_max(limit), slope.masked_fill(value > limit, 0)),
-        (up.clamp(-limit, limit), (up.abs() <= limit).to(up.dtype)),
-    )
+    capped = value.clamp_max(limit), lambda: slope().masked_fill(value > limit, 0)
+    return capped, _clamped(up, limit)
 
 
-def _relu2(x: Tensor) -> tuple[Tensor, Tensor]:
-    return x.relu().square(), 2 * x.relu()
+def _relu2(x: Tensor) -> _Tangent:
+    return x.relu().square(), lambda: 2 * x.relu()
 
 
 class Activation(NamedTuple):
@@ -87,16 +97,16 @@ class Activation(NamedTuple):
         """For each input."""
         (gate, by_gate), *rest = self.tangents(*arguments)
         if not rest:
-            return (gradient * by_gate,)
+            return (gradient * by_gate(),)
         up, by_up = rest[0]
-        return gradient * up * by_gate, gradient * gate * by_up
+        return gradient * up * by_gate(), gradient * gate * by_up()
 
 
-def _times_up(name: str, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Activation:
-    return Activation(name, True, lambda gate, up, *_: (function(gate), (up, torch.ones_like(up))))
+def _times_up(name: str, function: Callable[[Tensor], _Tangent]) -> Activation:
+    return Activation(name, True, lambda gate, up, *_: (function(gate), _linear(up)))
 
 
-def _ungated(name: str, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Activation:
+def _ungated(name: str, function: Callable[[Tensor], _Tangent]) -> Activation:
     return Activation(name, False, lambda up, *_: (function(up),))
 
 

@@ -193,7 +193,7 @@ def _plan_moe_group_gemm(
         quantize_activations = experts.fp8_is_faster(input, weight)
     if not quantize_activations:
         return plan_of("moe_group_gemm_out", (input, *rest))
-    block = experts.activation_block(input, weight, out)
+    block = experts.checked_block(input, weight, out)
     runs = "each row" if block is None else f"each {block} values"
     if experts.multiplies_in_fp8(raw):
         step = f"input is quantised to FP8, with a scale for {runs}"

@@ -206,7 +206,8 @@ def fused_experts(
         apply_router_weight_on_input: the slot's weight scales x, and not the result.
         expert_map: int32 or int64 [all experts], from an id to its local expert.
         quantize_activations: for FP8 weights, True rounds each GEMM's input to FP8, False keeps
-            its 16 bits, and None takes the faster for the batch.
+            its 16 bits, and None takes the faster for the batch. For MXFP4 and INT4 weights, True
+            lets large batches multiply in FP8.
         shared: an expert that every token visits too.
         batch_invariant: a token's bits depend on no other token, nor on their number.
         hidden_scale: FP32 [..., ceil(H / 128)] or [..., 1]. Such a call has no gradient.

@@ -6,7 +6,7 @@ import pytest
 import torch
 from checking import assert_same_bits
 from exact_layer import assert_near
-from weight_cases import FORMATS, every_format, random_weight
+from weight_cases import FORMATS, every_format, random_int4, random_weight
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm.distributed import (
@@ -20,6 +20,9 @@ E, H = 3, 160
 
 
 def weight_of(format, n, k, device="cpu", experts=E):
+    """A format may also be INT4's group and whether it has zero points."""
+    if isinstance(format, tuple):
+        return random_int4(experts, n, k, device, format[0], zero_points=format[1]).given
     return random_weight(format, experts, n, k, device).given
 
 
@@ -115,6 +118,13 @@ def test_shards_are_exact_and_add_up(format, layout, ranks, device):
     check_shards(format, format, layout, i, ranks, device)
 
 
+@pytest.mark.parametrize("layout", ["concatenated", "interleaved"])
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize(("group", "i"), [(64, 320), (128, 384), (128, 128), (None, 72)])
+def test_int4_is_cut_between_groups_or_within_a_whole_row(group, i, zero_points, layout, device):
+    check_shards((32, zero_points), (group, zero_points), layout, i, 4, device)
+
+
 @pytest.mark.parametrize("second", FORMATS)
 @pytest.mark.parametrize("first", ["dense", "fp8"])
 def test_cuts_suit_the_formats_of_both_weights(first, second):
@@ -134,6 +144,7 @@ def test_the_last_shard_takes_an_odd_end(format, i):
         ("fp8", 704, [256, 256, 128, 64]),
         ("fp8", 256, [128, 128, 0]),
         ("nvfp4", 704, [192, 192, 160, 160]),
+        ("int4", 704, [192, 192, 160, 160]),
         ("mxfp4", 2880, [384] * 2 + [352] * 6),
     ],
 )

@@ -20,8 +20,9 @@ SHORT_KS = {
     "fp8": (1, 232, 272),
     "nvfp4": (16, 80, 288),
     "mxfp4": (32, 96, 288),
+    "int4": (32, 96, 288),
 }
-WRAPS_THE_PIPELINE = {"nvfp4": 8288, "mxfp4": 8288}
+WRAPS_THE_PIPELINE = {"nvfp4": 8288, "mxfp4": 8288, "int4": 8288}
 
 
 def format_of(kernel):
@@ -73,7 +74,7 @@ def test_edges_of_groups_n_and_k_fill_their_outputs_and_no_others(kernel, device
 @every_kernel
 def test_edges_of_the_layer_at_one_token_and_at_several(kernel, device):
     format, dtype = format_of(kernel), dtype_of(kernel)
-    h, i = {"nvfp4": (272, 144), "mxfp4": (288, 160)}.get(format, (264, 135))
+    h, i = {"nvfp4": (272, 144), "mxfp4": (288, 160), "int4": (288, 160)}.get(format, (264, 135))
     if kernel.needs_hopper:
         h, i = 288, 160
     plain = Layer.random(format, h, i, 3, device, dtype)
@@ -127,6 +128,9 @@ def ones(format, n, k, dtype, device):
         return data if format == "dense" else data.mT.contiguous().mT
     if format == "fp8":
         return gmg.Fp8Weight.from_checkpoint(torch.ones(1, n, k).to(E4M3), torch.ones(1)).to(device)
+    if format == "int4":
+        codes = torch.full((1, n, k // 2), 0x99, dtype=torch.uint8).view(torch.int32)
+        return gmg.Int4Weight.from_checkpoint(codes, torch.ones(1, n, 1)).to(device)
     codes = torch.full((1, n, k // 2), 0x22, dtype=torch.uint8)
     if format == "mxfp4":
         return gmg.Mxfp4Weight.from_checkpoint(codes, codes.new_full((1, n, k // 32), 127)).to(

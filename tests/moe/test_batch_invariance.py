@@ -13,6 +13,7 @@ from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 KINDS = [(format, False) for format in FORMATS]
 KINDS += [(format, quantize) for format in ("fp8", "fp8_channel") for quantize in (True, None)]
+KINDS += [("mxfp4", True), ("int4_long", True)]
 every_kind = pytest.mark.parametrize(("format", "quantize"), KINDS)
 
 
@@ -61,7 +62,7 @@ def test_sizes_that_prefill_cannot_take(format, quantize, device):
 
 @pytest.mark.hopper
 @both_dtypes
-@pytest.mark.parametrize("format", ["dense", "fp8", "fp8_channel", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("format", ["dense", "fp8", "fp8_channel", "nvfp4", "mxfp4", "int4"])
 @pytest.mark.parametrize("activation", ["silu", "gelu", gmg.SiTU(2, 3), "gelu_no_mul"], ids=str)
 def test_strips_have_the_bits_of_the_wide_tiles(format, activation, dtype, device):
     layer = layer_of(format, 1408, 384, 4, device, dtype, activation=activation, bias=torch.float32)

@@ -36,7 +36,11 @@ from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 FP8 = ["fp8", "fp8_channel", "fp8_tensor"]
 # (format, quantize_activations): one case for each way of multiplying.
-KINDS = [*((f, False) for f in ("dense", "transposed", "fp8", "nvfp4", "mxfp4")), ("fp8", True)]
+KINDS = [
+    *((f, False) for f in ("dense", "transposed", "fp8", "nvfp4", "mxfp4", "int4")),
+    ("fp8", True),
+]
+KINDS += [("mxfp4", True), ("int4_long", True)]
 every_kind = pytest.mark.parametrize(("format", "quantize"), [*KINDS, ("fp8_channel", True)])
 
 
@@ -241,7 +245,8 @@ def test_an_idle_experts_nan_reaches_no_result(format, device):
 def test_edges_of_each_fused_kernels_tiles(kernel, device):
     in_fp8 = kernel.dtype == "float8_e4m3fn"
     dtype = torch.bfloat16 if in_fp8 else getattr(torch, kernel.dtype)
-    layer = layer_of(kernel.format, 512, 512, 6, device, dtype, quantize_activations=in_fp8)
+    format = "int4_long" if in_fp8 and kernel.format == "int4" else kernel.format
+    layer = layer_of(format, 512, 512, 6, device, dtype, quantize_activations=in_fp8)
     rows = kernel.tokens
     with forced_kernel(kernel.name):
         check_result(layer, *with_counts(layer, [rows - 1, 0, 1, rows + 1, rows, 2 * rows + 9]))

@@ -70,7 +70,7 @@ def saved(path, rows, device="A card"):
 
 @pytest.mark.parametrize("op", plan.OPS)
 def test_every_op_passes_its_check_in_every_format(op, measure, device):
-    shape = TINY if device == "cpu" else Model("small", 256, 128, 16, 2)
+    shape = Model("small", 128 if device == "cpu" else 256, 128, 16, 2)
     # No graph can hold torch's grouped products on other GPUs.
     other_gpu = device == "cuda" and torch.cuda.get_device_capability() != (9, 0)
     for row in plan.rows(op, [shape], sizes=[3 if op == "tiles" else 130]):
@@ -85,6 +85,15 @@ def test_a_models_own_routing_and_activation_pass_their_checks(name, measure):
         record = measure(plan.Row(op, model, "bf16", 24))
         assert_all_timed(record)
         assert "torch" in record["contenders"]
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int4"])
+def test_only_an_a8_row_rounds_its_activations(format, measure):
+    plain, rounded = (
+        measure(plan.Row("layer", Model("small", 128, 128, 4, 2), name, 9))["contenders"]["ours"]
+        for name in (format, f"{format}-a8")
+    )
+    assert plain["error"] < 0.01 < rounded["error"]
 
 
 def test_one_expert_a_token_trains_although_the_router_has_no_gradient(measure):
@@ -198,6 +207,7 @@ def test_options_narrow_a_preset_and_skip_what_is_done(command, tmp_path, capsys
         ("--shape 64,32,4,5", "K must be at most E"),
         ("--tokens 0", "must be above 0"),
         ("--shape 64,24,4,2 --formats nvfp4", "multiples of 16"),
+        ("--shape 128,64,4,2 --formats int4-a8", "multiples of 128"),
         ("--ops router --formats nvfp4", "no row fits"),
         ("--peers humming", "not installed: humming"),
         ("--from nothing.json", "holds no results"),
@@ -262,3 +272,18 @@ def test_the_calls_of_an_awkward_pair_fill_as_many_slots(gmg):
             local = (ids >= 0) & (ids < (layer.busy or layer.experts))
             assert local.sum() == 12 * layer.top_k
             assert (ids >= 0).sum() == local.sum() * layer.ranks
+
+
+def test_int4s_awkward_pairs_differ_in_their_scales_alone(gmg):
+    from cliffs import call_of, pairs
+
+    named = {name: layers for name, *layers in pairs()}
+
+    def forms(kind):
+        with torch.device("meta"):
+            weights = [call_of(gmg, layer).args[1] for layer in named[f"{kind}/int4/12"]]
+        return [(w.group_size, w.raw_arguments[1].dtype, w.symmetric) for w in weights]
+
+    plain = 128, torch.bfloat16, True
+    assert forms("scales") == forms("fp16") == [(128, torch.float16, True), plain]
+    assert forms("zeros") == [(128, torch.bfloat16, False), plain]

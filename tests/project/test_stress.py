@@ -12,6 +12,7 @@ from itertools import product
 import pytest
 import torch
 from _source_loader import ROOT
+from training_cases import layer_of, named
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
@@ -127,6 +128,36 @@ def test_another_blocks_scale_is_caught(name, failure_of, monkeypatch):
     assert "errs by" in failure_of(name, pins)
 
 
+@pytest.mark.parametrize("name", ["fused_experts", "masked_experts"])
+@pytest.mark.parametrize("group", [32, 64, 128, None])
+def test_dropped_zero_points_are_caught(name, group, part, failure_of, monkeypatch):
+    pins = MASKED | part("sanitize.pins").int4(group, torch.float32, True, h=256, i=128)
+    assert failure_of(name, pins) is None
+
+    def symmetric(given):
+        data, scale, _ = given["w2"].raw_arguments
+        return {"w2": gmg.Int4Weight.from_checkpoint(data, scale[..., 0])}
+
+    alter(monkeypatch, name, symmetric)
+    assert "errs by" in failure_of(name, pins)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("format", ["mxfp4", "int4_long"])
+def test_four_bits_get_fp8s_tolerance_only_where_they_meet_it(format, part):
+    layer = layer_of(format, 256, 128, 4, "cpu")
+
+    def rounds(quantize, tokens, device):
+        given = named(layer, *layer.inputs(tokens, 2))
+        given = {n: v.to(device) for n, v in given.items() if n != "quantize_activations"}
+        given["quantize_activations"] = quantize
+        return part("stress.formats").rounds_for_4_bits(gmg.fused_experts, given)
+
+    calls = product((False, None, True), (2, 500), ("cpu", "meta"))  # "meta" is planned for
+    rounding = [call for call in calls if rounds(*call)]
+    assert rounding == [(True, 2, "cpu"), (True, 500, "cpu"), (True, 500, "meta")]
+
+
 @pytest.mark.parametrize("out", [False, True])
 @pytest.mark.parametrize(("row", "found"), [(4, "result"), (5, "the other rows")])
 def test_a_masked_layouts_rows_are_checked_on_both_sides_of_a_count(
@@ -169,11 +200,19 @@ def test_a_stray_write_is_caught_and_placed(harm, place, failure_of, monkeypatch
 
 def test_a_case_depends_only_on_its_seed_and_number(part, monkeypatch):
     cases, memory = part("stress.cases"), part("stress.memory").GuardedMemory("cpu")
-    number = next(n for n in range(999) if cases.kind_of(3, n).__name__ == "fused_experts")
+    numbers = (n for n in range(999) if cases.kind_of(3, n).__name__ == "fused_experts")
     tamper(monkeypatch, "fused_experts", lambda y, *_: y.add_(9))
+    number = next(n for n in numbers if cases.run_case(memory, 3, n))  # one with tokens
     first = cases.run_case(memory, 3, number)
     cases.run_case(memory, 4, number)
     assert "errs by" in first and cases.run_case(memory, 3, number) == first
+
+
+def test_a_case_that_outgrows_the_arena_runs_in_a_larger_one(part, monkeypatch):
+    monkeypatch.setattr(part("stress.memory"), "ARENA_BYTES", 1 << 16)
+    memory = part("stress.memory").GuardedMemory("cpu")
+    assert [part("stress.cases").run_case(memory, 0, number) for number in range(30)] == [None] * 30
+    assert len(memory._arena) > 1 << 16
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

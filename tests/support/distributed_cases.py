@@ -283,6 +283,7 @@ def shared_layers(ranks):
         "no_gate": {"shared": "dense", "gate": None},
         "16_bit_gate": {"shared": "dense", "gate": torch.bfloat16},
         "fp8_activations-dense": ROUNDING | {"shared": "dense", "limit": 0.06},
+        "fp8_activations-int4": ROUNDING | {"format": "int4", "shared": "int4", "limit": 0.06},
         "no_routed_weights": few | {"format": "fp8"},
         "no_routed_weights-fp8_activations": few | ROUNDING | {"limit": 0.06},
         "no_slice": {"shared": "nvfp4", "s": 32},
@@ -323,11 +324,11 @@ def cases(ranks, device, backend):
             # Each rank rounds its own columns, so their FP8 values are not one process's.
             "fp8_activations": {"format": "fp8", "quantize_activations": True, "limit": 0.06},
         }
-        for format in ("dense", "fp8", "nvfp4"):
+        for format in ("dense", "fp8", "nvfp4", "int4"):
             layers[f"a_rank_without_weights-{format}"] = {
                 "format": format,
                 "experts": ranks - 1,
-                "i": {"dense": 8, "fp8": 128, "nvfp4": 32}[format],
+                "i": {"dense": 8, "fp8": 128}.get(format, 32),
                 "bias": torch.float32,
             }
         layers |= shared_layers(ranks)

@@ -4,13 +4,17 @@ import math
 import random
 
 import torch
+import weight_cases
 from layer_cases import UNGATED
 from routing_cases import MODELS
-from weight_cases import DTYPES, E4M3, FORMATS, k_step
+from weight_cases import DTYPES, E4M3
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
+# The values of a group; "int4_rows" has one group a row.
+INT4_GROUPS = {"int4": 32, "int4_64": 64, "int4_128": 128, "int4_rows": None}
+FORMATS = [*[f for f in weight_cases.FORMATS if f != "int4"] * 3, *INT4_GROUPS]
 ACTIVATIONS = [*["silu"] * 6, "gelu", "gelu_tanh", "situ", "swiglustep", *UNGATED]
 VIEWS = {"padded": (0, 16), "ragged": (0, 1), "shifted": (1, 15), "repeated": None}
 MAX_BYTES = 128 << 30
@@ -18,6 +22,14 @@ MAX_BYTES = 128 << 30
 
 class TooLarge(Exception):
     """No GPU would hold the case."""
+
+
+def k_step(format):
+    return INT4_GROUPS[format] or 8 if format in INT4_GROUPS else weight_cases.k_step(format)
+
+
+def takes_fp8(*formats):
+    return any(format.startswith(("fp8", "mxfp4", "int4")) for format in formats)
 
 
 def require_room(*shape, itemsize=2):
@@ -39,6 +51,18 @@ def view(d, name, *shape, dtype):
     return empty(first, *middle, start + width + spare, dtype=dtype)[..., start : start + width]
 
 
+def meta_int4(d, group, experts, n, k):
+    """A case's weights mostly share their type of scale and whether they have zero points."""
+    if "scale dtype" not in d.choices or d.rarely("another variant"):
+        d.pick("scale dtype", *DTYPES * 2, torch.float32), d.pick("zero points", False, False, True)
+    shape = experts, n, k // group if group else 1
+    data = empty(experts, n, k // 8, dtype=torch.int32)
+    zeros = empty(*shape, dtype=torch.int8) if d.choices["zero points"] else None
+    return gmg.Int4Weight.from_checkpoint(
+        data, empty(*shape, dtype=d.choices["scale dtype"]), zeros
+    )
+
+
 def meta_weight(d, name, format, experts, n, k, dtype):
     if format == "dense":
         return view(d, name, experts, n, k, dtype=dtype)
@@ -49,6 +73,8 @@ def meta_weight(d, name, format, experts, n, k, dtype):
         shape = {"tensor": (), "channel": (n,), "block": (-(-n // 128), -(-k // 128))}[granularity]
         data, scale = empty(experts, n, k, dtype=E4M3), empty(experts, *shape)
         return gmg.Fp8Weight.from_checkpoint(data, scale, granularity=granularity)
+    if format in INT4_GROUPS:
+        return meta_int4(d, INT4_GROUPS[format], experts, n, k)
     data, scale = (empty(experts, n, k // step, dtype=torch.uint8) for step in (2, k_step(format)))
     if format == "nvfp4":
         return gmg.Nvfp4Weight.from_checkpoint(data, scale, empty(experts))
@@ -106,7 +132,7 @@ def layer_sizes(d, h_step, i_step):
         experts = d.count("experts", 4096)
         return d.width("h", h_step), d.width("i", i_step), experts, d.count("k", min(experts, 32))
     i = model.intermediate // d.pick("shards", 1, 1, 2, 4, 8)
-    return model.hidden, i + -i % i_step, model.experts, model.top_k
+    return model.hidden + -model.hidden % h_step, i + -i % i_step, model.experts, model.top_k
 
 
 def draw_routing(d, experts, top_k):
@@ -124,7 +150,7 @@ def draw_router(d, experts, h, dtype):
 def draw_formats(d, name):
     """For w13 and w2."""
     first = d.pick(name, *FORMATS)
-    return first, d.pick(f"{name} of w2", *FORMATS, *[first] * 40)
+    return first, d.pick(f"{name} of w2", *FORMATS, *[first] * 120)
 
 
 def draw_weights(d, name, formats, experts, h, i, dtype):
@@ -140,7 +166,7 @@ def draw_experts(d, formats, experts, h, i, dtype):
     options = {
         "activation": activation,
         "interleaved": activation not in UNGATED and d.pick("interleaved", False, False, True),
-        "quantize_activations": d.pick("quantize", None, None, False, "fp8" in "".join(formats)),
+        "quantize_activations": d.pick("quantize", None, None, False, *[takes_fp8(*formats)] * 2),
         "batch_invariant": d.rarely("invariant"),
     }
     if d.pick("biases", False, False, True):
@@ -216,9 +242,10 @@ def layer(d):
 
 def decoding_step(d):
     """A few tokens on a model's shard, where the kernels for small calls take over."""
-    format, dtype = d.pick("format", *FORMATS, "nvfp4", "mxfp4"), d.pick("dtype", *DTYPES)
+    format, dtype = d.pick("format", *FORMATS, *["nvfp4", "mxfp4"] * 3), d.pick("dtype", *DTYPES)
     model, tokens = MODELS[d.pick("model", *MODELS)], d.pick("tokens", 1, 1, 1, 2, 4)
-    h, i = model.hidden, model.intermediate // d.pick("shards", 1, 2, 4, 8)
+    h = model.hidden + -model.hidden % k_step(format)
+    i = model.intermediate // d.pick("shards", 1, 2, 4, 8)
     sizes = model.experts, h, i + -i % 128
     w13, w2, options = draw_experts(d, (format, format), *sizes, dtype)
     options["batch_invariant"] = d.pick("invariant", False, True)
@@ -280,7 +307,7 @@ def scaled_grouped_mm(d):
 
 
 def moe_group_gemm(d):
-    format, dtype = d.pick("format", *FORMATS), d.pick("dtype", *DTYPES)
+    format, dtype = d.pick("format", *FORMATS, *INT4_GROUPS), d.pick("dtype", *DTYPES)
     experts, n, k = d.count("experts", 4096), d.width("n"), d.width("k", k_step(format))
     rows = (experts, d.count("rows", 4096)) if d.pick("padded", False, True) else (d.rows("rows"),)
     require_room(*rows, n)
@@ -288,7 +315,7 @@ def moe_group_gemm(d):
         view(d, "input", *rows, k, dtype=dtype),
         meta_weight(d, "weight", format, experts, n, k, dtype),
         empty(experts, dtype=torch.int32),
-        quantize_activations=d.pick("quantize", None, False, "fp8" in format),
+        quantize_activations=d.pick("quantize", None, False, takes_fp8(format)),
     )
 
 

@@ -74,6 +74,8 @@ def trained(given, names=DIFFERENTIABLE):
 def limit_of(layer):
     quantizes = layer.options.get("quantize_activations") is not False
     fp8 = any(isinstance(weight, gmg.Fp8Weight) for weight in layer.weights)
+    if layer.options.get("quantize_activations"):
+        fp8 |= any(isinstance(w, gmg.Mxfp4Weight | gmg.Int4Weight) for w in layer.weights)
     return FP8_LIMIT if quantizes and fp8 else LIMIT
 
 

@@ -12,7 +12,7 @@ from nvfp4_cases import random_bytes
 
 import grouped_moe_gemm as gmg
 
-FORMATS = ["dense", "transposed", "fp8", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4"]
+FORMATS = ["dense", "transposed", "fp8", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "int4"]
 DTYPES = [torch.bfloat16, torch.float16]
 E4M3 = torch.float8_e4m3fn
 E8M0_VALUES = torch.tensor([0, *(math.ldexp(1, b - 127) for b in range(1, 255))], dtype=float)
@@ -23,7 +23,7 @@ both_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp16"])
 
 def k_step(format):
     """K must be a multiple of this."""
-    return {"nvfp4": 16, "mxfp4": 32}.get(format, 1)
+    return {"nvfp4": 16, "mxfp4": 32, "int4": 32, "int4_long": 8}.get(format, 1)
 
 
 def fp8_values(data):
@@ -53,8 +53,39 @@ class WeightCase:
         return torch.cat([x @ self.rows(expert, slice(i, i + 4096)).T for i in firsts], 1).cpu()
 
 
+def dequantized(weight, device):
+    """A quantised weight on the CPU, with the values that it gives itself."""
+    values = weight.dequantize(torch.float64)
+    return WeightCase(weight.to(device), lambda e, r: values[e, r], "cpu")
+
+
+def random_int4(experts, n, k, device, group=32, scale_dtype=torch.bfloat16, zero_points=False):
+    """`group` is None for whole rows. Scales have either sign, as some quantisers give them.
+
+    They have four bits, so that every value fits BF16.
+    """
+    home = device if experts * n * k > 1 << 19 else "cpu"
+    data = random_bytes(experts * n * k // 2, device=home).view(torch.int32)
+    data, shape = data.view(experts, n, k // 8), (experts, n, k // group if group else 1)
+    signs = torch.randint(2, shape, device=home) * 2 - 1
+    step = 2.0 ** round(math.log2(max(k, 1) ** -0.5 / 50))
+    scale = (torch.randint(5, 16, shape, device=home) * signs * step).to(scale_dtype)
+    zeros = torch.randint(-8, 9, shape, dtype=torch.int8, device=home) if zero_points else None
+
+    def rows(e, r):
+        codes = (data[e, r, :, None] >> torch.arange(0, 32, 4, device=home) & 15).flatten(1) - 8
+        if zero_points:
+            codes = codes - zeros[e, r].repeat_interleave(group or k, -1)
+        return codes * scale[e, r].double().repeat_interleave(group or k, -1)
+
+    return WeightCase(gmg.Int4Weight.from_checkpoint(data, scale, zeros).to(device), rows, home)
+
+
 def random_weight(format, experts, n, k, device, dtype=torch.bfloat16):
     """Values near 1/sqrt(K). Small ones are drawn on the CPU, so every device meets the same."""
+    if format.startswith("int4"):  # only long groups multiply in FP8
+        group = 32 if format == "int4" else None if k % 128 else 128
+        return random_int4(experts, n, k, device, group, dtype)
     home = device if experts * n * k > 1 << 19 else "cpu"
     size = max(k, 1) ** -0.5
 

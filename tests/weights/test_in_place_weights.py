@@ -14,6 +14,7 @@ FORMS = {
     "fp8-block": (gmg.Fp8Weight, {"granularity": "block"}, lambda w, s, _: (w, s[:, 0])),
     "nvfp4": (gmg.Nvfp4Weight, {}, lambda w, s, row: (w, s, row[:, 0])),
     "mxfp4": (gmg.Mxfp4Weight, {}, lambda w, s, _: (w, s)),
+    "int4": (gmg.Int4Weight, {}, lambda w, s, _: (w, s)),
 }
 every_form = pytest.mark.parametrize(("kind", "options", "tensors"), FORMS.values(), ids=FORMS)
 

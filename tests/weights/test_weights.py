@@ -19,7 +19,7 @@ from weight_cases import (
 )
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm import Fp8Weight, Mxfp4Weight, Nvfp4Weight
+from grouped_moe_gemm import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight
 
 quantised_formats = pytest.mark.parametrize("format", FORMATS[2:])
 
@@ -27,6 +27,8 @@ quantised_formats = pytest.mark.parametrize("format", FORMATS[2:])
 def quantize(format, values):
     if format.startswith("fp8"):
         return Fp8Weight.quantize(values, granularity=format[4:] or "block")
+    if format == "int4":
+        return Int4Weight.quantize(values, 32)
     return {"nvfp4": Nvfp4Weight, "mxfp4": Mxfp4Weight}[format].quantize(values)
 
 
@@ -42,7 +44,7 @@ def test_dequantize_follows_the_formats_definition(format, device):
 def test_quantising_loses_only_the_formats_precision(format, device):
     values = torch.randn(3, 131, 160) * torch.tensor([1e-4, 1, 300])[:, None, None]
     got = quantize(format, values.to(device)).dequantize(torch.float32)
-    limit = {"nvfp4": 0.1, "mxfp4": 0.125}.get(format, 0.03)
+    limit = {"nvfp4": 0.1, "mxfp4": 0.125, "int4": 0.1}.get(format, 0.03)
     assert_rows_close(got.flatten(1), values.flatten(1), limit)
     assert_same_bits(got, quantize(format, values).dequantize(torch.float32))
 
@@ -168,7 +170,7 @@ def under_one_scale(format, byte, scale, device):
     return Fp8Weight.from_checkpoint(data.view(E4M3), scales)
 
 
-@quantised_formats
+@pytest.mark.parametrize("format", [name for name in FORMATS[2:] if name != "int4"])
 def test_a_scale_may_be_extreme_only_where_its_values_survive(format, device):
     tiny, huge = ([0], 254) if format == "mxfp4" else ([0, 1e-45], 3e38)
     for scale in (*tiny, huge):

@@ -11,9 +11,17 @@ from grouped_moe_gemm import _C
 from ..stress import gemms, layers, masked, routing
 from ..stress.cases import Kind
 from .paths import path_cases
-from .pins import JOINED, LAYER, MASKED, PLAIN, Pins
+from .pins import JOINED, LAYER, MASKED, PLAIN, Pins, int4
 
 PORTABLE_FP8 = "gemm_portable_fp8_float8_e4m3fn"  # no layer uses it
+# Groups of 2, 4 and 8 bytes, and odd numbers of them, so that a row may end within a word.
+INT4_VARIANTS = [
+    int4(64, torch.float16, False, h=576, i=192, k=576),
+    int4(128, torch.float32, True, h=384, i=128, k=384),
+    int4(None, torch.bfloat16, False, h=288, i=160, k=160),
+    int4(32, None, True, h=512, i=128, k=512),
+    int4(32, torch.float32, True, h=288, i=160, k=288),
+]
 
 
 class Aimed(NamedTuple):
@@ -86,7 +94,7 @@ def _tile(kernel: Any) -> Ways:
 def _strips(kernel: Any) -> Ways:
     """FP4's scales must fill whole words. The second case's K wraps around the pipeline."""
     pins = _named_layer(kernel) | {"i": 128}
-    ragged = {"nvfp4": 320, "mxfp4": 384}.get(kernel.format, 304)
+    ragged = {"nvfp4": 320, "mxfp4": 384, "int4": 352}.get(kernel.format, 304)
     yield layers.fused_experts, pins | {"h": ragged, "tokens": 9}
     yield layers.fused_moe, pins | JOINED | {"h": 2176, "tokens": 2, "invariant": True}
 
@@ -96,6 +104,12 @@ def _fused(kernel: Any) -> Ways:
     format, narrow = kernel.format, kernel.needs_hopper and kernel.tokens == 64
     pins = LAYER | {"kernel": kernel.name, "portable": not kernel.needs_hopper}
     pins |= {"h": 512, "tokens": 25} if narrow else {"tokens": 150}
+    if kernel.dtype == "float8_e4m3fn" and kernel.dequantizes:
+        pins |= {"quantize": True, "format": format} | ({"group": None} if format == "int4" else {})
+        yield layers.fused_experts, pins
+        yield layers.fused_moe, pins | JOINED | {"gate": torch.float32, "h": 2336, "i": 32}
+        yield masked.masked_experts, pins | MASKED
+        return
     if kernel.dtype == "float8_e4m3fn":
         pins |= {"quantize": True, "interleaved": False, "i": 128}
         yield layers.fused_experts, pins | {"format": "fp8"}
@@ -120,6 +134,17 @@ def _has_plain_form(kernel: Any) -> bool:
     return not (kernel.fuses and kernel.needs_hopper) and "mxfp4_float16" not in kernel.name
 
 
+def _with_variants(kernel: Any, ways: Ways) -> Ways:
+    """An INT4 kernel's first case comes again for each variant that it takes."""
+    kind, pins = next(ways)
+    yield from [(kind, pins), *ways]
+    if "int4" in kernel.name:
+        # Narrow tiles have 16 bytes for the groups of 256 values, and FP8 needs groups of 128.
+        narrow = kernel.name.startswith("gemm_gather") and kernel.tokens == 64
+        refused = (32, 64) if "float8" in kernel.name else (32,) if narrow else ()
+        yield from ((kind, pins | v) for v in INT4_VARIANTS if v["group"] not in refused)
+
+
 def aimed_cases() -> list[Aimed]:
     """Each kernel's first case comes before any second one, in case time runs out."""
     tiled = [kernel for kernel in _C.gemm_kernels() if not kernel.takes_strips]
@@ -131,7 +156,10 @@ def aimed_cases() -> list[Aimed]:
         (_C.skinny_kernels(), _skinny),
     ]  # fmt: skip
     by_kernel = [
-        [Aimed(kernel.name, True, kind, PLAIN | pins) for kind, pins in ways(kernel)]
+        [
+            Aimed(kernel.name, True, kind, PLAIN | pins)
+            for kind, pins in _with_variants(kernel, ways(kernel))
+        ]
         for kernels, ways in families
         for kernel in kernels  # type: ignore[attr-defined]
     ]

@@ -5,15 +5,18 @@ from itertools import product
 
 import torch
 
-from ..stress import layers, masked, quantizers, routing
+from ..stress import gemms, layers, masked, quantizers, routing
 from ..stress.cases import Kind
-from .pins import JOINED, LAYER, MASKED, Pins
+from .pins import JOINED, LAYER, MASKED, Pins, int4
 
 Cases = Iterator[tuple[str, Kind, Pins]]
 SMALL = LAYER | {"h": 96, "i": 64, "tokens": 21, "format": "dense", "bias": torch.float32}
 LOUD: Pins = {"loud": True, "dtype": torch.float16, "weights": torch.float32, "h": 320}
 LOUD |= {"on input": False, "activation": "silu"}
 BY_FP8: Pins = {"format": "fp8", "quantize": True, "interleaved": False, "h": 288, "i": 128}
+INT4_BY_FP8: Pins = {"format": "int4", "group": None, "quantize": True, "h": 288, "i": 96}
+# Rows of 36 and 20 bytes, which prefill does not take.
+RAGGED_INT4 = int4(None, None, False, h=72, i=40, k=72)
 APART: Pins = {"shared": "other", "shared format": "nvfp4", "shared w2 format": "dense"}
 APART |= {"shared width": 40}
 PATHS: dict[str, Pins] = {
@@ -26,6 +29,7 @@ PATHS: dict[str, Pins] = {
     "prefill": {"kernel": "prefill"},
     "prefill, quantised": {"kernel": "prefill", "format": "mxfp4"},
     "prefill by FP8": BY_FP8 | {"kernel": "prefill"},
+    "prefill, INT4 by FP8": INT4_BY_FP8 | {"kernel": "prefill"},
     "portable prefill": {"kernel": "prefill", "portable": True},
 }
 UNALIGNED: Pins = {"h": 77, "i": 51, "shared format": "dense"}
@@ -61,14 +65,14 @@ def _steps() -> Cases:
     yield "unaligned gradients", layers.fused_experts_gradients, SMALL | {"h": 77, "i": 51}
     yield "portable gradients", layers.fused_experts_gradients, SMALL | {"portable": True}
     loud = SMALL | LOUD
-    for format in ("dense", "transposed", "fp8", "nvfp4"):
+    for format in ("dense", "transposed", "fp8", "nvfp4", "int4"):
         yield f"overflow, {format}", layers.fused_experts, loud | {"format": format}
         yield (
             f"overflow in backward, {format}",
             layers.fused_experts_gradients,
             loud | {"format": format},
         )
-    for format in ("fp8", "nvfp4", "mxfp4"):
+    for format in ("fp8", "nvfp4", "mxfp4", "int4"):
         yield f"expanding {format}", layers.fused_experts_gradients, SMALL | {"format": format}
     for block, k in [(None, 264), (128, 264), (24, 77), (None, 7168)]:
         yield f"FP8 by {block or k}", quantizers.quantize_fp8, {"rows": 5, "k": k, "block": block}
@@ -114,6 +118,8 @@ def _masked() -> Cases:
         "quantised": {"format": "nvfp4", "h": 176},
         "by FP8": BY_FP8,
         "by FP8 with row scales": BY_FP8 | {"format": "fp8_channel"},
+        "INT4 by FP8": INT4_BY_FP8,
+        "ragged INT4": RAGGED_INT4,
         "rounding through FP8": BY_FP8 | {"interleaved": True, "activation": "silu"},
         "portable": {"portable": True},
         "unaligned": UNALIGNED,
@@ -139,6 +145,26 @@ def _options() -> Cases:
     yield "FP32 router's gradient", routing.route_gradients, router
 
 
+def _four_bits() -> Cases:
+    for path, pins in PATHS.items():
+        if "format" not in pins and "prefill" not in path:
+            yield f"ragged INT4, {path}", layers.fused_experts, SMALL | pins | RAGGED_INT4
+    pins = SMALL | int4(None, None, False, h=176, i=80) | {"tokens": 150}
+    yield "INT4 with K an odd multiple of 16", layers.fused_experts, pins
+    widest = int4(32, torch.float32, True)
+    for name, variant in {"ragged INT4": RAGGED_INT4, "INT4 with zero points": widest}.items():
+        yield f"expanding {name}", layers.fused_experts_gradients, SMALL | variant
+        yield f"overflow, {name}", layers.fused_experts, SMALL | LOUD | variant
+    gemm = RAGGED_INT4 | {"counts": [40, 0, 5], "n": 73}
+    yield "ragged INT4, group GEMM", gemms.moe_group_gemm, gemm
+    for format in ("mxfp4", "int4"):
+        pins = {"format": format, "quantize": True, "kernel": "prefill"}
+        yield f"overflow, {format} by FP8", layers.fused_experts, SMALL | LOUD | pins
+        yield f"training, {format} by FP8", layers.fused_experts_gradients, SMALL | pins
+        pins = {"format": format, "quantize": True, "counts": [40, 0, 5], "n": 72, "k": 96}
+        yield f"{format} group GEMM, rounding through FP8", gemms.moe_group_gemm, pins
+
+
 def path_cases() -> Cases:
-    for cases in (_steps, _shared, _fp8_input, _masked, _options):
+    for cases in (_steps, _shared, _fp8_input, _masked, _options, _four_bits):
         yield from cases()

@@ -9,9 +9,15 @@ Pins = dict[str, Any]
 PLAIN: Pins = {"workspace": "untouched", "NaN group": None, "kernel": ""} | dict.fromkeys(
     ["portable", "views", "hostile", "long", "mixed", "halves", "mapped", "crowded", "some",
      "most experts", "quantize", "uncounted", "loud", "shared", "FP8 input", "FP32 router",
-     "invariant"], False,
-)  # fmt: skip
+     "invariant", "zero points"], False,
+) | {"group": 32, "scale dtype": None}  # fmt: skip
 LAYER: Pins = {"h": 288, "i": 160, "experts": 3, "top_k": 2, "groups": 1, "strays": 0.1, "skew": 1}
 # A shared expert that joins the routed ones wherever their kernels let it.
 JOINED: Pins = {"shared": "alike", "bias": None}
 MASKED: Pins = {"rows": 70, "counts": [67, -5, 2**31 - 1], "count dtype": torch.int32}
+
+
+def int4(group: int | None, scale_dtype: torch.dtype | None, zero_points: bool, **k: int) -> Pins:
+    """A variant, and values of K that suit it."""
+    variant = {"group": group, "scale dtype": scale_dtype, "zero points": zero_points}
+    return {"format": "int4"} | variant | k

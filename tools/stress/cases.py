@@ -3,9 +3,10 @@
 import random
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 
 from . import gemms, layers, masked, quantizers, routing
-from .memory import Memory
+from .memory import ArenaFull, Memory
 from .trial import Trial
 
 Kind = Callable[[Trial], None]
@@ -40,6 +41,8 @@ def attempt(kind: Kind, trial: Trial) -> str | None:
     """What went wrong, with the case's description, or None."""
     try:
         kind(trial)
+    except ArenaFull:
+        raise
     except AssertionError as error:
         return f"{error}\n{trial}"
     except Exception:
@@ -48,4 +51,6 @@ def attempt(kind: Kind, trial: Trial) -> str | None:
 
 
 def run_case(memory: Memory, seed: int, number: int) -> str | None:
-    return attempt(kind_of(seed, number), Trial(memory, f"{seed} {number}"))
+    while True:
+        with suppress(ArenaFull):
+            return attempt(kind_of(seed, number), Trial(memory, f"{seed} {number}"))

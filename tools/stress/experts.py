@@ -8,11 +8,12 @@ from exact_layer import exact_values
 from layer_cases import UNGATED, Layer
 from torch import Tensor
 from training_cases import FP8_LIMIT, LIMIT
-from weight_cases import DTYPES, E4M3, WeightCase, fp8_values, k_step, random_weight
+from weight_cases import DTYPES, E4M3, WeightCase, fp8_values
 
 import grouped_moe_gemm as gmg
 
 from .compare import assert_rows
+from .formats import Format
 from .trial import Trial
 
 ACTIVATIONS = [
@@ -22,15 +23,14 @@ ACTIVATIONS = [
 # Below this H or I, a few roundings make up a row's whole error.
 NARROW, NARROW_FACTOR = 32, 3
 NARROW_IN_FP8, NARROW_FP8_LIMIT = 128, 0.15
+INT4_LIMIT = 0.013  # its kernels round each scale, and each code times that, to 16 bits
 ROWS_IN_FP8 = 24  # for an expert, from which None quantises activations
 # A loud token is 2^8 times another, so FP16 cannot hold its activations. 2^-13 makes up for that.
 LOUD, QUIETING = 8, 13
 
 
-def _join_halves(layer: Layer, format: str) -> None:
-    experts, n, k = layer.weights[0].shape
-    gate, up = (random_weight(format, experts, n // 2, k, "cpu", layer.dtype) for _ in "gu")
-    layer.w13 = WeightCase(
+def _joined(gate: WeightCase, up: WeightCase) -> WeightCase:
+    return WeightCase(
         gmg.concat_gate_up(gate.given, up.given),
         lambda e, rows: torch.cat([half.rows(e, slice(None)) for half in (gate, up)])[rows],
         "cpu",
@@ -55,23 +55,23 @@ def quieten(layer: Layer) -> None:
     layer.w2 = replace(loud, given=quiet, rows=lambda e, rows: loud.rows(e, rows) * factor)
 
 
-def _draw_k(t: Trial, name: str, most: int, least: int, *formats: str) -> int:
+def _draw_k(t: Trial, name: str, most: int, least: int, *formats: Format) -> int:
     """An odd multiple of 16 ends a quantised row in half of the kernels' chunk."""
-    needed = max(map(k_step, formats))
+    needed = max(format.k_step for format in formats)
     k = t.size(name, max(most, least), least, max(t.random.choice([1, 16, 32, 32]), needed))
     return t.note(name, k // 32 * 32 + 16) if needed < 32 and t.random.random() < 0.15 else k
 
 
 def draw_layer(t: Trial, formats: list[str], may_share: bool) -> tuple[Layer, Layer | None]:
     """On the CPU: the routed experts, and the shared one as a layer of its own."""
-    first, dtype = t.pick("format", formats), t.pick("dtype", DTYPES)
-    routed = own = first, t.pick("w2 format", formats) if t.chance("mixed", 0.2) else first
+    first, dtype = Format.draw(t, formats), t.pick("dtype", DTYPES)
+    routed = own = first, Format.draw(t, formats, "w2 ") if t.chance("mixed", 0.2) else first
     shared = may_share and t.pick("shared", [False] * 4 + ["alike", "alike", "other"])
     if shared == "other":
-        own = t.pick("shared format", formats), t.pick("shared w2 format", formats)
+        own = Format.draw(t, formats, "shared "), Format.draw(t, formats, "shared w2 ")
     experts = t.pick("experts", [1, 2, 2, 3, 3, 4, 4, 5, 8, 12, 40])
-    quantize = t.pick("quantize", [None, False, True][: 2 + ("fp8" in "".join(routed))])
-    rounds = "fp8" in "".join(routed + own) and quantize is not False
+    quantize = t.pick("quantize", [None, False] + [True] * any(f.takes_fp8 for f in routed))
+    rounds = quantize or (quantize is None and any(f.is_fp8 for f in routed + own))
     least, area = NARROW if rounds else 1, 110000 // experts
     h = _draw_k(t, "h", min(520, area // 32), least, first, own[0])
     i = _draw_k(t, "i", min(400, area // h), least, routed[1])
@@ -81,13 +81,16 @@ def draw_layer(t: Trial, formats: list[str], may_share: bool) -> tuple[Layer, La
     # Only a layer without biases lets a shared expert join it.
     bias = t.pick("bias", [None] * (6 if shared == "alike" else 2) + [dtype, torch.float32])
 
-    def made(formats: tuple[str, str], width: int, count: int, bias: Any) -> Layer:
+    def made(formats: tuple[Format, Format], width: int, count: int, bias: Any) -> Layer:
         options = {"activation": activation, "interleaved": interleaved}
         options["quantize_activations"] = quantize
-        layer = Layer.random(formats, h, width, count, "cpu", dtype, bias, **options)
-        if halves:
-            _join_halves(layer, formats[0])
-        return layer
+        n = width if activation in UNGATED else 2 * width
+        if bias:
+            options["w13_bias"] = (torch.randn(count, n) / 2).to(bias)
+            options["w2_bias"] = (torch.randn(count, h) / 2).to(bias)
+        parts = [formats[0].weight(count, n >> halves, h, dtype) for _ in range(1 + halves)]
+        w13 = _joined(*parts) if halves else parts[0]
+        return Layer(w13, formats[1].weight(count, h, width, dtype), options, dtype, "cpu")
 
     width = _draw_k(t, "shared width", 300, least, own[1]) if shared == "other" else i
     return made(routed, i, experts, bias), made(own, width, 1, None) if shared else None
@@ -124,6 +127,7 @@ def scattered(t: Trial, scale: Tensor) -> Tensor:
 
 
 def may_quantize(layer: Layer, under_none: bool) -> bool:
+    """For FP8 weights."""
     choice = layer.options["quantize_activations"]
     fp8 = any(isinstance(weight, gmg.Fp8Weight) for weight in layer.weights)
     return fp8 and (under_none if choice is None else choice)
@@ -131,13 +135,20 @@ def may_quantize(layer: Layer, under_none: bool) -> bool:
 
 @dataclass
 class Tolerance:
-    narrowest: int  # of H and the experts' widths
+    layers: list[Layer]
     quantizes: bool
 
     @property
+    def narrowest(self) -> int:
+        """Of H and the experts' widths."""
+        return min(min(layer.weights[1].shape[1:]) for layer in self.layers)
+
+    @property
     def limit(self) -> float:
-        in_fp8 = NARROW_FP8_LIMIT if self.narrowest < NARROW_IN_FP8 else FP8_LIMIT
-        return in_fp8 if self.quantizes else LIMIT
+        if self.quantizes:
+            return NARROW_FP8_LIMIT if self.narrowest < NARROW_IN_FP8 else FP8_LIMIT
+        int4 = any(isinstance(w, gmg.Int4Weight) for layer in self.layers for w in layer.weights)
+        return INT4_LIMIT if int4 else LIMIT
 
     def assert_near(
         self,

@@ -9,17 +9,18 @@ from grouped_cases import FORMS, ORDERS, Case
 from layer_cases import through_fp8
 from nvfp4_cases import TileCase
 from torch import Tensor
-from weight_cases import DTYPES, E4M3, FORMATS, exact_group_gemm, k_step, random_weight
+from weight_cases import DTYPES, E4M3, exact_group_gemm
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm._gemm.experts import fp8_is_faster
 
 from .compare import assert_elements, assert_rows, assert_zero
+from .formats import FORMATS, Format
 from .trial import Trial
 
 # Shares of the sum of an element's terms' magnitudes.
 FP32_SUMS, FP8_SUMS = 1e-5, 2e-3
-ROW_LIMIT, FP8_ROW_LIMIT = 0.004, 0.012
+ROW_LIMIT, INT4_ROW_LIMIT, FP8_ROW_LIMIT = 0.004, 0.008, 0.012
 COUNT_DTYPES = [getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)]
 
 
@@ -107,11 +108,11 @@ def grouped_mm_gradients(t: Trial) -> None:
 
 
 def moe_group_gemm(t: Trial) -> None:
-    format, dtype = t.pick("format", FORMATS), t.pick("dtype", DTYPES)
+    format, dtype = Format.draw(t, FORMATS), t.pick("dtype", DTYPES)
     counts = t.counts("counts", t.random.choice([12, 60, 300, 1000]))
     experts, padded = len(counts), t.chance("padded", 0.35)
     most = 330 if experts <= 4 else 200 if experts <= 8 else 64
-    n, k = t.size("n", most), t.size("k", most * (3 if experts <= 2 else 1), step=k_step(format))
+    n, k = t.size("n", most), t.size("k", most * (3 if experts <= 2 else 1), step=format.k_step)
     rows = (max(counts) if padded else sum(counts)) + t.pick("spare", [0, 3, 40])
     count_dtype = t.pick("count dtype", [torch.int32, torch.int64] * 3 + COUNT_DTYPES)
     counts = [min(count, torch.iinfo(count_dtype).max) for count in counts]
@@ -122,23 +123,24 @@ def moe_group_gemm(t: Trial) -> None:
     )
     counts = [rows if given is None else min(max(count, 0), rows) for count in counts]
     live = torch.arange(rows) < (torch.tensor(counts)[:, None] if padded else sum(counts))
-    weight, x = random_weight(format, experts, n, k, "cpu", dtype), torch.randn(*live.shape, k)
-    x, fp8 = x.to(dtype), format.startswith("fp8")
-    quantize = t.pick("quantize", [None, False, True] if fp8 else [None, False])
+    weight, x = format.weight(experts, n, k, dtype), torch.randn(*live.shape, k)
+    x = x.to(dtype)
+    quantize = t.pick("quantize", [None, False, True] if format.takes_fp8 else [None, False])
     spoilt = ~live | (torch.rand(live.shape) < t.pick("NaN rows", [0, 0, 0, 0.1]))
     placed_x = t.put("input", x.masked_fill(spoilt[..., None], torch.nan))
     placed = placed_x, t.put("weight", weight.given), t.put("expert_counts", given)
     out = t.maybe_out((*live.shape, n), dtype)
 
     def call() -> list[Tensor]:
-        default = fp8 and quantize is None and fp8_is_faster(placed_x, placed[1])
+        default = format.is_fp8 and quantize is None and fp8_is_faster(placed_x, placed[1])
         t.note("in FP8", bool(quantize or default))
         return [gmg.moe_group_gemm(*placed, quantize_activations=quantize, out=out)]
 
     (got,) = t.run(call)
     rounds = t.choices["in FP8"] and x.numel() > 0
-    want = exact_group_gemm(through_fp8(x, weight.given) if rounds else x, weight, counts)
-    limit, spoilt = FP8_ROW_LIMIT if rounds else ROW_LIMIT, (spoilt & live).flatten()
+    want = exact_group_gemm(through_fp8(x, format) if rounds else x, weight, counts)
+    limit = FP8_ROW_LIMIT if rounds else INT4_ROW_LIMIT if format.name == "int4" else ROW_LIMIT
+    spoilt = (spoilt & live).flatten()
     assert_rows("result", got.flatten(0, -2), want.flatten(0, -2), limit, 0.5 * n**0.5, spoilt)
     assert_zero("result", got, ~live)
 

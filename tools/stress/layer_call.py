@@ -1,5 +1,6 @@
 """A random call of `fused_experts` or `fused_moe`, and its result in float64."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from .experts import (
     quieten,
     scattered,
 )
+from .formats import rounds_for_4_bits
 from .routing import assert_valid_ids, draw_router, draw_routing, draw_some, placed_routing
 from .trial import Trial, extremes
 
@@ -85,11 +87,16 @@ def _shared_arguments(t: Trial, shared: Layer, is_loud: bool) -> Arguments:
     return given
 
 
-def _call(placed: Arguments) -> Tensor:
+def _bound(placed: Arguments) -> tuple[Callable[..., Tensor], Arguments]:
     rest = {name: value for name, value in placed.items() if name not in SHARED}
     if parts := [placed[name] for name in SHARED if name in placed]:
         rest["shared"] = gmg.SharedExpert(*parts)
-    return gmg.fused_moe(**rest) if "routing" in rest else gmg.fused_experts(**rest)
+    return gmg.fused_moe if "routing" in rest else gmg.fused_experts, rest
+
+
+def _call(placed: Arguments) -> Tensor:
+    function, arguments = _bound(placed)
+    return function(**arguments)
 
 
 @dataclass
@@ -107,6 +114,7 @@ class Call:
     named: int
     some: Tensor  # with batch invariance, the tokens of a second call
     placed_some: Arguments
+    rounded: bool = False  # whether the call multiplied 4-bit weights by FP8 activations
 
     @classmethod
     def draw(cls, t: Trial, routed: bool, formats: list[str], trains: bool) -> "Call":
@@ -154,7 +162,9 @@ class Call:
         )
 
     def __call__(self, **buffers: Any) -> Tensor:
-        return _call(self.placed | buffers)
+        result = _call(self.placed | buffers)
+        self.rounded = rounds_for_4_bits(*_bound(self.placed | buffers))
+        return result
 
     @torch.no_grad()
     def companions(self) -> list[Tensor]:
@@ -184,15 +194,14 @@ class Call:
 
     @property
     def tolerance(self) -> Tolerance:
+        """Once the call has run."""
         tokens = len(self.values)
         rows = [(self.layer, tokens * self.top_k / self.named)]
         if self.shared:  # which may join the others, or run apart
             rows.append((self.shared, max(tokens, rows[0][1])))
         regardless = self.given["batch_invariant"] or "hidden_scale" in self.given
-        return Tolerance(
-            min(min(layer.weights[1].shape[1:]) for layer, _ in rows),
-            any(may_quantize(layer, regardless or count >= ROWS_IN_FP8) for layer, count in rows),
-        )
+        fp8 = any(may_quantize(layer, regardless or count >= ROWS_IN_FP8) for layer, count in rows)
+        return Tolerance([layer for layer, _ in rows], fp8 or self.rounded)
 
 
 def exact_shared(hidden: Tensor, gate: Tensor | None = None, **layer: Any) -> tuple[Tensor, Tensor]:

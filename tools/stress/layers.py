@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from exact_layer import exact_experts, local_ids
 from torch import Tensor
 from training_cases import DIFFERENTIABLE, GRADIENT_LIMIT
-from weight_cases import FORMATS
 
 import grouped_moe_gemm as gmg
 
 from .compare import assert_zero
+from .formats import FORMATS
 from .layer_call import SHARED, Arguments, Call, exact_shared
 from .trial import Trial
 
@@ -71,7 +71,7 @@ def _check_gradients(t: Trial, routed: bool) -> None:
     names = [name for name in names if torch.is_tensor(call.given.get(name))]
     if t.chance("some", 0.3):
         names = t.note("trained", t.random.sample(names, t.random.randint(1, len(names))))
-    (tokens, h), tolerance = call.values.shape, call.tolerance
+    tokens, h = call.values.shape
     dy = call.layer.hidden(tokens)
     dy = torch.where(call.loud, dy.sign() * 2**15, dy)
     leaves, placed_dy = [call.placed[name].requires_grad_() for name in names], t.put("dy", dy)
@@ -92,7 +92,7 @@ def _check_gradients(t: Trial, routed: bool) -> None:
 
     # Where rounding may cross a clamp, or FP8 has moved the values, the reference starts from the
     # saved ones, which have their own check.
-    activation, limit = exact["activation"], tolerance.limit
+    activation, tolerance, limit = exact["activation"], call.tolerance, call.tolerance.limit
     clamps = getattr(activation, "limit", None) is not None
     follows = clamps or tolerance.quantizes
     by_name = exact | {f"shared_{name}": value for name, value in shared.items()}

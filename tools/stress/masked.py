@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from exact_layer import exact_experts
 from torch import Tensor
-from weight_cases import FORMATS
 
 import grouped_moe_gemm as gmg
 
@@ -20,6 +19,7 @@ from .experts import (
     quieten,
     scattered,
 )
+from .formats import FORMATS, rounds_for_4_bits
 from .trial import Trial
 
 
@@ -82,13 +82,19 @@ def masked_experts(t: Trial) -> None:
         calls[0]["out"] = t.put("out", before, writable=True)
     if t.chance("own workspace", 0.7):
         calls[0]["workspace"] = t.workspace(gmg.ops.masked_workspace_bytes(experts, rows, h, i))
-    got, *again = t.run(lambda: [gmg.masked_experts(**call) for call in calls])
 
+    def run() -> list[Tensor]:
+        results = [gmg.masked_experts(**call) for call in calls]
+        t.note("4 bits by FP8", rounds_for_4_bits(gmg.masked_experts, calls[0]))
+        return results
+
+    got, *again = t.run(run)
     assert_bits("the other rows", got[~live], before[~live])
     ids = live.nonzero()[:, :1]
     slots = {"topk_weights": torch.ones(ids.shape), "topk_ids": ids}
     want, _ = exact_experts(values[live].double(), **exact_layer(layer), **slots)
-    tolerance = Tolerance(min(h, i), may_quantize(layer, invariant or fp8_input))
+    quantizes = may_quantize(layer, invariant or fp8_input) or t.choices["4 bits by FP8"]
+    tolerance = Tolerance([layer], quantizes)
     tolerance.assert_near("result", got[live], want, tolerance.limit, spoilt[live])
     if invariant:
         sound = (live & ~spoilt)[:, first:]

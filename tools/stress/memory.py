@@ -12,6 +12,10 @@ from torch import Tensor
 GUARD_BYTES, ARENA_BYTES, POISON = 4096, 64 << 20, 0xFF  # 0xFF reads as NaN and as -1
 
 
+class ArenaFull(Exception):
+    """The case must start again. The arena is larger after the next `clear`."""
+
+
 def _bytes_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
@@ -52,13 +56,16 @@ class GuardedMemory(Memory):
 
     def __init__(self, device: str) -> None:
         super().__init__(device)
-        self._arena = torch.empty(ARENA_BYTES, dtype=torch.uint8, device=device)
-        self._before, self._after = (
-            torch.empty(ARENA_BYTES, dtype=torch.uint8, pin_memory=device != "cpu") for _ in "ba"
-        )
+        self._size, self._arena = ARENA_BYTES, torch.empty(0)
         self.clear()
 
     def clear(self) -> None:
+        if len(self._arena) < self._size:
+            self._arena = torch.empty(self._size, dtype=torch.uint8, device=self.device)
+            self._before, self._after = (
+                torch.empty(self._size, dtype=torch.uint8, pin_memory=self.device != "cpu")
+                for _ in "ba"
+            )
         self._used, self._running = 0, False
         self._regions: list[tuple[str, int, int]] = []
         self._outputs: list[Tensor] = []
@@ -67,8 +74,9 @@ class GuardedMemory(Memory):
         """Starts are multiples of 16 bytes, and often of no more."""
         start = self._used + GUARD_BYTES + 16 * (len(self._regions) % 3)
         end = (start + size + GUARD_BYTES + 255) // 256 * 256
-        if end > ARENA_BYTES:
-            raise MemoryError(f"{name}: the case needs more than the arena's {ARENA_BYTES} bytes")
+        if end > len(self._arena):
+            self._size = 2 * len(self._arena)
+            raise ArenaFull(name)
         self._before[self._used : end] = POISON
         if self._running:
             self._arena[self._used : end].fill_(POISON)

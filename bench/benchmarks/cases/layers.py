@@ -35,7 +35,8 @@ class Route(Routed):
 
 class Forward(Routed):
     def __init__(self, model: Model, format: str, tokens: int) -> None:
-        self.model, self.format, self.layer = model, format, resident(Layer, model, format)
+        self.model, self.format = model, format
+        self.layer = resident(Layer, model, format.removesuffix("-a8"))
         self.routing, self.router = self.layer.router, self.layer.router.weight
         self.w13, self.w2 = self.layer.w13, self.layer.w2
         self.x, self.rows = self.tokens(tokens), sample(tokens)
@@ -45,7 +46,7 @@ class Forward(Routed):
         self.flops = 2 * tokens * model.top_k * sum(m.n * m.k for m in model.matrices)
         self.bytes = self.w13.bytes(used) + self.w2.bytes(used)
         self.bytes += self.router.nbytes + 2 * self.x.nbytes
-        if format == "fp8":  # the activations may be quantised too
+        if format == "fp8" or format.endswith("-a8"):  # the activations may be quantised too
             self.fp8, self.limit, self.peer_limit = True, 0.07, 0.07
 
     def tokens(self, count: int) -> Tensor:

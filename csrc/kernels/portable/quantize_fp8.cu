@@ -38,19 +38,27 @@ struct Values {
     store(to, result);
   }
 
-  __device__ __forceinline__ void write_codes(uint8_t* to, float scale) const {
+  __device__ __forceinline__ void write_codes(uint8_t* out, int64_t at, float scale,
+                                              bool permutes) const {
     const auto& value = packed.value;
     if constexpr (Width == 1) {
-      *to = __nv_cvt_float_to_fp8(__fdiv_rn(value[0], scale), __NV_SATFINITE, __NV_E4M3);
+      out[at] = __nv_cvt_float_to_fp8(__fdiv_rn(value[0], scale), __NV_SATFINITE, __NV_E4M3);
     } else {
-      uint16_t pairs[Width / 2];
+      const auto codes_of = [&](auto scaled) {
+        uint16_t pairs[Width / 2];
 #pragma unroll
-      for (int i = 0; i < Width; i += 2) {
-        pairs[i / 2] =
-            __nv_cvt_float2_to_fp8x2({__fdiv_rn(value[i], scale), __fdiv_rn(value[i + 1], scale)},
-                                     __NV_SATFINITE, __NV_E4M3);
-      }
-      store(to, bit_cast<uint2>(pairs));
+        for (int i = 0; i < Width; i += 2)
+          pairs[i / 2] = __nv_cvt_float2_to_fp8x2({scaled(value[i]), scaled(value[i + 1])},
+                                                  __NV_SATFINITE, __NV_E4M3);
+        return bit_cast<uint2>(pairs);
+      };
+      if (!permutes) return store(out + at, codes_of([&](float v) { return __fdiv_rn(v, scale); }));
+      // Only a GEMM reads these, so they need not have the CPU's bits.
+      const uint2 codes =
+          codes_of([inverse = __fdividef(1.f, scale)](float v) { return v * inverse; });
+      out += at - (at & 31) / 2;
+      store(out, __byte_perm(codes.x, codes.y, 0x6420));
+      store(out + 16, __byte_perm(codes.x, codes.y, 0x7531));
     }
   }
 };
@@ -100,7 +108,7 @@ __device__ __forceinline__ void quantize_some(const Fp8QuantizeProblem& p, int l
   if (p.scales && first == 0 && own_row < rows) p.scales[first_row * p.blocks + group] = scale;
   const auto write = [&](const Values<T, Width>& values, int64_t at) {
     at += row * p.k + begin;
-    p.scales ? values.write_codes(static_cast<uint8_t*>(p.out) + at, scale)
+    p.scales ? values.write_codes(static_cast<uint8_t*>(p.out), at, scale, p.permutes)
              : values.write_rounded(static_cast<T*>(p.out) + at, scale);
   };
 #pragma unroll

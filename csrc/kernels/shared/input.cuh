@@ -6,6 +6,7 @@
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/vector.cuh"
+#include "kernels/shared/epilogue/activation.cuh"
 #include "kernels/shared/formats/e2m1.cuh"
 
 namespace gmg {
@@ -59,28 +60,36 @@ class InputRow {
   const float* const scales;
 };
 
-// By a whole warp: sigmoid(row * gate), for a gate of type T or FP32 that is aligned.
-template <class T, bool Whole, class Row>
-__device__ __forceinline__ float gate_of(const Row& row, const Array& gate, int k) {
-  constexpr int kBatch = 4, kStep = 32 * kVector;
-  const int first = threadIdx.x % 32 * kVector;
+// This thread's share of row * gate, for a gate of type T or FP32 that is aligned. It has `Batch`
+// loads of each in flight.
+template <class T, bool Whole, int Threads, int Batch, class Row>
+__device__ __forceinline__ float times_gate(const Row& row, const Array& gate, int k, int thread) {
+  constexpr int kStep = Threads * kVector;
+  const int first = thread * kVector;
   float sum = 0.f;
   with_element_type<T>(gate, [&]<class G>(G* weights) {
 #pragma unroll 1
-    for (int at = kBatch * kStep + 4 * first; at < k; at += 4 * kStep) prefetch_l2(weights + at);
+    for (int at = Batch * kStep + 4 * first; Batch > 1 && at < k; at += 4 * kStep)
+      prefetch_l2(weights + at);
 #pragma unroll 1
-    for (int start = first; start < k; start += kBatch * kStep) {
-      decltype(row.read(0, 0)) x[kBatch];
-      Vector<G> w[kBatch];
+    for (int start = first; start < k; start += Batch * kStep) {
+      decltype(row.read(0, 0)) x[Batch];
+      Vector<G> w[Batch];
 #pragma unroll
-      for (int i = 0, at = start; i < kBatch; ++i, at += kStep)
+      for (int i = 0, at = start; i < Batch; ++i, at += kStep)
         x[i] = row.read(at, k - at), w[i] = Vector<G>::template read<Whole>(weights + at, k - at);
 #pragma unroll
-      for (int i = 0; i < kBatch * kVector; ++i)
+      for (int i = 0; i < Batch * kVector; ++i)
         sum = fmaf(x[i / kVector][i % kVector], w[i / kVector][i % kVector], sum);
     }
   });
-  return __fdividef(1.f, 1.f + __expf(-warp_sum(sum)));
+  return sum;
+}
+
+// By a whole warp: sigmoid(row * gate).
+template <class T, bool Whole, class Row>
+__device__ __forceinline__ float gate_of(const Row& row, const Array& gate, int k) {
+  return sigmoid(warp_sum(times_gate<T, Whole, 32, 4>(row, gate, k, threadIdx.x % 32)));
 }
 
 // For a kernel that takes only aligned rows of 16 bits.

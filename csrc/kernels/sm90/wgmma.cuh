@@ -43,6 +43,8 @@ constexpr auto order(bool k) { return k ? gmma::Major::K : gmma::Major::MN; }
       : gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};                        \
   template <> struct RegisterAtom<__nv_bfloat16, N>                                  \
       : gmma::MMA_64x##N##x16_F32BF16BF16_RS<order(true), order(true)> {};   \
+  template <> struct RegisterAtom<__nv_fp8_e4m3, N>                                  \
+      : gmma::MMA_64x##N##x32_F32E4M3E4M3_RS_TN<> {};                        \
   template <> struct RegisterAtom<__half, N>                                         \
       : gmma::MMA_64x##N##x16_F32F16F16_RS<order(true), order(true)> {};
 GMG_ATOMS(16) GMG_ATOMS(32) GMG_ATOMS(48) GMG_ATOMS(64) GMG_ATOMS(80) GMG_ATOMS(96) GMG_ATOMS(112)
@@ -99,8 +101,8 @@ __device__ __forceinline__ void start_from_registers(float (&sum)[Registers],
 }
 
 // Adds a finished product to the sums, with one scale for a thread's row g and one for g + 8.
-template <int Registers>
-__device__ __forceinline__ void add_scaled(float (&sum)[Registers], float (&product)[Registers],
+template <int Room, int Registers>
+__device__ __forceinline__ void add_scaled(float (&sum)[Room], float (&product)[Registers],
                                            float top, float bottom) {
 #pragma unroll
   for (int i = 0; i < Registers; ++i) {

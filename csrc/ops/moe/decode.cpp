@@ -4,7 +4,6 @@
 // which also sums. More tokens add a kernel that sums, and unless the GEMMs route them, one that
 // selects and groups. For a few tokens with small quantised experts, all after the router is one.
 
-#include "kernels/quantize.h"
 #include "kernels/single_kernel.h"
 #include "kernels/skinny_schedule.h"
 #include "ops/moe/moe.h"
@@ -44,17 +43,8 @@ Scratch lay_out_workspace(LayerProblem& p, int64_t tokens) {
   return {x, arena.used()};
 }
 
-// `rows` is those of each group in a masked layout.
 void round_input(const LayerProblem& p, const SkinnyGemm& gemm, void* to, int rows, Plan& plan) {
-  const Operand& w = gemm.weights;
-  add_quantize_fp8({.x = gemm.x,
-                    .dtype = gemm.dtype,
-                    .out = to,
-                    .rows = rows,
-                    .k = w.k,
-                    .block = w.activation_block(),
-                    .live = p.live},
-                   plan);
+  add_quantize_fp8(quantizing(p, gemm.weights, gemm.x, to, nullptr, rows, gemm.weights.k), plan);
 }
 
 void prepare_input(LayerProblem& p, uint8_t* x, Plan& plan) {

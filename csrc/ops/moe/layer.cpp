@@ -1,7 +1,6 @@
 // The layer's plan: a path, and that path's launches for each chunk of the batch.
 
 #include "kernels/overflow.h"
-#include "kernels/quantize.h"
 #include "ops/moe/moe.h"
 
 namespace gmg {
@@ -66,8 +65,7 @@ void plan_preactivation(const LayerProblem& p, Plan& plan) {
   uint8_t* x = arena.take<uint8_t>(int64_t{slots} * w.k * 2);
   add_sort(p.up.slots, rows, false, plan);
   add_gather({p.up.x, x, rows.token, rows.ends + w.groups - 1, slots, w.k, w.k}, plan);
-  if (p.rounds(w))
-    add_quantize_fp8({x, p.up.dtype, x, nullptr, slots, w.k, w.activation_block()}, plan);
+  if (p.rounds(w)) add_quantize_fp8(quantizing(p, w, x, x, nullptr, slots, w.k), plan);
   plan_group_gemm({.dtype = p.up.dtype,
                    .x = x,
                    .out = {p.preactivation, p.up.dtype},
@@ -95,6 +93,19 @@ std::string describe(const LayerProblem& layer, const std::vector<LayerProblem>&
 }
 
 }  // namespace
+
+Fp8QuantizeProblem quantizing(const LayerProblem& p, const Operand& w, const void* from, void* to,
+                              float* scales, int rows, int k) {
+  return {.x = from,
+          .dtype = p.up.dtype,
+          .out = to,
+          .scales = scales,
+          .rows = p.masked ? p.x.rows : rows,
+          .k = k,
+          .block = w.has_block_scales() ? w.spec.block_k : k,
+          .live = p.live,
+          .permutes = w.spec.converts_to_fp8()};
+}
 
 void plan_layer(LayerProblem layer, Plan& plan) {
   std::vector<LayerProblem> passes = passes_of(layer, plan);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/layer.h"
+#include "kernels/quantize.h"
 #include "kernels/rows.h"
 #include "ops/gemm/gemm.h"
 #include "ops/routing/routing.h"
@@ -112,6 +113,10 @@ void choose_path(LayerProblem& problem, Plan& plan, bool prefers_prefill = false
 std::vector<LayerProblem> passes_of(const LayerProblem& problem, Plan& plan);
 // The shared expert, as a layer with no routed slots.
 LayerProblem shared_expert_alone(const LayerProblem& problem);
+
+// Quantises rows of `k` values for a GEMM with `w`, or without `scales` rounds them through FP8.
+Fp8QuantizeProblem quantizing(const LayerProblem& problem, const Operand& w, const void* from,
+                              void* to, float* scales, int rows, int k);
 
 // A layer's GEMM over its sorted rows.
 GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,

@@ -2,7 +2,6 @@
 // and up with the activation, down, and the sum of each token's slots. A masked layout is sorted
 // already, and takes the two GEMMs alone.
 
-#include "kernels/quantize.h"
 #include "kernels/single_kernel.h"
 #include "ops/moe/moe.h"
 
@@ -22,8 +21,8 @@ GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int row
 // One of the layer's two.
 GemmProblem fused_gemm(const LayerProblem& layer, const SkinnyGemm& gemm,
                        const SortedRows& sorted) {
-  GemmProblem p = fused_gemm(gemm, sorted, layer.slots(),
-                             layer.quantizes_x ? gemm.weights.spec.element : gemm.dtype);
+  GemmProblem p =
+      fused_gemm(gemm, sorted, layer.slots(), layer.quantizes_x ? DType::kE4M3 : gemm.dtype);
   p.expected_rows = layer.expected_rows(), p.max_group_rows = layer.x.rows;
   p.batch_invariant = layer.batch_invariant;
   if (layer.masked) p.sizes = layer.live.counts, p.cumulative = false, p.capacity = layer.x.rows;
@@ -38,9 +37,18 @@ bool has_kernel(const SkinnyGemm& gemm, DType operand, Plan& plan) {
   return select_gemm_kernel(fused_gemm(gemm, {}, 1, operand), plan);
 }
 
-// Each 128 weight rows of a tile must lie in one block of scales.
-bool takes_quantized_x(const SkinnyGemm& gemm, Plan& plan) {
+// With FP8 weights, each 128 weight rows of a tile must lie in one block of scales. Those of 4 bits
+// take it only on request, and with one scale for each row, which an FP8 input need not have.
+bool takes_quantized_x(const LayerProblem& p, const SkinnyGemm& gemm, Plan& plan) {
   const Operand& w = gemm.weights;
+  if (p.up.weights.spec.bits != p.down.weights.spec.bits) return false;
+  if (w.spec.converts_to_fp8()) {
+    // Measured: with fewer rows, narrow experts lose more by the extra pass than their GEMMs gain.
+    const bool gains = p.rows_of_expert() >= 64 || p.down.weights.k >= 2048;
+    return p.quantizes == true && !p.x.spec.is_quantized() &&
+           (gains || p.batch_invariant || !plan.policy.forced.empty()) &&
+           has_kernel(gemm, DType::kE4M3, plan);
+  }
   const int part = w.rows >> gemm.activation.halves();
   const bool whole_blocks = w.scale_rows == part || (part | w.scale_rows) % kFp8Block == 0;
   return w.spec.takes_quantized_x() && !gemm.activation.interleaved && (!w.scale || whole_blocks) &&
@@ -80,7 +88,7 @@ struct Scratch {
     x_scales = arena.take<float>((fp8 && !fp8_input) * tokens * ceil_div(first.k, kFp8Block));
     h_fp8 = arena.take<uint8_t>(fp8 * slots * second.k);
     h_scales = arena.take<float>(fp8 * slots * ceil_div(second.k, kFp8Block));
-    h = arena.take<uint8_t>(fp8 && second.scale ? 0 : 2 * slots * padded(second.k));
+    h = arena.take<uint8_t>(fp8 && second.has_block_scales() ? 0 : 2 * slots * padded(second.k));
     y = p.masked ? static_cast<uint8_t*>(p.out.data) : arena.take<uint8_t>(2 * slots * second.rows);
     bytes = arena.used();
   }
@@ -110,23 +118,17 @@ SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, Plan& plan)
   return slots;
 }
 
-// Quantises a GEMM's input, or without `scales` rounds it through FP8.
-Fp8QuantizeProblem quantizing(const LayerProblem& p, const GemmProblem& gemm, const void* from,
-                              void* to, float* scales, int rows) {
-  return {.x = from,
-          .dtype = p.up.dtype,
-          .out = to,
-          .scales = scales,
-          .rows = p.masked ? p.x.rows : rows,
-          .k = gemm.x.k,
-          .block = gemm.w.scale ? gemm.w.activation_block() : gemm.x.k,
-          .live = p.live};
-}
-
-// Lets `down` start on each expert as soon as `first` has stored its activations.
-void overlap(GemmProblem& up, const GemmKernel& first, GemmProblem& down, const Scratch& scratch) {
-  up.dependency = {scratch.rows.zeros}, up.next = {};
-  down.dependency = {scratch.rows.zeros, ceil_div(up.n, first.weight_rows)};
+// If it `overlaps`, `down` starts on each expert as soon as `up` has stored its activations. The
+// sort clears the counters, where there is one.
+void plan_up(const LayerProblem& p, const Scratch& scratch, GemmProblem& up, GemmProblem& down,
+             bool overlaps, Plan& plan) {
+  if (overlaps) {
+    up.dependency = {scratch.rows.zeros}, up.next = {};
+    down.dependency = {scratch.rows.zeros,
+                       ceil_div(up.n, found(select_gemm_kernel(up, plan)).weight_rows)};
+    if (p.masked) add_zeros(scratch.rows.zeros, 1 + up.groups, plan);
+  }
+  plan_gemm(up, plan);
 }
 
 void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
@@ -136,26 +138,28 @@ void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProbl
     const int64_t rest = p.masked ? x.scale_group_stride - x.rows * x.scale_row_stride : 0;
     up.x.data = x.data, up.x.set_block_scales(x.scale, rest, x.scale_row_stride, x.scale_k_stride);
   } else {
-    Fp8QuantizeProblem input = quantizing(p, up, x.data, scratch.x, scratch.x_scales, x.rows);
+    Fp8QuantizeProblem input =
+        quantizing(p, up.w, x.data, scratch.x, scratch.x_scales, x.rows, up.x.k);
     input.beside = !p.masked;
     add_quantize_fp8(input, plan);
-    up.x.data = scratch.x,
-    up.x.set_block_scales(input.scales, 0, input.blocks, up.w.scale != nullptr);
+    up.x.data = scratch.x;
+    if (up.dequantizes())
+      up.x.row_scale = input.scales;
+    else
+      up.x.set_block_scales(input.scales, 0, input.blocks, up.w.scale != nullptr);
   }
-  down.x.data = scratch.h_fp8, down.fused = false;
-  if (down.w.scale) {
+  down.x.data = scratch.h_fp8, down.fused = down.dequantizes();
+  const bool by_blocks = down.w.has_block_scales();
+  if (by_blocks) {
     up.out = {scratch.h_fp8, down.dtype}, up.epilogue.out_scales = scratch.h_scales;
     down.x.set_block_scales(scratch.h_scales, 0, ceil_div(down.k, kFp8Block), 1);
   }
   const GemmKernel& second = found(select_gemm_kernel(down, plan));
-  if (down.w.scale && second.estimate(second, down, plan.gpu).gains_by_overlap) {
-    overlap(up, found(select_gemm_kernel(up, plan)), down, scratch);
-  }
-  if (p.masked && up.dependency.counters) add_zeros(up.dependency.counters, 1 + up.groups, plan);
-  plan_gemm(up, plan);
-  if (!down.w.scale) {
-    add_quantize_fp8(quantizing(p, down, scratch.h, scratch.h_fp8, scratch.h_scales, up.rows),
-                     plan);
+  plan_up(p, scratch, up, down,
+          by_blocks && second.estimate(second, down, plan.gpu).gains_by_overlap, plan);
+  if (!by_blocks) {
+    add_quantize_fp8(
+        quantizing(p, down.w, scratch.h, scratch.h_fp8, scratch.h_scales, up.rows, down.x.k), plan);
     down.x.row_scale = scratch.h_scales;
   }
   plan_gemm(down, plan);
@@ -170,7 +174,6 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProb
   const GemmKernel& first = found(select_gemm_kernel(up, plan));
   const bool overlaps = !p.rounds(down.w) && first.serves_dependency &&
                         second.estimate(second, down, plan.gpu).gains_by_overlap;
-  if (overlaps) overlap(up, first, down, scratch);
 
   up.x.data = p.x.data;
   if (first.needs_permuted_x() || p.x.spec.is_quantized()) {
@@ -179,13 +182,12 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProb
     if (first.needs_permuted_x()) pad(up.x);
   }
   if (p.quantizes_input()) {
-    add_quantize_fp8(quantizing(p, up, up.x.data, scratch.x, nullptr, p.x.rows), plan);
+    add_quantize_fp8(quantizing(p, up.w, up.x.data, scratch.x, nullptr, p.x.rows, up.x.k), plan);
     up.x.data = scratch.x;
   }
-  if (p.masked && overlaps) add_zeros(up.dependency.counters, 1 + up.groups, plan);
-  plan_gemm(up, plan);
+  plan_up(p, scratch, up, down, overlaps, plan);
   if (p.rounds(down.w))
-    add_quantize_fp8(quantizing(p, down, scratch.h, scratch.h, nullptr, up.rows), plan);
+    add_quantize_fp8(quantizing(p, down.w, scratch.h, scratch.h, nullptr, up.rows, down.x.k), plan);
   // With a short k the stores set the pace, and the fused kernel's are the faster.
   down.fused = overlaps || down.dequantizes() || second.producer == Producer::kStrips ||
                (down.k <= 512 && p.rows_of_expert() >= 160);
@@ -219,8 +221,8 @@ void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
                       p.masked || p.batch_invariant || outgrows_skinny_gemms(p, plan.gpu);
   p.prefill = p.quantizes_x = false;
   if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
-    p.quantizes_x = p.quantizes.value_or(prefers_quantized_x(p)) && takes_quantized_x(p.up, plan) &&
-                    takes_quantized_x(p.down, plan);
+    p.quantizes_x = p.quantizes.value_or(prefers_quantized_x(p)) &&
+                    takes_quantized_x(p, p.up, plan) && takes_quantized_x(p, p.down, plan);
     p.prefill = p.quantizes_x ||
                 (has_kernel(p.up, p.up.dtype, plan) && has_kernel(p.down, p.up.dtype, plan));
   }

@@ -5,11 +5,15 @@
 namespace gmg {
 namespace {
 
+bool has_experts_form(const LayerProblem& p) {
+  return p.up.weights.matches(p.shared->w13) && p.down.weights.matches(p.shared->w2);
+}
+
 // A shared expert has no bias to append.
 std::optional<LayerProblem> joined(LayerProblem p, const Plan& plan) {
   const SharedExpert& shared = *p.shared;
-  if (!p.up.weights.matches(shared.w13) || !p.down.weights.matches(shared.w2) || p.up.bias.data ||
-      p.down.bias.data || p.up.slots.rule.top_k == kMaxTopK)
+  if (!has_experts_form(p) || p.up.bias.data || p.down.bias.data ||
+      p.up.slots.rule.top_k == kMaxTopK)
     return {};
   Plan trial{plan.gpu, plan.policy};
   choose_path(p, trial);
@@ -39,8 +43,7 @@ std::vector<LayerProblem> passes_of(const LayerProblem& layer, Plan& plan) {
   if (!p.shared || p.up.slots.shared) return {p};
   LayerProblem alone = shared_expert_alone(layer);
   // One that might have joined them keeps their precision, and so the same bits.
-  if (p.prefill && p.up.weights.matches(p.shared->w13) && p.down.weights.matches(p.shared->w2))
-    alone.quantizes = p.quantizes.value_or(p.quantizes_x);
+  if (p.prefill && has_experts_form(p)) alone.quantizes = p.quantizes.value_or(p.quantizes_x);
   choose_path(alone, plan, p.prefill);
   p.down.accumulates = true;
   return {alone, p};

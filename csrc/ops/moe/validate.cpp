@@ -161,8 +161,9 @@ LayerProblem check_layer(Input input, const WeightArguments& w13, const WeightAr
   up.bias = check_bias(a.w13_bias, first, input.dtype, "[E, rows of w13]");
   down.bias = check_bias(a.w2_bias, second, input.dtype, "[E, H]");
   p.quantizes = a.quantize_activations;
-  require(p.quantizes != true || p.rounds(first) || p.rounds(second), "quantize_activations",
-          "True needs FP8 weights; others always multiply 16-bit activations");
+  require(p.quantizes != true || first.spec.allows_fp8_x() || second.spec.allows_fp8_x(),
+          "quantize_activations", "True needs ", kFormatsForFp8X,
+          " weights; others always multiply 16-bit activations");
 
   if (a.expert_map) {
     require_dtype(*a.expert_map, {DType::kInt32, DType::kInt64});
@@ -235,7 +236,7 @@ void require_bytes(const LayerProblem& p, int64_t bytes) {
 Array check_gradient(const OptionalTensor& gradient, const OptionalTensor& input,
                      bool is_weight = false) {
   if (!gradient) return {};
-  require(input && size_of(input->dtype) > 1, gradient->name,
+  require(input && size_of(input->dtype) > 1 && input->dtype != DType::kInt32, gradient->name,
           "must be None where its input is absent or quantised; got a tensor");
   require_dtype(*gradient, {input->dtype});
   require_shape(*gradient, input->sizes, "that of its input");

@@ -4,19 +4,20 @@ The forward pass is one operator. Backward takes the shared expert as a layer of
 gets its gradient as a router with one expert would.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _C, ops
-from .._runtime.arguments import SHARED_GATE, SHARED_W13, Block, Layer, shared_layer
+from .._runtime.arguments import SHARED_W13, Block, Layer, shared_layer
 from .._runtime.library import declarations, opaque_op
 from .common import refuse_second_order
 from .layer import (
     LAYER,
     hidden_term,
-    input_gradients,
+    named_gradients,
     new_results,
     save_layer,
     saved_layer,
@@ -27,7 +28,9 @@ from .layer import (
 
 GATE_RULE = 1, 1, False, 1.0, None, 1, 1, None, None  # top-1 by sigmoid, not renormalised
 _COUNT = len(Layer._fields)
-_WEIGHTS = Layer._fields.index("topk_weights")
+_INPUTS = "gates", *Layer._fields, *Block._fields
+# The shared expert's inputs, by their names in its own layer.
+_SHARED = {"hidden": "hidden", "w13": "shared_w13", "w2": "shared_w2", "topk_weights": "gates"}
 
 
 def _new_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,6 +61,15 @@ _block_forward = opaque_op(
 )
 
 
+def shared_gradients(
+    names: Container[str], gradient: Tensor, preactivation: Tensor, layer: Layer
+) -> dict[str, Tensor]:
+    """Those of `names` that come through the shared expert, which `layer` is."""
+    wanted = [own for own, name in _SHARED.items() if name in names]
+    found = named_gradients(wanted, gradient, preactivation, layer) if wanted else {}
+    return {_SHARED[own]: found[own] for own in wanted}
+
+
 class WholeBlock(torch.autograd.Function):
     """`gates` [..., 1] is the shared expert's weight, which only backward reads. `wide` is `hidden`
     in FP32, if that takes its gradient; see `shares`. Then come a `Layer` and a `Block`.
@@ -79,26 +91,22 @@ class WholeBlock(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order(gradient)
         routed, (shared, gates, *rest) = saved_layer(ctx)
-        _, _, wants_gates, *needs = ctx.needs_input_grad
+        needs = [n for n, need in zip(_INPUTS, ctx.needs_input_grad[2:], strict=True) if need]
         layer, block = Layer(*rest[:_COUNT]), rest[_COUNT:]
 
-        def through(layer: Layer, saved: Tensor, needs: list[bool]) -> list[Tensor | None]:
-            found = input_gradients(tuple(needs), gradient, saved, list(layer))
-            if ctx.widens and found[0] is not None:
-                found[0] = hidden_term(found[0], gradient, layer).whole()
+        def widened(found: dict[str, Any], layer: Layer) -> dict[str, Any]:
+            if ctx.widens and "hidden" in needs:
+                found["hidden"] = hidden_term(found["hidden"], gradient, layer).whole()
             return found
 
-        for_hidden, *for_layer = through(layer, routed, needs[:_COUNT])
-        for_block: list[Tensor | None] = [None] * len(block)
-        for_gates = None
-        wanted = [needs[0], *needs[_COUNT : _COUNT + SHARED_GATE], wants_gates]
-        if block[SHARED_W13] is not None and any(wanted):
+        found = widened(named_gradients(needs, gradient, routed, layer), layer)
+        if block[SHARED_W13] is not None:
             if gates is None:
                 gates = gradient.new_ones((*gradient.shape[:-1], 1), dtype=torch.float32)
-            wanted += [False] * (_COUNT - len(wanted))
-            found = through(shared_layer(layer, block, gates), shared, wanted)
-            for_block[:SHARED_GATE], for_gates = found[1:_WEIGHTS], found[_WEIGHTS]
-            if for_hidden is not None and found[0] is not None:
-                for_hidden = for_hidden + found[0]
-        for_wide, for_hidden = (for_hidden, None) if ctx.widens else (None, for_hidden)
-        return None, for_wide, for_gates, for_hidden, *for_layer, *for_block
+            alone = shared_layer(layer, block, gates)
+            for name, part in widened(
+                shared_gradients(needs, gradient, shared, alone), alone
+            ).items():
+                found[name] = found[name] + part if name == "hidden" else part
+        for_wide = found.pop("hidden") if ctx.widens else None
+        return None, for_wide, *[found.get(name) for name in _INPUTS]

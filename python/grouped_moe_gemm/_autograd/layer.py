@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -111,14 +112,22 @@ def saved_layer(ctx: Any) -> tuple[Tensor, list[Any]]:
     return preactivation, [ctx.numbers[i] if x is None else x for i, x in enumerate(tensors)]
 
 
+def named_gradients(
+    names: Container[str], gradient: Tensor, preactivation: Tensor, layer: Sequence[Any]
+) -> dict[str, Any]:
+    """For each name of `DIFFERENTIABLE`; None unless it is among `names`."""
+    wanted = [name in names for name in DIFFERENTIABLE]
+    found = in_places(_experts_backward(wanted, gradient, preactivation, *layer), wanted)
+    return dict(zip(DIFFERENTIABLE, found, strict=True))
+
+
 def input_gradients(
-    needs: tuple[bool, ...], gradient: Tensor, preactivation: Tensor, layer: list[Any]
+    needs: Sequence[bool], gradient: Tensor, preactivation: Tensor, layer: Sequence[Any]
 ) -> list[Tensor | None]:
     """For each field of `layer`."""
-    wanted = [needs[place] for place in _DIFFERENTIABLE]
-    found = in_places(_experts_backward(wanted, gradient, preactivation, *layer), wanted)
-    by_place = dict(zip(_DIFFERENTIABLE, found, strict=True))
-    return [by_place.get(place) for place in range(len(layer))]
+    names = [name for name, need in zip(Layer._fields, needs, strict=False) if need]
+    found = named_gradients(names, gradient, preactivation, layer)
+    return [found.get(name) for name in Layer._fields]
 
 
 def hidden_term(for_hidden: Tensor, gradient: Tensor, layer: Layer) -> Term:
@@ -127,8 +136,8 @@ def hidden_term(for_hidden: Tensor, gradient: Tensor, layer: Layer) -> Term:
     def again(ids: Tensor, scale: float) -> Tensor:
         few = layer._replace(topk_ids=ids)
         _, preactivation = _experts_forward(*few)  # the saved rows are in the order of all slots
-        wanted = [name == "hidden" for name in DIFFERENTIABLE]
-        return _experts_backward(wanted, gradient * scale, preactivation, *few)[0]
+        found: Tensor = named_gradients(["hidden"], gradient * scale, preactivation, few)["hidden"]
+        return found
 
     return term_of(for_hidden, layer.topk_ids, again)
 

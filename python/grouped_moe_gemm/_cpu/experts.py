@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._activations import ACTIVATIONS
 from .._runtime.arguments import Block, Layer, Rule, shared_layer
-from .._weights import RawWeight, expert_values, format_of
+from .._weights import RawWeight, activation_block, expert_values, format_of
 from .._weights.fp8 import FP8_BLOCK
 from .quantize import rounded_through_fp8
 from .routing import logits_of, selection
@@ -102,7 +102,7 @@ def _sum_of_slots(
     def product(x: Tensor, weight: RawWeight, expert: int, rounds: bool = True) -> Tensor:
         format = format_of(weight)
         if rounds and layer.quantize_activations and format and format._fp8_activations:
-            block = x.shape[-1] if weight[1] is None else FP8_BLOCK
+            block = activation_block(weight) or x.shape[-1]
             x = rounded(rounded_through_fp8(x.float(), block), dtype)
         return (x.to(wide) @ expert_values(weight, expert).to(wide).T).float()
 

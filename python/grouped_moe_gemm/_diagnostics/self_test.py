@@ -223,7 +223,11 @@ CASES = [
     Case("select_experts", _select),
     Case("route", _route),
     *(Case(f"fused_experts, {format}", partial(_experts, format, False)) for format in _FORMATS),
-    Case("fused_experts, FP8 by FP8", partial(_experts, "FP8", True), 0.08),
+    *(
+        Case(f"fused_experts, {format} by FP8", partial(_experts, format, True), 0.08)
+        for format, kind in _FORMATS.items()
+        if kind is not None and kind._fp8_activations
+    ),
     Case("fused_moe, with gradients", _moe, 0.02),
     Case("fused_moe, with a shared expert and an FP32 router", _block, 0.02),
     Case("masked_experts, with FP8 input", _masked),

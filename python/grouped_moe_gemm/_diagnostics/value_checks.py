@@ -60,11 +60,23 @@ def _scale_bytes(name: str, linear: Tensor, axes: str, counted: Tensor | None = 
         raise _refusal(name, need, f"0x{int(linear[tuple(place)]):02X}", f"[{axes}] = {place}")
 
 
+def _int4_scales(name: str, scale: Tensor) -> None:
+    _refuse(name, "must be finite", scale, ~scale.isfinite())
+    if scale.dim() == 4:
+        zeros = scale[..., 1]
+        need = "a zero point must be a whole number from -8 to 8"
+        _refuse(name, need, zeros, zeros != zeros.round().clamp(-8, 8))
+
+
 def _weight_scales(given: Arguments, *names: str) -> None:
     """Among the formats, only NVFP4 has scales of type E4M3."""
     for name in names:
-        if (scale := given.get(name)) is not None and scale.dtype == E4M3:
+        if (scale := given.get(name)) is None:
+            continue
+        if scale.dtype == E4M3:
             _scale_bytes(name, scale.view(torch.uint8), "expert, row, block")
+        elif given[name.removesuffix("_scale")].dtype == torch.int32:
+            _int4_scales(name, scale)
 
 
 def _first_rows(of: Tensor, counts: list[int]) -> Tensor:

@@ -12,7 +12,14 @@ from .._quantize import quantized_fp8
 from .._runtime.library import _operator, any_layout, check_but_layouts, require_tensor
 from .._runtime.limits import is_large, require_rows, require_weight
 from .._runtime.support import has_fp8_products
-from .._weights import Fp8Weight, RawWeight, Weight, operand_of
+from .._weights import (
+    Fp8Weight,
+    RawWeight,
+    Weight,
+    activation_block,
+    operand_of,
+    takes_fp8_activations,
+)
 from .._weights.fp8 import FP8_BLOCK
 
 _group_gemm = any_layout(ops.moe_group_gemm_out)
@@ -36,6 +43,8 @@ def new_result(input: Tensor, data: Tensor) -> Tensor:
 def multiplies_in_fp8(weight: RawWeight) -> bool:
     """The FP8 kernels need each block of scales to start at a multiple of 128 rows."""
     data, scale, _ = weight
+    if data.dtype != torch.float8_e4m3fn:
+        return False
     return scale is None or scale.shape[1] == 1 or data.shape[1] % (2 * FP8_BLOCK) == 0
 
 
@@ -54,11 +63,11 @@ def fp8_is_faster(input: Tensor, weight: Fp8Weight) -> bool:
     )
 
 
-def activation_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
+def checked_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
     """`block` for quantising `input`. Checks what the operator cannot see once that is done."""
-    if not isinstance(weight, Fp8Weight):
+    if not takes_fp8_activations(weight):
         raise ValueError(
-            "quantize_activations: True needs FP8 weights; "
+            "quantize_activations: True needs FP8, MXFP4 or INT4 weights; "
             "others always multiply 16-bit activations"
         )
     require_tensor("input", input)
@@ -69,20 +78,20 @@ def activation_block(input: Tensor, weight: Weight, out: Tensor) -> int | None:
         raise ValueError(f"input: shape must be [M, K] or [E, rows, K]; got {list(input.shape)}")
     if out.dtype != input.dtype:
         raise ValueError(f"out: dtype must be the input's, {input.dtype}; got {out.dtype}")
-    return FP8_BLOCK if weight.granularity == "block" else None
+    return activation_block(operand_of("weight", weight))
 
 
 def _quantized_gemm(
     given: bool, input: Tensor, weight: Weight, counts: Tensor | None, out: Tensor
 ) -> None:
-    block, raw = activation_block(input, weight, out), operand_of("weight", weight)
+    block, raw = checked_block(input, weight, out), operand_of("weight", weight)
     if not is_dynamo_compiling():  # the operator's own checks would come after a launch
         check_but_layouts(_check_group_gemm, input, *raw, counts, out)
     if multiplies_in_fp8(raw):
         _group_gemm_fp8(given, *quantized_fp8(input, block, saturate=False), *raw, counts, out)
     else:
         rounded = input.new_empty(input.shape)
-        _round(False, input, block, rounded)
+        _round(False, input, block or max(input.shape[-1], 1), rounded)
         _group_gemm(given, rounded, *raw, counts, out)
 
 
@@ -102,9 +111,9 @@ def moe_group_gemm(
         weight: [E, N, K]; a tensor of the input's type, or a quantised weight.
         expert_counts: [E], not cumulative, of any integer dtype. Counts are clamped to the rows
             that there are. With input [E, rows, K], None means that all rows count.
-        quantize_activations: for FP8 weights, True quantises the input to FP8 first, and False
-            keeps its 16 bits. On Hopper, None quantises an input [M, K] from 128 rows an expert
-            on average.
+        quantize_activations: for FP8, MXFP4 and INT4 weights, True quantises the input to FP8
+            first, and False keeps its 16 bits. With FP8 weights on Hopper, None quantises an input
+            [M, K] from 128 rows an expert on average.
         out: [M, N] or [E, rows, N] to write into.
     """
     data, scale, row_scale = operand_of("weight", weight)

@@ -6,12 +6,13 @@ A format is a subclass of `QuantizedWeight` in a file of its own, and an entry o
 from torch import Tensor
 
 from .base import QuantizedWeight, RawWeight, Weight, concat_gate_up, operand_of
-from .fp8 import Fp8Weight
+from .fp8 import FP8_BLOCK, Fp8Weight
+from .int4 import Int4Weight
 from .mxfp4 import Mxfp4Weight
 from .nvfp4 import Nvfp4Weight
 
 FORMATS: dict[str, type[QuantizedWeight]] = {
-    format._name: format for format in (Fp8Weight, Nvfp4Weight, Mxfp4Weight)
+    format._name: format for format in (Fp8Weight, Nvfp4Weight, Mxfp4Weight, Int4Weight)
 }
 
 for _format in FORMATS.values():
@@ -30,6 +31,11 @@ def expert_values(weight: RawWeight, expert: int) -> Tensor:
     return weight[0][expert].float().contiguous()  # so that both orders are summed alike
 
 
+def activation_block(weight: RawWeight) -> int | None:
+    """The values of x that share a scale beside this weight, in FP8; None for a whole row."""
+    return FP8_BLOCK if format_of(weight) is Fp8Weight and weight[1] is not None else None
+
+
 def takes_fp8_activations(weight: object) -> bool:
     return isinstance(weight, QuantizedWeight) and weight._fp8_activations
 
@@ -37,11 +43,13 @@ def takes_fp8_activations(weight: object) -> bool:
 __all__ = [
     "FORMATS",
     "Fp8Weight",
+    "Int4Weight",
     "Mxfp4Weight",
     "Nvfp4Weight",
     "QuantizedWeight",
     "RawWeight",
     "Weight",
+    "activation_block",
     "concat_gate_up",
     "expert_values",
     "format_of",

@@ -38,7 +38,8 @@ class QuantizedWeight:
         self._concatenated = False
 
     def _hold(self, arguments: RawWeight) -> None:
-        experts, n, row_bytes = arguments[0].shape
+        experts, n, words = arguments[0].shape
+        row_bytes = words * arguments[0].element_size()
         self._arguments = arguments
         self._shape = torch.Size((experts, n, row_bytes * self._values_per_byte))
 
@@ -64,6 +65,11 @@ class QuantizedWeight:
     def _scheme(self) -> str:
         """The format's name, or that of its variant if it has several."""
         return self._name
+
+    @property
+    def _variant(self) -> str:
+        """What two weights of this format must share to be joined."""
+        return ""
 
     @property
     def shape(self) -> torch.Size:
@@ -179,6 +185,8 @@ class QuantizedWeight:
         def joined(first: Any, second: Any) -> Any:
             if first is None:
                 return None
+            if first.element_size() > 1:
+                return torch.cat([first, second], 1)
             as_bytes = [first.view(torch.uint8), second.view(torch.uint8)]
             return torch.cat(as_bytes, 1).view(first.dtype)
 
@@ -240,7 +248,7 @@ def concat_gate_up(gate: Any, up: Any) -> Any:
     """Joins two weights [E, I, H] of one kind into `w13` [E, 2I, H]. Each half keeps its scales."""
 
     def described(weight: Weight) -> str:
-        kind = weight.dtype if isinstance(weight, Tensor) else getattr(weight, "granularity", "")
+        kind = weight.dtype if isinstance(weight, Tensor) else weight._variant
         name = "Tensor" if isinstance(weight, Tensor) else type(weight).__name__
         return f"{name}({kind}) {list(weight.shape)} on {weight.device}"
 

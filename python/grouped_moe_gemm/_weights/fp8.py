@@ -135,6 +135,8 @@ class Fp8Weight(QuantizedWeight):
     def _scheme(self) -> str:
         return self._granularity
 
+    _variant = _scheme
+
     @property
     def _block_k(self) -> int:  # type: ignore[override]
         return FP8_BLOCK if self._granularity == "block" else 1

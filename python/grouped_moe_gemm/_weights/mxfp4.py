@@ -20,6 +20,7 @@ class Mxfp4Weight(Fp4Weight):
 
     _name = "mxfp4"
     _block_k = MX_BLOCK
+    _fp8_activations = True
     _scale_values = staticmethod(_from_e8m0)
 
     @staticmethod

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd.block import GATE_RULE, _forward
+from .._autograd.block import GATE_RULE, _forward, shared_gradients
 from .._autograd.common import in_places, refuse_second_order
-from .._autograd.layer import hidden_term, layer_gradients, save_layer, saved_layer
+from .._autograd.layer import hidden_term, named_gradients, save_layer, saved_layer
 from .._autograd.routing import _route_backward
 from .._fp16 import Term
-from .._runtime.arguments import DIFFERENTIABLE, Block, Layer
+from .._runtime.arguments import Block, Layer
 from ._agreement import Gradients
 from ._call import Call
 from ._exchange import Exchange, totals_of
@@ -27,33 +27,9 @@ def _unflattened(arguments: Any) -> Call:
     return Call(Layer(*arguments[:count]), Block(*arguments[count:]))
 
 
-def _through_layer(
-    names: set[str], gradient: Tensor, preactivation: Tensor, layer: Layer
-) -> dict[str, Any]:
-    wanted = [name in names for name in DIFFERENTIABLE]
-    found = layer_gradients(wanted, gradient, preactivation, *layer)
-    return dict(zip(DIFFERENTIABLE, in_places(found, wanted), strict=True))
-
-
 def _term(part: Any, gradient: Tensor, layer: Layer) -> Term:
     """Of the gradients that are summed, only `hidden`'s can be FP16."""
     return hidden_term(part, gradient, layer) if part.dtype is torch.float16 else Term(part)
-
-
-def _through_shared(
-    names: set[str], gradient: Tensor, preactivation: Tensor, call: Call
-) -> tuple[dict[str, Any], dict[str, Term]]:
-    """Its weights' gradients, and its terms of those of `hidden` and of the gate's outputs."""
-    wanted = {name for name in ("w13", "w2") if f"shared_{name}" in names} | names & {"hidden"}
-    if call.block.shared_gate is not None and names & {"hidden", "shared_gate"}:
-        wanted.add("topk_weights")
-    if not wanted:
-        return {}, {}
-    layer = shared_part(call).layer
-    found = _through_layer(wanted, gradient, preactivation, layer)
-    parts = {"hidden": found["hidden"], "gates": found["topk_weights"]}
-    terms = {name: _term(x, gradient, layer) for name, x in parts.items() if x is not None}
-    return {"shared_w13": found["w13"], "shared_w2": found["w2"]}, terms
 
 
 def _through_gate(
@@ -116,13 +92,18 @@ class ParallelExperts(torch.autograd.Function):
         needs = {n for n, need in zip(_INPUTS, ctx.needs_input_grad[4:], strict=True) if need}
         names, layer = needs | ctx.summed.keys(), call.layer
         arrived = ctx.exchange.spread(gradient)
-        found = _through_layer(names, arrived, routed, layer)
+        found = named_gradients(names, arrived, routed, layer)
         terms = {name: _term(found[name], arrived, layer) for name in ctx.summed}
         shared_terms: dict[str, Term] = {}
         if shared is not None:
-            own = call.with_layer(hidden=hidden)
-            for_weights, shared_terms = _through_shared(names, gradient, shared, own)
-            found |= for_weights
+            if call.block.shared_gate is not None and names & {"hidden", "shared_gate"}:
+                names.add("gates")
+            alone = shared_part(call.with_layer(hidden=hidden)).layer
+            for name, part in shared_gradients(names, gradient, shared, alone).items():
+                if name in ("hidden", "gates"):
+                    shared_terms[name] = _term(part, gradient, alone)
+                else:
+                    found[name] = part
         totals = totals_of(ctx.exchange, terms, shared_terms)
         if (gate := call.block.shared_gate) is not None:
             found["shared_gate"] = _through_gate(needs, totals, hidden, gate)

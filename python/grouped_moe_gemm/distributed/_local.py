@@ -13,6 +13,7 @@ from .._autograd.routing import _route_forward
 from .._fp16 import Term, term_of
 from .._moe import _fused_experts
 from .._runtime.arguments import Block, shared_layer
+from .._weights import format_of
 from ._call import Call, workspace_for
 
 
@@ -44,7 +45,9 @@ def shared_part(call: Call) -> Call:
     else:
         weights, _ = _route_forward(hidden, gate[None], *GATE_RULE, block.batch_invariant)
     layer = shared_layer(call.layer, block, weights)
-    if torch.float8_e4m3fn in (layer.w13.dtype, layer.w2.dtype):
+    w13 = layer.w13, layer.w13_scale, layer.w13_row_scale
+    w2 = layer.w2, layer.w2_scale, layer.w2_row_scale
+    if any(format and format._fp8_activations for format in map(format_of, (w13, w2))):
         layer = layer._replace(quantize_activations=call.layer.quantize_activations)
     alone = call._replace(layer=layer)
     if gate is not None and call.hidden_scale is not None and call.shared_width:

@@ -20,7 +20,7 @@ struct Fp4ScaleLoader {
   int left;
   bool aligned;
 
-  __device__ static int row_bytes(const Block& block) { return block.p.k / Format::kGroupK; }
+  __device__ static int row_bytes(const Block& block) { return block.p.w.scale_groups.row_bytes; }
 
   __device__ __forceinline__ explicit Fp4ScaleLoader(const Block& block)
       : from(block.p.w.scale +
@@ -35,6 +35,25 @@ struct Fp4ScaleLoader {
     if (wanted) copy4_partial(to, from - before, all);
     if (wanted && !aligned) copy4_partial(to + 4, from - before + 4, all - 4);
     from += kEach, left -= kEach;
+  }
+};
+
+// Likewise for float scales.
+template <class Format>
+struct FloatScaleLoader {
+  static constexpr int kPitch = 16, kBytes = kWeightRows * kPitch;
+  const Operand& w;
+  const uint8_t* row;
+  uint32_t k = 0;
+
+  __device__ __forceinline__ explicit FloatScaleLoader(const Block& block)
+      : w(block.p.w),
+        row(w.scale + (int64_t{block.tile.group} * w.rows + block.source_in_w(threadIdx.x)) *
+                          w.scale_groups.row_bytes) {}
+
+  __device__ __forceinline__ void load(uint32_t to, bool wanted) {
+    if (wanted) Format::copy_groups(w, to + threadIdx.x * kPitch, row, true, k, 64);
+    k += 64;
   }
 };
 
@@ -65,15 +84,18 @@ struct Fp8ScaleLoader {
 template <class E, WeightFormat F>
 struct DequantMainloop {
   using Element = E;
-  static constexpr bool kFp8X = sizeof(E) == 1, kFp4 = F::kBits == 4;
+  static constexpr bool kFp8X = sizeof(E) == 1, kFourBit = F::kBits == 4;
   using T = std::conditional_t<kFp8X, __half, E>;
   using Format = F;
   static constexpr int kRowTiles = 2, kTokenTiles = 16, kStageK = 64, kMinWidth = 32;
-  static constexpr int kMaxWidth = kFp8X ? 96 : kTokens;  // widening x takes registers
+  // Widening x takes registers, and so do INT4's two offsets in FP16.
+  static constexpr int kMaxWidth = kFp8X || (F::kFloatScales && kIsHalf<T>) ? 96 : kTokens;
 
   using Accumulators = float[kRowTiles][kTokenTiles][4];
-  using W = Lines<kFp4 ? 4 : 8, kWeightRows, kStageK, true>;
-  using ScaleLoader = std::conditional_t<kFp4, Fp4ScaleLoader<Format>, Fp8ScaleLoader>;
+  using W = Lines<kFourBit ? 4 : 8, kWeightRows, kStageK, true>;
+  using ScaleLoader =
+      std::conditional_t<F::kFloatScales, FloatScaleLoader<F>,
+                         std::conditional_t<kFourBit, Fp4ScaleLoader<F>, Fp8ScaleLoader>>;
   static constexpr int kScalesAt = W::kBytes, kXAt = kScalesAt + ScaleLoader::kBytes;
 
   __device__ static int first_row() { return Block::warp() * 32; }
@@ -122,13 +144,17 @@ struct DequantMainloop {
 
   // `scale_at` is where this lane's scale lies among those that were copied for its rows.
   template <int Width>
-  __device__ __forceinline__ static void multiply_fp4(Pipeline<Stage<Width>>& pipeline,
-                                                      uint32_t scale_at, bool late,
-                                                      Accumulators& sum) {
+  __device__ __forceinline__ static void multiply_four_bit(Pipeline<Stage<Width>>& pipeline,
+                                                           const ScaleGroups& groups,
+                                                           uint32_t scale_at, bool late,
+                                                           Accumulators& sum) {
     const uint32_t stage = pipeline.stage;
     const uint32_t g = lane_id() / 4, c = lane_id() % 4, row = first_row() + g;
     Words<2> codes[4];
-    T scales[4] = {};
+    std::conditional_t<F::kFloatScales, PairOf<T>, T> scales[4] = {};
+    const auto scale_address = [&](int r) {
+      return stage + kScalesAt + (row + 8 * r) * ScaleLoader::kPitch + scale_at;
+    };
     e2m1::Pairs a[4];
     const auto dequantize = [&](int r, int half) {
       // A warp has four times as many values of x as of w, so here it is the weights that move.
@@ -138,9 +164,12 @@ struct DequantMainloop {
 #pragma unroll
       for (int r = 0; r < 4; ++r) {  // row g + 8r
         codes[r] = load_shared<Words<2>>(stage + (row + 8 * r) * W::kPitch + 8 * c);
-        const uint32_t byte = load_shared<uint8_t>(stage + kScalesAt +
-                                                   (row + 8 * r) * ScaleLoader::kPitch + scale_at);
-        scales[r] = Format::template scale<T>(byte, 0);
+        if constexpr (!F::kFloatScales)
+          scales[r] = Format::template scale<T>(load_shared<uint8_t>(scale_address(r)), 0);
+      }
+      if constexpr (F::kFloatScales) {
+        typename F::Stored stored[4];
+        F::read(groups, stored, scale_address), F::template prepare<T>(groups, stored, scales);
       }
 #pragma unroll
       for (int r = 0; r < 4; ++r) dequantize(r, 0), finish(a[r]);
@@ -226,17 +255,19 @@ struct DequantMainloop {
     using S = Stage<Width>;
     S loaders{decltype(S::w)(block), decltype(S::x)(block), ScaleLoader(block)};
     Pipeline<S> pipeline(block, kStageK, loaders);
-    [[maybe_unused]] uint32_t first_scale = 0;
-    if constexpr (kFp4)
-      first_scale =
-          (uint32_t(block.tile.group) * block.p.n + lane_id() / 4) * ScaleLoader::row_bytes(block);
+    const ScaleGroups& groups = block.p.w.scale_groups;
+    // To save a register, its low bits hold how far into a word the lane's rows of scales start.
+    [[maybe_unused]] uint32_t k =
+        (uint32_t(block.tile.group) * block.p.n + lane_id() / 4) * groups.row_bytes % 4;
     const bool late = !kFp8X && __shfl_sync(~0u, Block::warp(), 0) >= 4;
 #pragma unroll 1
     do {
-      if constexpr (kFp4) {
-        multiply_fp4<Width>(pipeline, first_scale % 4 + lane_id() % 4 * ScaleLoader::kEach / 4,
-                            late, sum);
-        first_scale += ScaleLoader::kEach;
+      if constexpr (kFourBit) {
+        multiply_four_bit<Width>(
+            pipeline, groups,
+            (k + F::scale_byte(groups, k)) % 4 + F::scale_byte(groups, lane_id() % 4 * 16), late,
+            sum);
+        k += kStageK;
       } else {
         multiply_fp8<Width>(pipeline, block.p.w.scale, late, sum);
       }

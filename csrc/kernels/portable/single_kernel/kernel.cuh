@@ -17,10 +17,10 @@
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/prefetch.cuh"
 #include "kernels/shared/device/sentinel.cuh"
-#include "kernels/shared/device/vector.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
 #include "kernels/shared/epilogue/arithmetic.cuh"
 #include "kernels/shared/formats/register_tile.cuh"
+#include "kernels/shared/input.cuh"
 #include "kernels/shared/select.cuh"
 
 namespace gmg {
@@ -127,7 +127,8 @@ struct SingleBlock {
           cut.x + (tiles.down * slot * cut.register_tiles.value + register_tile) * kXPitch;
       const uint32_t sums = layer.sums + (register_tile * cut.max_tiles + index) * kSumsPitch;
       Entry entry{row * uint32_t(w.row_stride) + register_tile * kRegisterBytes,
-                  scale_row(row) * cut.scale_row_bytes + register_tile * RegisterTile::kScaleStep,
+                  scale_row(row) * cut.scale_row_bytes +
+                      Format::scale_byte(w.scale_groups, register_tile * (8 * kXChunks)),
                   x / 16 | sums / 16 << 16,
                   min(cut.row_bytes - register_tile * kRegisterBytes, kRegisterBytes) | slot << 8};
       if constexpr (Format::kBlockScales)
@@ -207,14 +208,17 @@ struct SingleBlock {
         entry = load_shared<Entry>(base + cut.table + i * sizeof(Entry));
       const int group = header.expert[entry.rest >> 8 & 31];
       const uint32_t expert = Shared ? w.index_of(group) : group;
-      RegisterSource from{
-          (Shared ? w.data_for(group) : w.data) + uint64_t{expert} * uint32_t(w.group_stride) +
-              (entry.values + row * uint32_t(w.row_stride) + 16 * c),
-          (Shared ? w.scale_for(group) : w.scale) + uint64_t{expert} * cut.scale_bytes +
-              entry.scales,
-          cut.bottom * uint32_t(w.row_stride), entry.rest >> 13 << 2, w.scale != nullptr};
-      if constexpr (RegisterTile::kLaneScale > 0) {
-        from.scales += row * cut.scale_row_bytes + c * RegisterTile::kLaneScale,
+      RegisterSource from{(Shared ? w.data_for(group) : w.data) +
+                              uint64_t{expert} * uint32_t(w.group_stride) +
+                              (entry.values + row * uint32_t(w.row_stride) + 16 * c),
+                          (Shared ? w.scale_for(group) : w.scale) +
+                              uint64_t{expert} * cut.scale_bytes + entry.scales,
+                          cut.bottom * uint32_t(w.row_stride),
+                          entry.rest >> 13 << 2,
+                          w.scale != nullptr,
+                          w.scale_groups};
+      if constexpr (Format::kGroupK > 0) {
+        from.scales += row * cut.scale_row_bytes + Format::scale_byte(w.scale_groups, 32 * c),
             from.scale_bottom = cut.bottom * cut.scale_row_bytes;
       }
       held.register_tile[d].load(from, group < 0 ? 0 : entry.rest & 0xFF);
@@ -236,7 +240,8 @@ struct SingleBlock {
         if (d > 0 && first + d * kWarps >= end) continue;
         const uint32_t places = held.places[kRolled ? 0 : d];
         const float sum = held.register_tile[kRolled ? 0 : d].template multiply<T>(
-            base + (places & 0xFFFF) * 16, base + single_memory::kZeros);
+            base + (places & 0xFFFF) * 16, base + single_memory::kZeros,
+            tiles.p.weights.scale_groups);
         if (lane_id() % 4 < 2)
           store_shared(base + (places >> 16) * 16 + lane_id() % 2 * 32 + lane_id() / 4 * 4, sum);
 #pragma unroll
@@ -365,18 +370,8 @@ struct SingleBlock {
   // By the stagers, while the router runs.
   __device__ __forceinline__ void multiply_by_gate(int thread) const {
     const int k = layer.up.weights.k;
-    const T* x = reinterpret_cast<const T*>(layer.up.x) + token * k;
-    float sum = 0.f;
-    with_element_type<T>(layer.up.slots.gate, [&]<class G>(G* gate) {
-#pragma unroll 1
-      for (int at = kVector * thread; at < k; at += kVector * kStagers) {
-        const auto a = Vector<T>::template read<true>(x + at, kVector);
-        const auto b = Vector<G>::template read<true>(gate + at, kVector);
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) sum += a[i] * b[i];
-      }
-    });
-    sum = warp_sum(sum);
+    const PlainRow<T, true> x{reinterpret_cast<const T*>(layer.up.x) + token * k};
+    const float sum = warp_sum(times_gate<T, true, kStagers, 1>(x, layer.up.slots.gate, k, thread));
     if (lane_id() == 0) header.gate_parts[thread / 32] = sum;
   }
 

@@ -37,8 +37,8 @@ SingleGemm cut_up(const SkinnyGemm& gemm) {
   cut.tile_step = activation.halves() ? 8 : 16;
   cut.lane_step = activation.interleaved ? 2 : 1;
   cut.bottom = activation.halves() ? w.rows / 2 : activation.interleaved ? 1 : 8;
-  if (const int values = w.spec.group_k()) {
-    cut.scale_row_bytes = w.k / values, cut.scale_bytes = w.rows * cut.scale_row_bytes;
+  if (w.spec.group_k() > 0) {
+    cut.scale_row_bytes = w.scale_groups.row_bytes, cut.scale_bytes = w.rows * cut.scale_row_bytes;
   } else if (w.scale) {
     cut.scale_row_bytes = 4 * w.scale_row_stride, cut.scale_bytes = 4 * w.scale_group_stride;
   }

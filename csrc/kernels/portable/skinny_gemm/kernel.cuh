@@ -30,7 +30,7 @@ __device__ __forceinline__ void stream_tiles(const SkinnyGemm& p, const SkinnySc
   if (p.source == RowSource::kTable && threadIdx.x < count) slot = __ldcg(p.table.sorted + slot);
 
   constexpr QuantSpec kSpec = Format::kSpec;
-  const uint32_t stage_bytes = bytes(kSpec, tile.rows, tile.across, count);
+  const uint32_t stage_bytes = bytes(kSpec, schedule.x_start, tile.rows, tile.across, count);
   int stages = 2;
 #pragma unroll
   for (int more = 3; more <= kMaxStages; ++more) {

@@ -37,7 +37,7 @@ class WeightLoader {
     if constexpr (kPerScale > 0) {
       const int log_words = s.tile.log_across + kScaleWords - 1;
       const int row = threadIdx.x >> log_words, word = threadIdx.x & ((1 << log_words) - 1);
-      first_scale = w.scale_bytes_of(expert, s.scales_of_row) + int64_t{begin} * s.scales_of_row;
+      first_scale = w.scale_bytes_of(expert) + int64_t{begin} * s.scales_of_row;
       scale_from = first_scale + int64_t{s.tile.weight_row(0, row)} * s.scales_of_row + 4 * word;
       scale_to = kept(skinny_stage::kWeightBytes + row * s.scale_pitch + 4 * word);
       scale_first_end = kept(s.tile.rows_left(0, row)),
@@ -58,9 +58,10 @@ class WeightLoader {
         // Tiles are multiples of 16 rows apart, so a row is as far off alignment in all of them.
         const uint32_t address =
             reinterpret_cast<uintptr_t>(first_scale) + s.tile.weight_row(0, row) * s.scales_of_row;
-        warp_tile.scales[i] = kept(skinny_stage::kWeightBytes + row * s.scale_pitch +
-                                   across * 4 * kScaleWords + address % 4 + Format::lane_scales());
-        warp_tile.scale_step = 8 * s.scale_pitch;
+        warp_tile.scales[i] =
+            kept(skinny_stage::kWeightBytes + row * s.scale_pitch + address % 4 +
+                 Format::scale_byte(w.scale_groups, across * kWarpTileK + Format::lane_k()));
+        warp_tile.scale_step = 8 * s.scale_pitch, warp_tile.groups = w.scale_groups;
       } else if constexpr (Format::kBlockScales) {
         warp_tile.scales[i] = skinny_stage::kWeightBytes + 4 * (across * s.tile.rows + row);
         warp_tile.scale_step = 8 * 4, warp_tile.scaled = w.scale;
@@ -95,7 +96,11 @@ class WeightLoader {
                          lines_left > s.quarter_line[i] ? min(values_left, 32) * kBits / 8 : 0);
       }
     }
-    if constexpr (kPerScale > 0) load_scale_bytes(stage + scale_to);
+    if constexpr (Format::kFloatScales) {
+      load_float_scales(stage);
+    } else if constexpr (kPerScale > 0) {
+      load_scale_bytes(stage + scale_to);
+    }
     if constexpr (Format::kBlockScales) load_block_scales(stage);
 
     k += s.stage_k;
@@ -131,6 +136,15 @@ class WeightLoader {
         if (last_word) copy_scale_word(word_to + 4, word_from - before + 4, available - 4);
       }
     }
+  }
+
+  __device__ __forceinline__ void load_float_scales(uint32_t stage) const {
+    const int row = threadIdx.x >> s.tile.log_across;
+    Format::copy_groups(
+        w, stage + skinny_stage::kWeightBytes + row * s.scale_pitch,
+        w.scale_bytes_of(expert) + int64_t{s.tile.weight_row(first, row)} * s.scales_of_row,
+        s.tile.rows_left(first, row) > 0, k, s.stage_k, threadIdx.x & (s.tile.across - 1),
+        s.tile.across);
   }
 
   // A copy for each row of each warp tile, since gate's and up's rows may start anywhere in a

@@ -27,7 +27,8 @@ __device__ __forceinline__ void prefetch_appended(const Operand& w) {
   const uint32_t chunks = min(w.rows * w.row_stride, kMaxBytes) / Prefetch::kChunkBytes;
   prefetch_share({w.appended.data, chunks});
   if (w.spec.block_rows == 1 && reinterpret_cast<uintptr_t>(w.appended.scale) % 16 == 0)
-    prefetch_share({w.appended.scale, chunks * 8 / (w.spec.bits * w.spec.block_k)});
+    prefetch_share({w.appended.scale, uint32_t(uint64_t{chunks} * w.scale_groups.row_bytes) /
+                                          uint32_t(w.row_stride)});
 }
 
 }  // namespace gmg

@@ -3,7 +3,7 @@
 
 #include "common/operand.h"
 #include "kernels/shared/device/vector.cuh"
-#include "kernels/shared/formats/e2m1.cuh"
+#include "kernels/shared/formats/int4.cuh"
 
 namespace gmg {
 
@@ -33,9 +33,15 @@ class WeightLine {
         const __half2 two = e2m1::scales_to_half(bytes[i / 4], i % 4);
         values[i] = two.x, values[i + 1] = two.y;
       }
+    } else if (w.spec.element == DType::kInt32) {
+      const float2 group =
+          Int4::values_of(w.scale_groups, Int4::request(w.scale_groups, scale_of(at), true));
+      const uint32_t codes = load<uint32_t>(start + at / 2);
+      scale = group.x;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) values[i] = float(codes >> 4 * i & 15) - (8.f + group.y);
     } else {
-      const uint32_t byte =
-          w.scale[((int64_t{expert} * w.rows + line) * w.k + at) >> (__ffs(w.spec.block_k) - 1)];
+      const uint32_t byte = *scale_of(at);
       scale = w.spec.scale == DType::kE4M3 ? float(e2m1::scale_at(byte, 0))
                                            : __uint_as_float(byte << 23);
       const e2m1::Pairs pairs =
@@ -51,6 +57,11 @@ class WeightLine {
   }
 
  private:
+  __device__ const uint8_t* scale_of(int at) const {
+    return w.scale + (int64_t{expert} * w.rows + line) * w.scale_groups.row_bytes +
+           w.scale_groups.byte(at);
+  }
+
   const Operand& w;
   const int expert, line;
   const uint8_t* const start = w.data + expert * w.group_stride + line * w.line_stride();

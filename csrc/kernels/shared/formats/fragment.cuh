@@ -3,7 +3,8 @@
 //
 // Of each chunk of 32 values in a row, lane c takes the c-th eight and dequantises them to four
 // pairs (j, j + 4). Putting those in the order of k would take half as many instructions again. So
-// x is K-permuted instead: its j-th chunk of 16 bytes holds pair j of each of the four lanes.
+// x is K-permuted instead: its j-th chunk of 16 bytes holds pair j of each of the four lanes. In
+// FP8 a lane has its even values and then its odd ones, and so has a chunk of x.
 #pragma once
 
 #include "kernels/shared/formats/e2m1.cuh"
@@ -46,24 +47,76 @@ __device__ __forceinline__ void mma_pairs(float (&sum)[4], const e2m1::Pairs& to
   }
 }
 
-// One lane's scales for two chunks of 32 values of a row, ready to multiply by.
-template <class T, class Format>
-struct GroupScales {
-  PairOf<T> two;
+// For formats in whose warp tiles lane c takes the c-th 32 values of its rows, and so few scales.
+struct LaneRuns {
+  __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
+    return token * 256 + (chunk ^ (chunk / 8 + token % 2 * 2)) * 16;
+  }
+  __device__ static uint32_t lane_x() { return x_offset(lane_id() / 4, lane_id() % 4 * 4); }
+  __device__ static uint32_t lane_k() { return 32 * (lane_id() % 4); }
 
-  // Those of the stage's `pair`-th two chunks. Unless `aligned`, they may reach into the next word.
-  // `selector` is the format's, for a row whose scales start that many bytes into a word.
-  __device__ __forceinline__ void read(uint32_t address, int pair, uint32_t selector,
-                                       bool aligned) {
-    address += 4 * (pair * 16 / Format::kGroupK);
-    const uint32_t low = load_shared<uint32_t>(address),
-                   high = aligned ? 0 : load_shared<uint32_t>(address + 4);
-    two = Format::template scale_pair<T>(low, high, selector, pair);
+  template <int Pitch>
+  __device__ static uint32_t lane_weights() {
+    return chunk_offset<Pitch>(lane_id() / 4, lane_id() % 4);
+  }
+
+  // Row r is g + 8r. `start(r)` comes before the first `dequantize(r, codes, step)`. A lane holds
+  // `Held` words of each row at a time.
+  template <class T, int N, int Held, int Max, class Start, class Dequantize>
+  __device__ __forceinline__ static void multiply_runs(float (&sum)[2][Max][4],
+                                                       const WarpTile& warp_tile, uint32_t row_step,
+                                                       Start start, Dequantize dequantize) {
+    Words<Held> codes[4];
+    const auto load_codes = [&](int r, int step) {
+      codes[r] = load_shared<Words<Held>>(warp_tile.weights + r * row_step + 4 * step);
+    };
+#pragma unroll
+    for (int r = 0; r < 4; ++r) load_codes(r, 0), start(r);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      e2m1::Pairs a[4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        a[r] = dequantize(r, codes[r][step % Held], step);
+        if (step + 1 == Held && Held < 4) load_codes(r, Held);
+      }
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+        const e2m1::Pairs x = load_permuted_x(warp_tile.x ^ 16 * step, n);
+        mma_pairs<T>(sum[0][n], a[0], a[1], x);
+        mma_pairs<T>(sum[1][n], a[2], a[3], x);
+      }
+    }
+  }
+};
+
+// A row's scales in a stage: the aligned word in which they start, and the format's selector for
+// how far into that word.
+struct StagedScales {
+  uint32_t address, selector;
+};
+
+// One lane's scales for two chunks of 32 values of each of its rows, ready to multiply by.
+template <class T, class Format, int Rows>
+struct GroupScales {
+  PairOf<T> two[Rows];
+
+  // Those of the stage's `pair`-th two chunks, in order. Unless `aligned`, they may reach into the
+  // next word. `staged(r)` gives a row's StagedScales.
+  template <class Staged>
+  __device__ __forceinline__ void read(const ScaleGroups&, Staged staged, int pair, bool aligned) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      const uint32_t address = staged(r).address + 4 * (pair * 16 / Format::kGroupK);
+      const uint32_t low = load_shared<uint32_t>(address),
+                     high = aligned ? 0 : load_shared<uint32_t>(address + 4);
+      two[r] = Format::template scale_pair<T>(low, high, staged(r).selector, pair);
+    }
   }
 
   // The lane's eight values of the stage's `chunk`-th 32.
-  __device__ __forceinline__ e2m1::Pairs dequantize(uint32_t codes, int chunk) const {
-    return Format::dequantize(codes, chunk % 2 ? two.y : two.x);
+  __device__ __forceinline__ e2m1::Pairs dequantize(int r, uint32_t codes, int chunk) const {
+    return Format::dequantize(codes, chunk % 2 ? two[r].y : two[r].x);
   }
 };
 

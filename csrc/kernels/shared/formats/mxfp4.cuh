@@ -58,12 +58,59 @@ struct Mxfp4 : FormatOf<spec_number("MXFP4")>, MatrixLoads {
     return values;
   }
 
+  // Under the largest scale of a row's two runs, the code 6 becomes 384. Groups up to 14 octaves
+  // below that are exact, and smaller ones are rounded.
+  struct Fp8Run {
+    static constexpr bool kSharesUnit = true, kHasTable = true;
+    float unit;
+    uint32_t exponents, entries;  // a group's entry lies 8 bytes earlier for each step of exponent
+
+    // The eight magnitudes of a group that is `octaves` below the largest.
+    __device__ __forceinline__ static uint2 entry(uint32_t octaves) {
+      const float one = __uint_as_float((133 - min(octaves, 32u)) << 23);
+      const auto four = [&](float4 codes) {
+        return __nv_fp8x4_e4m3(float4{codes.x * one, codes.y * one, codes.z * one, codes.w * one})
+            .__x;
+      };
+      return {four({0.f, 0.5f, 1.f, 1.5f}), four({2.f, 3.f, 4.f, 6.f})};
+    }
+
+    Fp8Run() = default;
+    __device__ __forceinline__ Fp8Run(const ScaleGroups&, uint32_t address, uint32_t table) {
+      exponents = __funnelshift_r(load_shared<uint32_t>(address & ~3),
+                                  load_shared<uint32_t>((address & ~3) + 4), 8 * address);
+      const uint32_t two = __vmaxu2(exponents, exponents << 8), own = max(two, two << 16);
+      const uint32_t largest = max(own, __shfl_xor_sync(~0u, own, 2)) >> 24;
+      unit = __uint_as_float(largest << 23) * 0x1p-6f, entries = table + 8 * largest;
+    }
+
+    __device__ __forceinline__ Fp8Run of_lane(int c) const {
+      Fp8Run run;
+      run.exponents = __shfl_sync(~0u, exponents, c, 4);
+      return run.entries = __shfl_sync(~0u, entries, c, 4), run;
+    }
+
+    // A byte permute looks the magnitudes up in the group's entry.
+    __device__ __forceinline__ uint2 convert(uint32_t codes, int chunk) const {
+      uint32_t entry;
+      asm("dp4a.u32.s32 %0, %1, %2, %3;"
+          : "=r"(entry)
+          : "r"(exponents), "r"(0xF8u << chunk * 8), "r"(entries));
+      const auto [low, high] = load_shared<uint2>(entry);
+      const uint32_t magnitudes = codes & 0x77777777;
+      const uint32_t first = permute_bytes(low, high, magnitudes),
+                     second = permute_bytes(low, high, magnitudes >> 16);
+      return {select_bits(0x80808080, codes << 4, __byte_perm(first, second, 0x6420)),
+              select_bits(0x80808080, codes, __byte_perm(first, second, 0x7531))};
+    }
+  };
+
   // In the skinny GEMM a step is one scale group, whose scale applies to FP32 sums with no factor.
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return token * 256 + (chunk ^ (token % 2 * 4)) * 16;
   }
   __device__ static uint32_t lane_x() { return x_offset(lane_id() / 4, lane_id() % 4); }
-  __device__ static uint32_t lane_scales() { return 0; }
+  __device__ static uint32_t lane_k() { return 0; }
 
   template <class T, int N, int Pitch, int Max>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Max][4],

@@ -3,17 +3,15 @@
 // Lane 4g + c holds bytes 16c to 16c + 15 of each 64 in top row g and in bottom row g. A dot
 // product does not care for the order of k, so those are mma's A as they are, and x is read to
 // match. A register tile is a struct with:
-//     kLaneScale, kScaleStep    the bytes from one lane's scales to the next, and one register
-//     tile's
-//   load(from, left)          requests the register tile, of whose rows `left` bytes exist
-//   stage_x<T>(to, chunk)     by whole warps: puts a 16-byte chunk into the register tile's x, at
-//   `to` multiply<T>(x, zeros)     the top row's product in even lanes, the bottom row's in odd
+//   load(from, left)               requests the register tile, of whose rows `left` bytes exist
+//   stage_x<T>(to, chunk)          by whole warps: puts a 16-byte chunk into its x, at `to`
+//   multiply<T>(x, zeros, groups)  the top row's product in even lanes, the bottom row's in odd
 //   ones
 #pragma once
 
 #include "kernels/shared/device/global_load.cuh"
 #include "kernels/shared/formats/fp8.cuh"
-#include "kernels/shared/formats/fragment.cuh"
+#include "kernels/shared/formats/int4.cuh"
 #include "kernels/single_kernel.h"
 
 namespace gmg {
@@ -23,10 +21,10 @@ struct RegisterSource {
   const uint8_t *values, *scales;
   uint32_t bottom, scale_bottom;
   bool scaled;  // FP8 may have no block scales
+  ScaleGroups groups;
 };
 
 struct RegisterValues {
-  static constexpr int kLaneScale = 0, kScaleStep = 0;
   Words<4> values[2][2];  // [64 bytes][top, bottom]
 
   __device__ static bool exists(int half, int left) {
@@ -50,7 +48,6 @@ struct RegisterValues {
 // The top rows lie within one block of scales, and so do the bottom ones.
 struct Fp8RegisterTile : RegisterValues {
   using Format = Fp8;
-  static constexpr int kScaleStep = 4;
   uint32_t scale;
 
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
@@ -60,7 +57,7 @@ struct Fp8RegisterTile : RegisterValues {
   }
 
   template <class T>
-  __device__ __forceinline__ float multiply(uint32_t x, uint32_t) const {
+  __device__ __forceinline__ float multiply(uint32_t x, uint32_t, const ScaleGroups&) const {
     float sum[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -77,14 +74,27 @@ struct Fp8RegisterTile : RegisterValues {
   }
 };
 
-// One token leaves seven of mma's columns free. Column 2c has x only where lane c has its weights,
-// and zeros elsewhere, so each lane gets the sums of its own blocks and scales those in FP32. The
-// codes then need no multiplication. In BF16 they are 2^-126 times their values, which a power of
-// two on x makes up for.
+// With 4 bits. One token leaves seven of mma's columns free. Column 2c has x only where lane c has
+// its weights, and zeros elsewhere, so each lane gets the sums of its own groups and scales those
+// in FP32. The codes then need no multiplication.
+struct FourBitValues : RegisterValues {
+  __device__ static uint32_t own_x(uint32_t x, uint32_t zeros) {
+    const uint32_t c = lane_id() % 4;
+    return lane_id() / 4 == 2 * c ? x + 64 * c : zeros + 64;
+  }
+
+  __device__ __forceinline__ static float row_total(float top, float bottom) {
+    const bool odd = lane_id() % 2;
+    const float total = (odd ? bottom : top) + __shfl_xor_sync(~0u, odd ? top : bottom, 1);
+    return total + __shfl_xor_sync(~0u, total, 2);
+  }
+};
+
+// In BF16 the codes are 2^-126 times their values, which a power of two on x makes up for.
 template <WeightFormat F>
-struct Fp4RegisterTile : RegisterValues {
+struct Fp4RegisterTile : FourBitValues {
   using Format = F;
-  static constexpr int kLaneScale = 32 / F::kGroupK, kScaleStep = 8 * kLaneScale;
+  static constexpr int kLaneScale = 32 / F::kGroupK;
   uint32_t scales[2][2], second_scales[2][2];  // the second only where they come byte by byte
 
   __device__ __forceinline__ void load_ragged(const RegisterSource& from, int left) {
@@ -136,8 +146,8 @@ struct Fp4RegisterTile : RegisterValues {
   }
 
   template <class T>
-  __device__ __forceinline__ float multiply(uint32_t x, uint32_t zeros) const {
-    const uint32_t c = lane_id() % 4, own = lane_id() / 4 == 2 * c ? x + 64 * c : zeros + 64;
+  __device__ __forceinline__ float multiply(uint32_t x, uint32_t zeros, const ScaleGroups&) const {
+    const uint32_t own = own_x(x, zeros);
     const float factor = load_shared<float>(x + 512);
     float top = 0.f, bottom = 0.f;
 #pragma unroll
@@ -154,9 +164,51 @@ struct Fp4RegisterTile : RegisterValues {
       if constexpr (F::kWideScales) sum[0] *= factor, sum[2] *= factor;
       top += sum[0] * scale_of(half, 0, block), bottom += sum[2] * scale_of(half, 1, block);
     }
-    float total = (c % 2 ? bottom : top) + __shfl_xor_sync(~0u, c % 2 ? top : bottom, 1);
-    total += __shfl_xor_sync(~0u, total, 2);
-    return F::kWideScales ? total : total * factor;
+    return row_total(top, bottom) * (F::kWideScales ? 1.f : factor);
+  }
+};
+
+struct Int4RegisterTile : FourBitValues {
+  using Format = Int4;
+  Int4::Stored stored[2][2];
+
+  __device__ __forceinline__ void load(const RegisterSource& from, int left) {
+    RegisterValues::load(from, left);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      stored[i % 2][i / 2] = Int4::request(
+          from.groups, from.scales + i / 2 * from.scale_bottom + from.groups.byte(i % 2 * 128),
+          exists(i % 2, left));
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ static void stage_x(uint32_t to, uint4 chunk) {
+    store_shared(to, bit_cast<uint4>(k_permuted(chunk)));
+  }
+
+  template <class T>
+  __device__ __forceinline__ float multiply(uint32_t x, uint32_t zeros,
+                                            const ScaleGroups& groups) const {
+    const uint32_t own = own_x(x, zeros);
+    float top = 0.f, bottom = 0.f;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float2 first = Int4::values_of(groups, stored[half][0]),
+                   second = Int4::values_of(groups, stored[half][1]);
+      const auto offset = [](float2 of) {
+        return Int4::with_offset<T>(Int4::pair_of<T>(0.f, of.y)).y;
+      };
+      float sum[4] = {};
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        mma_pairs<T>(sum, Int4::centered(values[half][0][step], offset(first)),
+                     Int4::centered(values[half][1][step], offset(second)),
+                     bit_cast<e2m1::Pairs>(load_shared<uint4>(own + 256 * half + 16 * step)));
+      }
+      top += sum[0] * first.x, bottom += sum[2] * second.x;
+    }
+    return row_total(top, bottom) * Int4::kFactor<T>;
   }
 };
 

@@ -8,7 +8,7 @@
 //                            Chunks stay within their 128 bytes: scattered, they copy slowly
 //   lane_weights<Pitch>()    where this lane first reads in the warp tile's weights
 //   lane_x()                 and in its x
-//   lane_scales()            with scale groups, and among a row's scales
+//   lane_k()                 with scale groups: the value whose scale it first reads
 //   multiply<T, N, Pitch>(sum, warp tile)   adds the product for the first N tiles of tokens
 #pragma once
 
@@ -23,10 +23,13 @@ struct WarpTile {
   uint32_t weights, x;
   // The first scale of row g in each row tile, and the distance to row g + 8.
   uint32_t scales[2], scale_step;
-  bool scaled;  // FP8 may have no block scales
+  bool scaled;           // FP8 may have no block scales
+  uint32_t weight_step;  // from row g to row g + 8, in a ragged form
+  ScaleGroups groups;
 
   __device__ WarpTile in(uint32_t stage) const {
-    return {stage + weights, stage + x, {stage + scales[0], stage + scales[1]}, scale_step, scaled};
+    return {stage + weights, stage + x, {stage + scales[0], stage + scales[1]}, scale_step, scaled,
+            weight_step,     groups};
   }
 };
 

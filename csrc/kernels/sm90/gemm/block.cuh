@@ -60,7 +60,8 @@ struct TileShape {
   static constexpr bool kScaled = kFp8 || kDequantizes;  // whether the epilogue fetches row scales
   static constexpr bool kNeedsFence = false;  // whether a full stage still lacks its proxy fence
   static constexpr int kStep = kUnswapped ? 64 : 16;  // of a tile's tokens
-  static constexpr int kWBytes = WeightRows * 128, kXBlocks = 1, kStageK = kGemmStageK / sizeof(E);
+  static constexpr int kWBytes = WeightRows * 128, kScalePitch = 0, kXBlocks = 1,
+                       kStageK = kGemmStageK / sizeof(E);
   // TMA starts at multiples of 16 bytes, so a tile's first stage may begin before its k does.
   static constexpr int kKAlignment = 16 / sizeof(E);
   static constexpr int kArrivals = 1, kLandings = 1;  // at a stage's `full` and `landed`
@@ -99,6 +100,7 @@ struct Block {
       float x[S::kUnswapped ? 4 : S::kTokens], w[64 * S::kRowTiles];
     } scales[2];
     alignas(16) float block_scales[2][S::kHasBlockScales ? kBatch * kScalePitch : 4];
+    uint2 table[S::kFp8 && S::kDequantizes ? 256 : 1];  // see mainloop_w4a8.cuh
   };
 
   const Params& params;

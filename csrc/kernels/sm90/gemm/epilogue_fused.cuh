@@ -76,13 +76,20 @@ class FusedEpilogue : protected Block<S> {
       if (!gates)
         store<Pairs>(tile, sum[1], p.out.data, p.out_row_stride, first_column(tile, 1), p.n, false);
     };
-    epilogue.permutes_out ? store_result(std::true_type{}) : store_result(std::false_type{});
+    !S::kFp8&& epilogue.permutes_out ? store_result(std::true_type{})
+                                     : store_result(std::false_type{});
   }
 
   __device__ void finish() const {}
 
  protected:
-  __device__ void renumber() { number = thread_number(); }
+  __device__ void renumber() {
+    number = thread_number();
+    if (S::kFp8) warpgroup = number / 128;  // that main loop has no register to keep it in
+  }
+  __device__ bool is_half() const {
+    return S::kFp8 ? p.epilogue.dtype == DType::kFloat16 : kIsHalf<T>;
+  }
   __device__ int thread() const { return number % 128; }
   __device__ int own_column() const { return thread() / 32 * 16 + number % 32 / 4; }
   __device__ __forceinline__ int first_column(const Tile& tile, int t) const {
@@ -123,14 +130,16 @@ class FusedEpilogue : protected Block<S> {
 
   __device__ __forceinline__ void add_bias(const Tile& tile, Accumulators& sum) const {
     float biases[2][2];
-    with_element_type<T>(p.epilogue.bias, [&](auto* all) {
+    const auto read = [&](auto* all) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         biases[i / 2][i % 2] =
             all[int64_t{tile.group} * p.n +
                 min(first_column(tile, i / 2) + own_column() + i % 2 * 8, p.n - 1)];
       }
-    });
+    };
+    is_half() ? with_element_type<__half>(p.epilogue.bias, read)
+              : with_element_type<__nv_bfloat16>(p.epilogue.bias, read);
     for_each_value(tile, [&](int i) {
       set(sum[0][i], sum[0][i] + biases[0][i / 2 % 2]),
           set(sum[1][i], sum[1][i] + biases[1][i / 2 % 2]);
@@ -204,7 +213,7 @@ class FusedEpilogue : protected Block<S> {
 #pragma unroll
       for (int i = 0; i < 2 && row + 16 * i < S::kTokens; ++i) {
         uint32_t packed[4];
-        round_pairs(values + row / 2 + 8 * i, packed, kIsHalf<T>);
+        round_pairs(values + row / 2 + 8 * i, packed, is_half());
         cute::SM90_U16x8_STSM_T::copy(packed[0], packed[1], packed[2], packed[3],
                                       *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(
                                           written + subtile + i * 16 * 128)));
@@ -236,7 +245,7 @@ class FusedEpilogue : protected Block<S> {
         "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   }
 
-  const int warpgroup;
+  int warpgroup;
   uint32_t subtile = 0, number = threadIdx.x;
 };
 

@@ -163,7 +163,9 @@ GemmKernel kernel_of() {
           128 * G::kXBlocks,
           estimate_sm90,
           add<G>,
-          G::template Scheduler<G>::kDepends};
+          G::template Scheduler<G>::kDepends,
+          G::kStageK,
+          G::kScalePitch};
 }
 
 template <class... G>

@@ -9,6 +9,36 @@
 
 namespace gmg::sm90::gemm {
 
+// Where a consumer's lane finds its 4-bit weights in a stage. Its row r is g + 8 * (r % 2) of the
+// warp's 16, in the warpgroup's box r / 2.
+template <class S>
+struct FourBitLane {
+  const Block<S>& block;
+  uint32_t weights, scales, row_start;  // the last is of its scales in global memory, modulo 16
+
+  __device__ __forceinline__ FourBitLane(const Block<S>& block, int warpgroup) : block(block) {
+    const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16, g = lane_id() / 4;
+    // A load of matrices takes a chunk of both boxes, or with FP8 two chunks of one.
+    const uint32_t half = lane_id() / 16;
+    weights = kept(chunk_offset<S::kLineBytes>(row + lane_id() % 16 + (S::kFp8 ? 0 : 64 * half),
+                                               S::kFp8 ? half : 0));
+    // With FP8, the lanes of a row share out its two halves and those of row g + 8.
+    const uint32_t share = to_row(lane_id() % 2) +
+                           S::Format::scale_byte(block.p.w.scale_groups, lane_id() % 4 / 2 * 128);
+    scales = kept(S::kScalesAt + (row + g) * S::kScalePitch + (S::kFp8 ? share : 0));
+    row_start = S::kCopiesScales ? kept(g * block.p.w.scale_groups.row_bytes) : 0;
+  }
+
+  __device__ static uint32_t to_row(int r) { return (r / 2 * 64 + r % 2 * 8) * S::kScalePitch; }
+
+  // How far into their place the scales of the stage at k start. TMA brings a row's 16 bytes again
+  // with each stage that needs some of them.
+  __device__ __forceinline__ uint32_t offset(uint32_t k) const {
+    return (row_start + S::Format::scale_byte(block.p.w.scale_groups, k)) &
+           (!S::kCopiesScales || block.s.loads_scales ? 15 : 3);
+  }
+};
+
 template <class S>
 struct DequantMainloop : Block<S> {
   using B = Block<S>;
@@ -35,37 +65,42 @@ struct DequantMainloop : Block<S> {
   }
 
   template <int N>
-  __device__ __forceinline__ void accumulate_fp4(Accumulators& sum, int stages) {
-    using Scales = GroupScales<T, Format>;
-    const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16, g = lane_id() / 4;
-    const uint32_t weights = kept(
-                       chunk_offset<S::kLineBytes>(row + lane_id() % 16 + lane_id() / 16 * 64, 0)),
-                   own_scales = kept(S::kScalesAt + (row + g) * S::kScalePitch),
-                   selector = kept(Format::scale_selector(g * (p.k / Format::kGroupK) % 4));
-    // TMA brings a row's 16 bytes again with each stage that needs some of them.
-    const uint32_t step = s.loads_scales ? S::kScaleBytes : 0;
-    uint32_t within = 0;
+  __device__ __forceinline__ void accumulate_four_bit(Accumulators& sum, int stages) {
+    const FourBitLane<S> lane(*this, warpgroup);
+    const ScaleGroups& groups = p.w.scale_groups;
+    const uint32_t weights = lane.weights,
+                   selector = kept(Format::scale_selector(lane.row_start % 4));
+    uint32_t k = 0, stage, own;
+    Words<4> codes;
+    GroupScales<T, Format, 4> scales;
+    const auto read_scales = [&](int pair) {
+      scales.read(
+          groups,
+          [&](int r) -> StagedScales {
+            return {own + lane.to_row(r), Format::kFloatScales ? 0 : selector};
+          },
+          pair, !S::kCopiesScales || s.loads_scales);
+    };
+    const auto start_stage = [&] {
+      stage = this->address(at);
+      // A stage's float scales may be half a word, so their offset changes with k.
+      own = stage + lane.scales + (lane.offset(k) & (Format::kFloatScales ? ~0 : ~3));
+      this->wait_for(at);
+      codes = load_matrices(stage + weights), read_scales(0);
+    };
+    // Float scales take longer to prepare, so wide tiles do that while the stage before ends.
+    constexpr bool kStartsEarly = Format::kFloatScales && !S::kLongLines;
+    if (kStartsEarly) start_stage();
 #pragma unroll 1
     do {
-      const uint32_t stage = this->address(at), x = this->operand_address(at) + S::kWBytes / 16;
-      this->wait_for(at);
-      Words<4> codes = load_matrices(stage + weights);
-      Scales scales[4];
-      const auto read_scales = [&](int pair) {
-#pragma unroll
-        for (int r = 0; r < 4; ++r) {
-          scales[r].read(
-              stage + within + own_scales + r / 2 * kBoxOfScales + r % 2 * 8 * S::kScalePitch, pair,
-              selector, !S::kCopiesScales || s.loads_scales);
-        }
-      };
-      read_scales(0);
+      const uint32_t used = at.stage, x = this->operand_address(at) + S::kWBytes / 16;
+      if (!kStartsEarly) start_stage();
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (chunk >= 2) cute::warpgroup_wait<1>();
         e2m1::Pairs a[4];
 #pragma unroll
-        for (int r = 0; r < 4; ++r) a[r] = scales[r].dequantize(codes[r], chunk), pin(a[r].pair);
+        for (int r = 0; r < 4; ++r) a[r] = scales.dequantize(r, codes[r], chunk), pin(a[r].pair);
         if (chunk + 1 < kChunks) codes = load_matrices(stage + (weights ^ 16 * (chunk + 1)));
         cute::warpgroup_arrive();
 #pragma unroll
@@ -74,10 +109,10 @@ struct DequantMainloop : Block<S> {
         cute::warpgroup_commit_batch();
         if (chunk % 2 == 1 && chunk + 1 < kChunks) read_scales(chunk / 2 + 1);
       }
-      within = (within + step) % 16;
+      k += S::kStageK, this->advance(at);
+      if (kStartsEarly && stages > 1) start_stage();
       cute::warpgroup_wait<0>();
-      this->release(at.stage);
-      this->advance(at);
+      this->release(used);
     } while (--stages > 0);
 #pragma unroll
     for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(sum[i % 2][i / 2]);
@@ -152,14 +187,14 @@ struct DequantMainloop : Block<S> {
       Accumulators sum = {};
       pin_all(sum);
       epilogue.prepare(tile);
-      with_width<S::kStep, S::kTokens, S::kStep>(tile.rows,
-                                                 [&]<int N>() __attribute__((always_inline)) {
-                                                   if constexpr (Format::kBlockScales) {
-                                                     accumulate_fp8<N>(sum, B::stages_of(tile));
-                                                   } else {
-                                                     accumulate_fp4<N>(sum, B::stages_of(tile));
-                                                   }
-                                                 });
+      with_width<S::kStep, S::kTokens, S::kStep>(
+          tile.rows, [&]<int N>() __attribute__((always_inline)) {
+            if constexpr (Format::kBlockScales) {
+              accumulate_fp8<N>(sum, B::stages_of(tile));
+            } else {
+              accumulate_four_bit<N>(sum, B::stages_of(tile));
+            }
+          });
       epilogue.write(tile, sum);
     });
   }

@@ -21,8 +21,13 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
   if (kernel.fuses() != p.fused || (p.dependency.counters && !kernel.serves_dependency))
     return false;
   if (p.fused) {
+    // FP8 sums move to FP32 after 128 values, which must have one float scale.
+    if (size_of(p.dtype) == 1 && p.w.spec.has_float_scales() && p.w.scale_groups.log_values < 7)
+      return false;
     return (kernel.producer == Producer::kGatherK) == (p.split == Split::kK) &&
-           suits_fusion(p, !kernel.needs_aligned_scales) &&
+           suits_fusion(p, !kernel.has_long_lines()) &&
+           (p.w.spec.group_k() == 0 ||
+            p.w.scale_groups.span(kernel.stage_k) <= kernel.scale_pitch) &&
            (!kernel.needs_aligned_scales || p.w.has_aligned_scales());
   }
   if (kernel.promotes != p.promotes || (p.w.appends() && kernel.producer != Producer::kTma))
@@ -72,7 +77,7 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
     tokens = round_up(p.rows, 64);
     pairs = p.w.gather ? n_tiles % 2 == 0 || n_tiles > 8 : p.rows > kernel.tokens;
   } else if (kernel.producer == Producer::kGather) {
-    const int wanted = kernel.needs_aligned_scales ? 2 * load.rows : load.likely_max_rows * 5 / 4;
+    const int wanted = kernel.has_long_lines() ? 2 * load.rows : load.likely_max_rows * 5 / 4;
     // Routing may be skewed, and a group that is cut up reads its weights again for each tile.
     tokens = round_up(std::max(wanted, p.max_group_rows), kernel.step);
     // Two blocks that share the weights move in step, so their tiles are cut more coarsely.

@@ -3,7 +3,7 @@
 // contiguous axis.
 #pragma once
 
-#include "kernels/shared/device/global_load.cuh"
+#include "kernels/shared/formats/int4.cuh"
 #include "kernels/sm90/gemm/producer_tma.cuh"
 
 namespace gmg::sm90::gemm {
@@ -69,7 +69,7 @@ struct ConvertProducer : TmaProducer<S> {
                        kPerScale = Format::kGroupK;
   struct Packed {
     Words<4> values[kLanes];
-    uint32_t scales[kLanes];
+    std::conditional_t<Format::kFloatScales, Int4::Stored, uint32_t> scales[kLanes];
   };
 
   __device__ __forceinline__ void request(Packed& packed, const uint8_t* const (&values)[kLanes],
@@ -78,15 +78,24 @@ struct ConvertProducer : TmaProducer<S> {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       packed.values[i] = load_chunk(values[i] + k / 8 * Format::kBits, real);
-      if constexpr (kPerScale > 0)
-        packed.scales[i] = load_ahead<std::conditional_t<kPerScale == 16, uint16_t, uint8_t>>(
-            scales[i] + k / kPerScale, real);
+      if constexpr (kPerScale > 0) {
+        const uint8_t* from = scales[i] + Format::scale_byte(p.w.scale_groups, k);
+        if constexpr (Format::kFloatScales) {
+          packed.scales[i] = Format::request(p.w.scale_groups, from, real);
+        } else {
+          packed.scales[i] =
+              load_ahead<std::conditional_t<kPerScale == 16, uint16_t, uint8_t>>(from, real);
+        }
+      }
     }
   }
 
-  __device__ __forceinline__ static void dequantize(const Packed& packed, uint32_t stage) {
+  __device__ __forceinline__ void dequantize(const Packed& packed, uint32_t stage) const {
     const int thread = threadIdx.x % kThreads;
     const uint32_t own = stage + swizzled(thread / kLanes, thread % kLanes * 2 * kValues);
+    [[maybe_unused]] PairOf<T> groups[kLanes];
+    if constexpr (Format::kFloatScales)
+      Format::template prepare<T>(p.w.scale_groups, packed.scales, groups);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       const Words<4>& w = packed.values[i];
@@ -98,6 +107,8 @@ struct ConvertProducer : TmaProducer<S> {
                     Format::template widen<T, 1>(w[2 * chunk]),
                     Format::template widen<T, 0>(w[2 * chunk + 1]),
                     Format::template widen<T, 1>(w[2 * chunk + 1])};
+        } else if constexpr (Format::kFloatScales) {
+          values = bit_cast<uint4>(in_order(Format::dequantize(w[chunk], groups[i])));
         } else {
           values = bit_cast<uint4>(in_order(Format::dequantize(
               w[chunk], Format::template scale<T>(packed.scales[i], chunk / 2))));
@@ -121,9 +132,8 @@ struct ConvertProducer : TmaProducer<S> {
         values[i] =
             w.data + tile.group * w.group_stride + row * w.row_stride + thread % kLanes * 16;
         if constexpr (kPerScale > 0)
-          scales[i] =
-              w.scale +
-              ((int64_t{tile.group} * p.n + row) * p.k + thread % kLanes * kValues) / kPerScale;
+          scales[i] = w.scale + (int64_t{tile.group} * p.n + row) * w.scale_groups.row_bytes +
+                      Format::scale_byte(w.scale_groups, thread % kLanes * kValues);
       }
       Packed next[2];
 #pragma unroll

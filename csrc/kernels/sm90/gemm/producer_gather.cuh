@@ -22,7 +22,7 @@ struct GatherProducer : Block<S> {
     const auto describe_one = [&](const Operand& w, CUtensorMap& values, CUtensorMap& scales) {
       values = box_map(plan, matrices_of(w), 64, S::kLineBytes, true);
       if (!params.schedule.loads_scales) return;
-      const int64_t row = w.k / w.spec.group_k();
+      const int64_t row = w.scale_groups.row_bytes;
       scales =
           box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row}, 64, S::kScalePitch);
     };
@@ -46,8 +46,8 @@ struct GatherProducer : Block<S> {
     this->advance(at);
   }
 
-  // For FP4 rows that start at odd multiples of 8 bytes, which TMA cannot load. What lies outside
-  // the weights keeps its old codes: those are finite, and have scales of zero or are not stored.
+  // For 4-bit rows that start at odd multiples of 8 bytes, which TMA cannot load. What lies outside
+  // the weights keeps its old codes: those are finite, and multiply zeros or are not stored.
   __device__ __forceinline__ void copy_weights(const Tile& tile, const PipelineState& at,
                                                int stage) const {
     const uint32_t lane = thread_number() % 32, line = lane / 8, stride = p.w.row_stride;
@@ -71,14 +71,14 @@ struct GatherProducer : Block<S> {
     constexpr int kBoxes = 4 / Cluster;
     const int matrix = p.w.group_stride ? p.w.index_of(tile.group) : 0,
               first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
-    const bool with_scales = S::kFp4 && s.loads_scales;
+    const bool with_scales = S::kFourBit && s.loads_scales;
     int rows[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) rows[box] = first_row(*this, tile, first + box);
     PipelineState& at = progress.loaded;
     const auto load = [&](int i) {
       Barrier& full = memory.full[at.stage];
-      full.arrive_and_expect_tx(with_scales ? S::kWBytes : S::kScalesAt);
+      full.arrive_and_expect_tx(with_scales ? S::kXScalesAt : S::kScalesAt);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         B::template load_for_cluster<Cluster>(
@@ -91,14 +91,15 @@ struct GatherProducer : Block<S> {
         load_box(
             params.x[p.w.is_appended(tile.group)], full,
             __cvta_shared_to_generic(this->address(at) + S::kScalesAt + box * 64 * S::kScalePitch),
-            i * S::kScaleBytes & ~15, rows[box], p.w.index_of(tile.group));
+            S::Format::scale_byte(p.w.scale_groups, i * S::kStageK) & ~15, rows[box],
+            p.w.index_of(tile.group));
       }
     };
 #pragma unroll 1
     for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
       memory.empty[at.stage].wait(at.phase ^ 1);
       if constexpr (S::kDequantizes) fence_proxy_async();  // after the consumers' loads
-      if (S::kFp4 && S::kCopiesScales && s.copies_w) [[unlikely]] {
+      if (S::kFourBit && !S::kLongLines && s.copies_w) [[unlikely]] {
         copy_weights(tile, at, i);
       } else if (cute::elect_one_sync()) {
         load(i);
@@ -143,23 +144,26 @@ struct GatherProducer : Block<S> {
   };
 
   // Where TMA does not load them, a gather thread copies the scales of one row in each box.
-  struct Fp4ScaleCopier {
+  struct GroupScaleCopier {
     const B& block;
     const Rows& rows;
 
     // Bytes past the row's end become zeros: the next row's could turn a zero into NaN.
     __device__ __forceinline__ void copy(uint32_t to, int stage) const {
-      constexpr int kStep = S::kScaleBytes;
       const Tile& tile = rows.tile;
       const Operand& w = block.p.w;
-      const int row_bytes = w.k / S::Format::kGroupK, thread = thread_number() % kAssistThreads;
-      const uint8_t* from = w.scale_bytes_of(tile.group, row_bytes) + stage * kStep;
+      const ScaleGroups& groups = w.scale_groups;
+      const int first = S::Format::scale_byte(groups, stage * S::kStageK),
+                thread = thread_number() % kAssistThreads;
+      const uint8_t* from = w.scale_bytes_of(tile.group);
 #pragma unroll 1
-      for (int i = 0; i < kStep + (row_bytes % 4 > 0); i += 4) {
+      for (int i = 0; i < groups.span(S::kStageK); i += 4) {
 #pragma unroll
         for (int box = 0; box < 4; ++box) {
-          const int start = min(first_row(block, tile, box) + thread, w.rows - 1) * row_bytes,
-                    left = row_bytes - stage * kStep - i + (start & 3);
+          const int start =
+                        min(first_row(block, tile, box) + thread, w.rows - 1) * groups.row_bytes +
+                        first,
+                    left = groups.row_bytes - first - i + (start & 3);
           copy4_first(to + (64 * box + thread) * S::kScalePitch + i,
                       indexed(from, left > 0 ? (start + i) & ~3 : 0, 1), min(max(left, 0), 4));
         }
@@ -219,9 +223,9 @@ struct GatherProducer : Block<S> {
     }
   };
 
-  using ScaleCopier = std::conditional_t<
-      S::kFp8, BlockScaleCopier,
-      std::conditional_t<S::Format::kBlockScales, Fp8ScaleCopier, Fp4ScaleCopier>>;
+  using ScaleCopier =
+      std::conditional_t<S::Format::kBits != 8, GroupScaleCopier,
+                         std::conditional_t<S::kFp8, BlockScaleCopier, Fp8ScaleCopier>>;
 
   // Eight lanes copy a line. Those past the tile's rows keep what they hold, since rows do not mix.
   // The copies of a stage must follow one another without a branch, or two warps cannot keep up.
@@ -254,8 +258,14 @@ struct GatherProducer : Block<S> {
         }
       }
       if constexpr (S::kCopiesScales) {
-        if (S::kFp8 || (p.w.scale && !s.loads_scales))
+        if ((S::kFp8 && !S::kFourBit) || (p.w.scale && !s.loads_scales))
           scales.copy(this->address(at) + S::kScalesAt, stage);
+      }
+      if (S::kFp8 && S::kFourBit && stage + 1 == stages) {
+#pragma unroll
+        for (int i = 0; i < Rows::kEach; ++i)
+          copy4(this->address(at) + S::kXScalesAt + 4 * Rows::row_of(i),
+                p.x.row_scale + rows.tokens[i], true);
       }
       arrive_after_copies(raw(memory.landed[at.stage]));
     }
@@ -301,21 +311,29 @@ struct Stage<GatherProducer, Shape> : Shape {
   using F = typename Shape::Format;
   static constexpr Producer kProducer = Producer::kGather;
   static constexpr Major kXMajor = Major::kK;
-  static constexpr bool kGathers = true, kScaled = Shape::kDequantizes, kFp4 = F::kGroupK > 0;
-  // With few rows there is room for lines of 128 bytes of FP4, which take TMA half as many
-  // requests.
-  static constexpr bool kNeedsAlignedScales = kFp4 && Shape::kTokens <= 64;
+  static constexpr bool kGathers = true, kScaled = Shape::kDequantizes, kFourBit = F::kBits == 4;
+  // With few rows, or rows in FP8, there is room for lines of 128 bytes of 4-bit weights, which
+  // take TMA half as many requests.
+  static constexpr bool kLongLines = kFourBit && (Shape::kTokens <= 64 || Shape::kFp8);
+  // Such a line's scales then leave no room for an offset.
+  static constexpr bool kNeedsAlignedScales = kLongLines && F::kGroupK == 16;
   static constexpr bool kCopiesScales = F::kBits < 16 && !kNeedsAlignedScales;
-  static constexpr int kXBlocks = kNeedsAlignedScales ? 4 : 1 + Shape::kDequantizes,
-                       kStageK = kXBlocks * Shape::kStageK, kLineBytes = kStageK * F::kBits / 8;
-  // A weight row's scales for a stage, and their place. FP4's come in whole words or in chunks of
-  // 16 bytes, so they may lie some way into it.
-  static constexpr int kScaleBytes = kFp4 ? kStageK / std::max(F::kGroupK, 1) : 4,
-                       kScalePitch = kFp4 ? 16 : 4;
+  static constexpr int kStageK = kLongLines      ? 256
+                                 : F::kBits < 16 ? 128
+                                                 : Shape::kStageK,
+                       kXBlocks = kStageK / Shape::kStageK, kLineBytes = kStageK * F::kBits / 8;
+  // The place of a weight row's scales. Scale groups come in whole words or in chunks of 16 bytes,
+  // so they may lie some way into it.
+  static constexpr int kScalePitch = !kFourBit ? 4 : F::kFloatScales && !kLongLines ? 32 : 16;
+  // With 4 bits by FP8, a tile's last stage also brings the scales of x's rows.
   static constexpr int kScalesAt = 256 * kLineBytes,
-                       kWBytes = kScalesAt + (F::kBits < 16 ? 256 * kScalePitch : 0);
+                       kXScalesAt = kScalesAt + (F::kBits < 16 ? 256 * kScalePitch : 0),
+                       kWBytes = kXScalesAt + (kFourBit && Shape::kFp8 ? 1024 : 0);
   static constexpr int kArrivals = 2, kLandings = kAssistThreads;
-  static constexpr int kProducerRegisters = kScaled && Shape::kTokens <= 96 ? 40 : 56,
+  static constexpr int kProducerRegisters = kScaled && Shape::kTokens <= 96 &&
+                                                    !(kLongLines && kCopiesScales && !Shape::kFp8)
+                                                ? 40
+                                                : 56,
                        kConsumerRegisters = kProducerRegisters == 40 ? 232 : 224;
 };
 

@@ -12,6 +12,7 @@
 #include "kernels/sm90/gemm/mainloop_dequant.cuh"
 #include "kernels/sm90/gemm/mainloop_fp8_block.cuh"
 #include "kernels/sm90/gemm/mainloop_fp8_gather.cuh"
+#include "kernels/sm90/gemm/mainloop_w4a8.cuh"
 #include "kernels/sm90/gemm/producer_convert.cuh"
 #include "kernels/sm90/gemm/producer_gather.cuh"
 #include "kernels/sm90/gemm/producer_gather_k.cuh"
@@ -42,6 +43,9 @@ using Fused = Gemm<TileShape<T, Dense, 160, 256, kCooperative>, GatherProducer, 
 template <class T, class F, int Tokens>
 using FusedDequant = Gemm<TileShape<T, F, Tokens, 256, kCooperative>, GatherProducer,
                           DequantMainloop, FusedEpilogue, DependentScheduler>;
+template <class F>
+using FusedW4a8 =
+    Gemm<TileShape<E4m3, F, 96, 256, kCooperative>, GatherProducer, W4a8Mainloop, FusedEpilogue>;
 using FusedFp8 = Gemm<TileShape<E4m3, Fp8, 128, 256, kUnswapped>, GatherProducer, Fp8GatherMainloop,
                       Fp8Epilogue, DependentScheduler>;
 template <class T>

@@ -77,6 +77,9 @@ struct Block {
   // Then each slot is a group, and each block has one work tile.
   __device__ bool one_token() const { return !pair && p.source != RowSource::kTable; }
 
+  __device__ bool is_ragged() const { return Format::kRagged && !s.aligned; }
+  __device__ int scales_start() const { return Format::kRagged ? s.scales_start : kWeightBytes; }
+
   // See Consumer::run.
   __device__ bool warms_up() const {
     return p.start == SkinnyGemm::Start::kPdl && p.source == RowSource::kTable;

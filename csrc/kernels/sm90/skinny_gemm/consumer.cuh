@@ -23,6 +23,14 @@ struct Consumer : Block<Format> {
     WarpTile warp_tile{
         kept((across / 2 * tile.rows + 32 * down) * 128 + lane_weights),
         kept(s.x_start + across * s.group_rows * (2 * kWarpTileK) + Format::lane_x())};
+    if constexpr (Format::kRagged) {
+      constexpr int kLine = skinny_stage::persistent::kRaggedLineBytes;
+      const int odd = lane_id() / 4 % 2,
+                line = across / 2 * tile.rows + odd * tile.rows / 2 + 16 * down + lane_id() / 8;
+      if (!s.aligned)
+        warp_tile.weights = kept(line * kLine + across % 2 * 64 + lane_id() % 4 * 16 + odd * 8);
+      warp_tile.weight_step = s.aligned ? 8 * 128 : 4 * kLine;
+    }
     if constexpr (Format::kBlockScales) {
       warp_tile.scales[0] = kWeightBytes + 4 * ((across * tile.rows + 32 * down) / 16);
       warp_tile.scales[1] = warp_tile.scales[0] + 4, warp_tile.scaled = w.scale;
@@ -45,7 +53,7 @@ struct Consumer : Block<Format> {
         offset += s.part_scale_bytes - tile.span * s.scale_pitch;
       }
       warp_tile.scales[i] =
-          kept(offset + across * (kWarpTileK / kPerScale) + Format::lane_scales());
+          kept(offset + Format::scale_byte(w.scale_groups, across * kWarpTileK + Format::lane_k()));
     }
   }
 
@@ -57,16 +65,18 @@ struct Consumer : Block<Format> {
   __device__ __forceinline__ void multiply_tile(float (&sum)[2][N][4], const WarpTile& own,
                                                 Cursor& at, const Cursor& start, int k,
                                                 int own_k) const {
-    // FP4's scales lie in the stage, or in a pipeline of their own. Two stages may share a box.
+    // Scale groups lie in the stage, or in a pipeline of their own. Two stages may share a box.
     const bool whole = s.scale_loads == ScaleLoads::kWholeTiles;
     const uint32_t tile_scales =
-        whole ? start.stage + s.tile_scales + at.scale_slot * s.tile_scale_bytes : kWeightBytes;
+        whole ? start.stage + s.tile_scales + at.scale_slot * s.tile_scale_bytes
+              : this->scales_start();
 #pragma unroll 1
     for (int done = 0; done < k; done += s.stage_k) {
       WarpTile warp_tile = own.in(at.stage);
       if constexpr (kPerScale > 0) {
         const uint32_t scales = tile_scales + (at.stage & s.scale_stage_mask) +
-                                (uint32_t(done) / kPerScale & s.scale_k_mask);
+                                (Format::scale_byte(w.scale_groups, done) & s.scale_k_mask);
+        warp_tile.groups = w.scale_groups;
         warp_tile.scales[0] = scales + own.scales[0], warp_tile.scales[1] = scales + own.scales[1];
       }
       barrier_at(at.barriers).wait(at.phase);

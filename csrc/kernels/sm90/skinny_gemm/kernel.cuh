@@ -70,8 +70,7 @@ __device__ __forceinline__ void set_up(const Block<Format>& block, int warp) {
       const GemmParams& gemm = block.all.gemms[number];
 #pragma unroll
       for (int i = 0; i < 2 && (i == 0 || gemm.gemm.weights.appended.data); ++i) {
-        if (!Format::kRagged || gemm.schedule.aligned)
-          cute::prefetch_tma_descriptor(gemm.weights + i);
+        cute::prefetch_tma_descriptor(gemm.weights + i);
         if (gemm.schedule.scale_loads == ScaleLoads::kBoxes)
           cute::prefetch_tma_descriptor(gemm.scales + i);
       }
@@ -139,10 +138,11 @@ inline GemmParams params_of(const SkinnyGemm& p, const SkinnySchedule& s, const 
   GemmParams gemm{s, p};
   for (int i = 0; i <= p.weights.appends(); ++i) {
     const Operand w = i == 0 ? p.weights.stack() : p.weights.last();
-    if (w.spec.bits > 4 || s.aligned)
-      gemm.weights[i] =
-          box_map(plan, {w.data, w.row_bytes(), w.rows, w.groups, w.row_stride, w.group_stride},
-                  s.tile.span);
+    const Operand lines = s.aligned ? w : w.in_pairs();
+    gemm.weights[i] = box_map(
+        plan, {w.data, lines.row_bytes(), lines.rows, w.groups, lines.row_stride, w.group_stride},
+        s.aligned ? s.tile.span : s.tile.span / 2,
+        s.aligned ? 128 : skinny_stage::persistent::kRaggedLineBytes);
     if (const int64_t row = s.scales_of_row; s.scale_loads == ScaleLoads::kBoxes)
       gemm.scales[i] = box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row},
                                s.tile.span, s.scale_pitch);

@@ -38,26 +38,17 @@ struct Producers : Block<Format> {
     });
   }
 
-  // As load_weights, for rows that TMA cannot load. What lies outside the weights keeps its old
-  // codes: those are finite, and multiply zeros or are not stored.
-  __device__ __forceinline__ void copy_weights(int group, const PipelineState& at, int first,
-                                               int k) const {
-    constexpr int kLines = 16;  // at a time; they lie within one part and one column
-    const uint32_t lane = thread_number() % 32, stride = w.row_stride;
-    const uint32_t to = address(at) + swizzled(lane / 16, lane % 16 * 8);
+  // What lies past a row's end are finite codes, which multiply zeros.
+  __device__ __forceinline__ void load_ragged(const CUtensorMap& map, Barrier& full, uint8_t* to,
+                                              int byte, int first, int expert) const {
+    constexpr int kLine = skinny_stage::persistent::kRaggedLineBytes;
 #pragma unroll 1
-    for (int line = 0; line < kWeightBytes / 128; line += kLines) {
-      const int row = (line & (tile.rows - 1)) + lane / 16,
-                byte = k / 2 + (line >> tile.log_rows) * 128 + lane % 16 * 8;
-      const int left = 2 * byte < w.k ? tile.rows_left(first, row) : 0;
-      const uint8_t* from =
-          w.values_of(group) + byte + uint64_t{stride} * uint32_t(tile.weight_row(first, row));
-#pragma unroll
-      for (int i = 0; i < kLines; i += 2, from += 2 * uint64_t{stride})
-        copy8_if(i < left, (to ^ i % 8 * 16) + (line + i) * 128, from);
+    for (int line = 0; line < kWeightBytes / 128; line += tile.span / 2) {
+      const int odd = line >> (tile.log_rows - 1) & 1, row = 2 * line & (tile.rows - 1);
+      load_box(map, full, to + line * kLine,
+               byte + (line >> tile.log_rows) * 128 + odd * (int(w.row_stride) - 8),
+               tile.weight_row(first, row) / 2, expert, cute::TMA::CacheHintSm90::EVICT_FIRST);
     }
-    hold_for_copies(raw(header.full[at.stage]));
-    warp_arrive(header.full[at.stage]);
   }
 
   // A stage's weights lie as [128 bytes of K][tile row]. Rows past the end of gate's part are up's,
@@ -68,15 +59,13 @@ struct Producers : Block<Format> {
       const int group = __shfl_sync(~0u, work.expert, 0), expert = w.index_of(group);
       const CUtensorMap& map = params.weights[w.is_appended(group)];
       warp_arrive(header.work_started);
-      if (Format::kRagged && !s.aligned)
-        return for_each_stage(work, begin, end, at,
-                              [&](int first, int k) { copy_weights(group, at, first, k); });
       for_each_stage_by_tma(work, begin, end, at, [&](int first, uint32_t k) {
         if (!cute::elect_one_sync()) return;
         Barrier& full = header.full[at.stage];
-        full.arrive_and_expect_tx(kWeightBytes);
+        full.arrive_and_expect_tx(this->scales_start());
         int byte = k / 8 * Format::kBits;
         uint8_t* to = pipeline + at.stage * B::common.stage_bytes;
+        if (this->is_ragged()) return load_ragged(map, full, to, byte, first, expert);
 #pragma unroll 1
         for (int column = 0; column < tile.across;
              column += 2, byte += 128, to += tile.rows * 128) {
@@ -102,7 +91,7 @@ struct Producers : Block<Format> {
     const int row_bytes = down.k / 8 * Format::kBits,
               first = (blockIdx.x - slot * next.row_blocks.value) * range;
     if (slot >= next.groups || header.choices[slot].expert < 0 || down.row_stride != row_bytes ||
-        (Format::kGroupK == 16 && !next.aligned))
+        (Format::kRagged && row_bytes % 16 != 0))
       return;
     const int64_t bytes = min(int64_t{min(range, down.rows - first)} * row_bytes, int64_t{kBytes});
     const uint8_t* from = down.values_of(header.choices[slot].expert) + int64_t{first} * row_bytes;
@@ -116,21 +105,20 @@ struct Producers : Block<Format> {
                  : "memory");
   }
 
-  // FP4's scales lie as [tile row][scale_pitch]. A box is at least 16 bytes wide and starts at such
+  // Scale groups lie as [tile row][scale_pitch]. A box is at least 16 bytes wide and starts at such
   // a multiple, so two stages with 8 bytes a row each load the same box.
   __device__ __forceinline__ void load_scale_boxes(int group, const PipelineState& at, int first,
                                                    uint32_t k) const {
     if (!cute::elect_one_sync()) return;
     Barrier& full = header.full[at.stage];
-    uint8_t* to = pipeline + at.stage * B::common.stage_bytes + kWeightBytes;
+    uint8_t* to = pipeline + at.stage * B::common.stage_bytes + this->scales_start();
     arrive_for_other_lanes(full);
     full.arrive_and_expect_tx(tile.rows * s.scale_pitch);
     const CUtensorMap& map = params.scales[w.is_appended(group)];
-    const int expert = w.index_of(group);
-    load_box(map, full, to, k / kPerScale & ~15, first, expert);
+    const int expert = w.index_of(group), byte = Format::scale_byte(w.scale_groups, k) & ~15;
+    load_box(map, full, to, byte, first, expert);
     if (tile.span < tile.rows) {
-      load_box(map, full, to + tile.span * s.scale_pitch, k / kPerScale & ~15,
-               first + tile.part_rows, expert);
+      load_box(map, full, to + tile.span * s.scale_pitch, byte, first + tile.part_rows, expert);
     }
   }
 
@@ -197,11 +185,11 @@ struct Producers : Block<Format> {
     int slot = 0;
     this->for_each_work_tile(progress, [&](const Work& work, int begin, int end, uint32_t) {
       const int expert = __shfl_sync(~0u, work.expert, 0);
-      const uint8_t* scales = w.scale_bytes_of(expert, s.scales_of_row);
+      const uint8_t* scales = w.scale_bytes_of(expert);
       const auto by_tma = [&](auto load) { for_each_stage_by_tma(work, begin, end, at, load); };
       const auto by_copies = [&](auto copy) {
         for_each_stage(work, begin, end, at, [&](int first, int k) {
-          copy(address(at) + kWeightBytes, first, k);
+          copy(address(at) + this->scales_start(), first, k);
           arrive_after_copies(raw(header.full[at.stage]));
         });
       };
@@ -211,6 +199,15 @@ struct Producers : Block<Format> {
         by_tma([&](int first, int k) { load_scale_boxes(expert, at, first, k); });
       } else if (s.scale_loads == ScaleLoads::kWholeTiles) {
         by_tma([&](int first, int k) { load_tile_scales(scales, at, first, k, slot); });
+      } else if constexpr (Format::kFloatScales) {
+        by_copies([&](uint32_t to, int first, int k) {
+#pragma unroll 1
+          for (int row = lane_id(); row < tile.rows; row += 32) {
+            Format::copy_groups(w, to + row * s.scale_pitch,
+                                scales + int64_t{tile.weight_row(first, row)} * s.scales_of_row,
+                                tile.rows_left(first, row) > 0, k, s.stage_k);
+          }
+        });
       } else {
         by_copies([&](uint32_t to, int first, int k) {
           s.scales_of_row % 4 == 0 ? copy_scale_bytes<true>(scales, to, first, k)

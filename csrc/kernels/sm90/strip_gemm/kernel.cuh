@@ -1,27 +1,36 @@
 // A layer's GEMM for a few rows, with the very bits of the gathering GEMM in sm90/gemm.
 //
 // Batch invariance rules out splitting K, and that GEMM's tiles of 256 weight rows leave most SMs
-// idle on a few tokens. Here a block is one warp, which takes a strip of 16 weight rows through all
+// idle on a few tokens. Here a block takes a strip of 16 weight rows through all
 // of K. On Hopper mma.sync rounds as wgmma does, so it only has to take the same 16 values of K in
 // each step, the steps in the same order, and to repeat FusedEpilogue's arithmetic.
+//
+// Dequantising takes far longer than multiplying. So where the SMs have room, several warps take
+// the stages in turn: each prepares its own, and only then waits for the sums of the one before.
 #pragma once
+
+#include <bit>
 
 #include "kernels/gemm.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/pdl.cuh"
+#include "kernels/shared/device/sync.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
 #include "kernels/shared/formats/fragment.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace gmg::sm90 {
 
-inline constexpr int kStripRows = 16, kStripTokens = 4, kStripStages = kGemmMaxStages;
+inline constexpr int kStripRows = 16, kStripTokens = 4, kStripWarps = 4, kStripWarpsOnSm = 16;
 
-template <class T, class F>
+// `Turns` if a block may have several warps.
+template <class T, class F, bool Turns = false>
 struct Strip {
   // A stage holds 128 bytes of each weight row, their scales, and that much of K for each token.
-  static constexpr int kStageK = 1024 / F::kBits, kScalePitch = 24, kScalesAt = kStripRows * 128,
-                       kXAt = kScalesAt + kStripRows * kScalePitch, kXChunks = kStageK / 8,
-                       kXPitch = 16 * kXChunks + (F::kBits == 16 ? 16 : 64);
+  static constexpr int kStageK = 1024 / F::kBits, kScalePitch = F::kFloatScales ? 72 : 24,
+                       kScalesAt = kStripRows * 128, kXAt = kScalesAt + kStripRows * kScalePitch,
+                       kXChunks = kStageK / 8, kXPitch = 16 * kXChunks + (F::kBits == 16 ? 16 : 64);
+  static constexpr int kMaxWarps = Turns ? kStripWarps : 1;
 
   const GemmProblem& p;
   const int group, first, count;  // of the rows of x
@@ -36,7 +45,7 @@ struct Strip {
 
   // How far into a word a line's scale bytes start. A stage gets the aligned words around them.
   __device__ int scale_offset(int line) const {
-    return weight_row(line) * uint32_t(p.k / F::kGroupK) % 4;
+    return weight_row(line) * uint32_t(p.w.scale_groups.row_bytes) % 4;
   }
 
   // One lane's addresses.
@@ -52,8 +61,7 @@ struct Strip {
           p.w.values_of(group) + weight_row(lane / 8 + 4 * i) * p.w.row_stride + lane % 8 * 16;
     const int row = weight_row(lane % 16);
     if constexpr (F::kGroupK > 0) {
-      const int bytes = p.k / F::kGroupK;
-      from.scales = p.w.scale_bytes_of(group, bytes) + (int64_t{row} * bytes & ~3);
+      from.scales = p.w.scale_bytes_of(group) + (int64_t{row} * p.w.scale_groups.row_bytes & ~3);
     } else if constexpr (F::kBlockScales) {
       from.scales = reinterpret_cast<const uint8_t*>(p.w.block_scale(group, row, 0));
     }
@@ -85,7 +93,10 @@ struct Strip {
              lane % 8 * (kStageK / 8) < left);
     }
     const uint32_t scales = stage + kScalesAt + lane % 16 * kScalePitch;
-    if constexpr (F::kGroupK > 0) {
+    if constexpr (F::kFloatScales) {
+      F::copy_groups(p.w, scales, from.scales + scale_offset(lane % 16), true, k, kStageK,
+                     lane / 16, 2);
+    } else if constexpr (F::kGroupK > 0) {
 #pragma unroll
       for (int i = 0; i <= kStageK / F::kGroupK; i += 8) {
         const int byte = i + lane / 16 * 4,
@@ -102,8 +113,10 @@ struct Strip {
     }
   }
 
-  // Columns past the last token repeat it.
-  __device__ __forceinline__ void multiply(uint32_t stage, float (&sum)[4]) const {
+  // Columns past the last token repeat it. `await_sums()` comes before they are used.
+  template <class Await>
+  __device__ __forceinline__ void multiply(uint32_t stage, float (&sum)[4],
+                                           Await await_sums) const {
     const auto weights = [&](int step) {
       return load_matrices(stage + chunk_offset<128>(lane % 16, 2 * step + lane / 16));
     };
@@ -129,24 +142,35 @@ struct Strip {
                      F::template dequantize<T>(load_shared<uint2>(top + 8 * 128)),
                      permuted_x(chunk));
       }
+      await_sums();
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         sum[i] =
             fmaf(product[i], p.w.scale ? load_shared<float>(scales + i / 2 * 8 * kScalePitch) : 1.f,
                  sum[i]);
     } else {
+      const auto staged = [&](int r) -> StagedScales {
+        return {scales + 8 * r * kScalePitch, F::scale_selector(scale_offset(g + 8 * r))};
+      };
+      GroupScales<T, F, 2> own;
+      e2m1::Pairs a[8][2];
+      const auto add = [&](int chunk) {
+        mma_pairs<T>(sum, a[chunk][0], a[chunk][1], permuted_x(chunk));
+      };
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const Words<4> codes = weights(pair);
-        GroupScales<T, F> top, bottom;
-        top.read(scales, pair, F::scale_selector(scale_offset(g)), false);
-        bottom.read(scales + 8 * kScalePitch, pair, F::scale_selector(scale_offset(g + 8)), false);
+        own.read(p.w.scale_groups, staged, pair, false);
 #pragma unroll
-        for (int odd = 0; odd < 2; ++odd) {
-          mma_pairs<T>(sum, top.dequantize(codes[2 * odd], odd),
-                       bottom.dequantize(codes[2 * odd + 1], odd), permuted_x(2 * pair + odd));
+        for (int odd = 0, chunk = 2 * pair; odd < 2; ++odd, ++chunk) {
+          a[chunk][0] = own.dequantize(0, codes[2 * odd], chunk);
+          a[chunk][1] = own.dequantize(1, codes[2 * odd + 1], chunk);
+          Turns ? (pin(a[chunk][0].pair), pin(a[chunk][1].pair)) : add(chunk);
         }
       }
+      await_sums();
+#pragma unroll
+      for (int chunk = 0; chunk < 8 && Turns; ++chunk) add(chunk);
     }
   }
 
@@ -180,21 +204,40 @@ struct Strip {
   }
 
   __device__ __forceinline__ void run(uint32_t memory, uint32_t stage_bytes) const {
+    __shared__ float4 passed[32];
+    const uint32_t warps = kMaxWarps > 1 ? blockDim.x / 32 : 1, ahead = kGemmMaxStages / warps - 1;
+    const uint32_t warp = kMaxWarps > 1 ? __shfl_sync(~0u, threadIdx.x / 32, 0) : 0,
+                   stages = ceil_div(p.k, kStageK);
     const Sources from = sources();
-    prefetch(from);
+    if (warp == 0) prefetch(from);
     grid_dependency_wait();
+    // A short K has memory only for its own stages.
+    const auto place = [&](uint32_t i) { return memory + i % kGemmMaxStages * stage_bytes; };
+    const auto request = [&](uint32_t i) { fill(place(i), from, i * kStageK), commit_copies(); };
 #pragma unroll 1
-    for (int i = 0; i < kStripStages - 1; ++i)  // a short K has memory only for its own stages
-      fill(memory + i * stage_bytes, from, i * kStageK), commit_copies();
+    for (int i = 0; i < ahead; ++i) request(warp + i * warps);
     float sum[4] = {};
 #pragma unroll 1
-    for (uint32_t i = 0; i * kStageK < p.k; ++i) {
-      wait_for_copies<kStripStages - 2>(kStripStages - 2);
+    for (uint32_t i = warp; i < stages; i += warps) {
+      // A lone warp has stages to spare, and saves a barrier by refilling later.
+      if (Turns) __syncwarp(), request(i + ahead * warps);
+      wait_for_copies<kGemmMaxStages - 2>(ahead - !Turns);
       __syncwarp();
-      const uint32_t next = i + kStripStages - 1;
-      fill(memory + next % kStripStages * stage_bytes, from, next * kStageK), commit_copies();
-      multiply(memory + i % kStripStages * stage_bytes, sum);
+      if (!Turns) request(i + ahead);
+      multiply(place(i), sum, [&] {
+        if (warps == 1 || i == 0) return;
+        with_width<0, kMaxWarps - 1, 1>(warp, [&]<int Warp>() { sync_threads<64>(Warp); });
+        const float4 so_far = passed[lane];
+        sum[0] = so_far.x, sum[1] = so_far.y, sum[2] = so_far.z, sum[3] = so_far.w;
+      });
+      if (warps == 1 || i + 1 == stages) continue;
+      passed[lane] = {sum[0], sum[1], sum[2], sum[3]};
+      // A barrier's number must be a constant, or the block takes all 16 and few blocks fit.
+      with_width<0, kMaxWarps - 1, 1>((warp + 1) & (warps - 1), [&]<int Warp>() {
+        asm volatile("bar.arrive %0, 64;" ::"n"(Warp) : "memory");
+      });
     }
+    if (warp != ((stages - 1) & (warps - 1))) return;
 #pragma unroll 1
     for (int odd = 0; odd < 2 && 2 * c + odd < count; ++odd)
       write(first + 2 * c + odd, odd ? sum[1] : sum[0], odd ? sum[3] : sum[2]);
@@ -203,8 +246,9 @@ struct Strip {
 
 // There is a block for each strip and each sorted row. Those whose row starts a run of `tokens`
 // within its group take that run.
-template <class T, class F>
-__global__ void __launch_bounds__(32, 1)
+template <class T, class F, bool Turns>
+__global__ void __launch_bounds__(Turns ? 32 * kStripWarps : 32,
+                                  Turns ? kStripWarpsOnSm / kStripWarps : 1)
     strip_gemm(const __grid_constant__ GemmProblem p, int tokens, int stage_bytes) {
   extern __shared__ __align__(128) uint8_t memory[];
   // A layer's down projection follows a kernel that has waited for the sort.
@@ -221,8 +265,8 @@ __global__ void __launch_bounds__(32, 1)
   group = __reduce_add_sync(~0u, group), begin = __reduce_max_sync(~0u, begin);
   end = __reduce_min_sync(~0u, end);
   if (group == p.groups || (row - begin) % tokens > 0) return grid_dependency_wait();
-  Strip<T, F>{p, group, row, min(tokens, end - row)}.run(__cvta_generic_to_shared(memory),
-                                                         stage_bytes);
+  Strip<T, F, Turns>{p, group, row, min(tokens, end - row)}.run(__cvta_generic_to_shared(memory),
+                                                                stage_bytes);
 }
 
 template <class T, WeightFormat F>
@@ -241,9 +285,14 @@ GemmKernel strip_kernel() {
           Strip<T, F>::kXPitch,
           estimate_strips,
           [](const GemmKernel& kernel, const GemmProblem& p, const GemmSchedule& s, Plan& plan) {
-            plan.add(kernel.name.c_str(), strip_gemm<T, F>,
+            constexpr bool kQuantized = F::kBits < 16;
+            const int64_t room = kStripWarpsOnSm * plan.gpu.sms / (int64_t{s.n_blocks} * p.rows);
+            const int warps = std::bit_floor<unsigned>(
+                std::clamp<int64_t>(room, 1, kQuantized ? std::min(kStripWarps, s.stages) : 1));
+            plan.add(kernel.name.c_str(),
+                     warps > 1 ? strip_gemm<T, F, kQuantized> : strip_gemm<T, F, false>,
                      {.blocks = {s.n_blocks, p.rows},
-                      .threads = 32,
+                      .threads = 32 * warps,
                       .shared_bytes = s.stages * s.stage_bytes,
                       .pdl = p.pdl},
                      p, s.tokens, s.stage_bytes);

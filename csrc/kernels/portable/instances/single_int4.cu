@@ -1,0 +1,3 @@
+#include "kernels/portable/single_kernel/kernel.cuh"
+
+static const gmg::RegisterSingle<gmg::Int4RegisterTile> registered;

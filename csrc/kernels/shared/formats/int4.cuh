@@ -1,0 +1,205 @@
+// INT4 weights, read from compressed-tensors' own layout. A value is (code - 8 - zero point) *
+// scale.
+//
+// The difference is exact. Where a kernel multiplies it by the scale in 16 bits, the scale and the
+// product are each rounded to that type.
+#pragma once
+
+#include "kernels/shared/device/global_load.cuh"
+#include "kernels/shared/formats/fragment.cuh"
+
+namespace gmg {
+
+struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns {
+  template <class T>
+  static constexpr float kFactor = std::is_same_v<T, __nv_bfloat16> ? 64.f : 1.f;
+
+  // A group's bytes, with zeros after them.
+  struct Stored {
+    uint32_t first, second;
+  };
+
+  // From global memory, far ahead of their use. Gives zeros unless `real`.
+  __device__ __forceinline__ static Stored request(const ScaleGroups& groups, const uint8_t* from,
+                                                   bool real) {
+    const uint32_t narrow = load_ahead<uint16_t>(from, real && groups.log_bytes == 1);
+    return {load_ahead<uint32_t>(from, real && groups.log_bytes > 1, narrow),
+            load_ahead<uint32_t>(from + 4, real && groups.log_bytes > 2)};
+  }
+
+  // Copies every `step`-th aligned word, from the `first` on, of those that hold the groups of
+  // `values` values of a row from k on. What lies past the row's end becomes zeros.
+  __device__ __forceinline__ static void copy_groups(const Operand& w, uint32_t to,
+                                                     const uint8_t* row, bool exists, uint32_t k,
+                                                     int values, int first = 0, int step = 1) {
+    const ScaleGroups& groups = w.scale_groups;
+    const uint8_t* from = row + groups.byte(k);
+    const int before = reinterpret_cast<uintptr_t>(from) % 4,
+              available = exists ? groups.row_bytes - groups.byte(k) + before : 0;
+#pragma unroll 1
+    for (int i = 4 * first; i < groups.span(values); i += 4 * step) {
+      // Where an expert's scales are whole words, so is a row's last word within the tensor.
+      available > i&& w.rows % 2 == 0
+          ? copy4_first(to + i, from - before + i, min(available - i, 4))
+          : copy4_partial(to + i, from - before + i, available - i);
+    }
+  }
+
+  // From shared memory, at `address(i)`.
+  template <int Count, class Address>
+  __device__ __forceinline__ static void read(const ScaleGroups& groups, Stored (&stored)[Count],
+                                              Address address) {
+    if (groups.log_bytes == 1) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) stored[i] = {load_shared<uint16_t>(address(i))};
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      stored[i] = {load_shared<uint32_t>(address(i)),
+                   groups.log_bytes > 2 ? load_shared<uint32_t>(address(i) + 4) : 0};
+    }
+  }
+
+  // The scale and the zero point.
+  __device__ __forceinline__ static float2 values_of(const ScaleGroups& groups, Stored stored) {
+    const float2 halves = __half22float2(bit_cast<__half2>(stored.first));
+    const auto choose = [&](uint32_t selector, uint32_t wide, float half) {
+      const uint32_t bits = groups.bfloat16 ? __byte_perm(stored.first, 0, selector) : wide;
+      return groups.bfloat16 | groups.float32 ? __uint_as_float(bits) : half;
+    };
+    return {choose(0x1044, stored.first, halves.x), choose(0x3244, stored.second, halves.y)};
+  }
+
+  template <class T>
+  __device__ __forceinline__ static PairOf<T> pair_of(float low, float high) {
+    if constexpr (kIsHalf<T>)
+      return __floats2half2_rn(low, high);
+    else
+      return __floats2bfloat162_rn(low, high);
+  }
+
+  // From a scale and a zero point to that scale and the offset that `centered` takes.
+  template <class T>
+  __device__ __forceinline__ static PairOf<T> with_offset(PairOf<T> group) {
+    return __hfma2(group, pair_of<T>(1.f, -1 / kFactor<T>),
+                   pair_of<T>(0.f, kIsHalf<T> ? -72.f : -8 / kFactor<T>));
+  }
+
+  // What `dequantize` takes.
+  template <class T, int Count>
+  __device__ __forceinline__ static void prepare(const ScaleGroups& groups,
+                                                 const Stored (&stored)[Count],
+                                                 PairOf<T> (&prepared)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) prepared[i] = bit_cast<PairOf<T>>(stored[i].first);
+    if (groups.float32 || groups.bfloat16 == kIsHalf<T>) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const float2 values = values_of(groups, stored[i]);
+        prepared[i] = pair_of<T>(values.x, values.y);
+      }
+    }
+#pragma unroll
+    for (PairOf<T>& group : prepared) group = with_offset<T>(group);
+  }
+
+  // (code - 8 - zero point) / kFactor. A code in either nibble of a value's low byte is a whole
+  // number of that value's smallest steps: above 1,024 or 64 in FP16, and above zero in BF16.
+  template <class T>
+  __device__ __forceinline__ static e2m1::Pairs centered(uint32_t codes, T offset) {
+    using Pair = PairOf<T>;
+    e2m1::Pairs values;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t word = codes >> j / 2 * 8, mask = j % 2 ? 0x00F000F0 : 0x000F000F;
+      Pair own{offset, offset};
+      if constexpr (kIsHalf<T>) {
+        if (j % 2 == 0) own = __hadd2(own, pair_of<T>(-960.f, -960.f));
+        own =
+            __hadd2(bit_cast<Pair>(select_bits(mask, word, j % 2 ? 0x54005400 : 0x64006400)), own);
+      } else {
+        const float step = j % 2 ? 0x1p123f : 0x1p127f;
+        own = __hfma2(bit_cast<Pair>(word & mask), pair_of<T>(step, step), own);
+      }
+      values.pair[j] = bit_cast<uint32_t>(own);
+    }
+    return values;
+  }
+
+  template <class Pair>
+  __device__ __forceinline__ static e2m1::Pairs dequantize(uint32_t codes, Pair group) {
+    e2m1::Pairs values = centered(codes, group.y);
+#pragma unroll
+    for (uint32_t& pair : values.pair)
+      pair = bit_cast<uint32_t>(__hmul2(bit_cast<Pair>(pair), Pair{group.x, group.x}));
+    return values;
+  }
+
+  __device__ static uint32_t scale_selector(uint32_t offset) { return offset; }
+
+  // For groups of at least 128. A byte up to 16 is so many times 2^-9 in E4M3.
+  struct Fp8Run {
+    static constexpr bool kSharesUnit = false, kHasTable = false;
+    float unit;
+    uint32_t zero;  // in each byte: 128 plus the code that stands for 0
+
+    Fp8Run() = default;
+    __device__ Fp8Run of_lane(int c) const {
+      Fp8Run run;
+      return run.zero = __shfl_sync(~0u, zero, c, 4), run;
+    }
+
+    __device__ __forceinline__ Fp8Run(const ScaleGroups& groups, uint32_t address, uint32_t) {
+      const uint32_t word = load_shared<uint32_t>(address & ~3) >> address % 4 * 8;
+      const float2 group =
+          values_of(groups, {word & (groups.log_bytes > 1 ? ~0u : 0xFFFF),
+                             groups.log_bytes > 2 ? load_shared<uint32_t>(address + 4) : 0});
+      unit = group.x * 0x1p9f;
+      zero = __byte_perm(__float_as_uint(group.y + (0x1p23f + 136)), 0, 0);
+    }
+
+    __device__ __forceinline__ uint2 convert(uint32_t codes, int) const {
+      const auto four = [&](uint32_t word) {
+        const uint32_t below = zero - (word & 0x0F0F0F0F);
+        return select_bits(0x80808080, below, __vabsdiffu4(below, 0x80808080));
+      };
+      return {four(codes), four(codes >> 4)};
+    }
+  };
+
+  template <class T, int N, int Pitch, int Max>
+  __device__ __forceinline__ static void multiply(float (&sum)[2][Max][4],
+                                                  const WarpTile& warp_tile) {
+    Stored stored[4];
+    PairOf<T> groups[4];
+    read(warp_tile.groups, stored,
+         [&](int r) { return warp_tile.scales[r / 2] + r % 2 * warp_tile.scale_step; });
+    prepare<T>(warp_tile.groups, stored, groups);
+    multiply_runs<T, N, Pitch == 64 ? 2 : 4>(
+        sum, warp_tile, 8 * Pitch, [](int) {},
+        [&](int r, uint32_t codes, int) { return dequantize(codes, groups[r]); });
+  }
+};
+
+// Four lanes have the same rows, so lane c reads the groups of the c-th of four chunks.
+template <class T, int Rows>
+struct GroupScales<T, Int4, Rows> {
+  PairOf<T> own[Rows];
+
+  template <class Staged>
+  __device__ __forceinline__ void read(const ScaleGroups& groups, Staged staged, int pair, bool) {
+    if (pair % 2 > 0) return;
+    Int4::Stored stored[Rows];
+    Int4::read(groups, stored, [&](int r) {
+      return staged(r).address + staged(r).selector + groups.byte(64 * pair + Int4::lane_k());
+    });
+    Int4::prepare<T>(groups, stored, own);
+  }
+
+  __device__ __forceinline__ e2m1::Pairs dequantize(int r, uint32_t codes, int chunk) const {
+    return Int4::dequantize(codes, __shfl_sync(~0u, own[r], chunk % 4, 4));
+  }
+};
+
+}  // namespace gmg

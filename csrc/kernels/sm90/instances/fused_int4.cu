@@ -1,0 +1,8 @@
+#include "kernels/shared/formats/int4.cuh"
+#include "kernels/sm90/instances/families.cuh"
+
+namespace gmg::sm90::gemm {
+static const Instances<FusedDequant<Bf16, Int4, 64>, FusedDequant<Bf16, Int4, 144>,
+                       FusedDequant<__half, Int4, 64>, FusedDequant<__half, Int4, 144>>
+    registered;
+}
