@@ -53,7 +53,15 @@ floor. The hills have been planted with oak and pine, the river runs clear again
 year, and the council still pays someone to dig the sand out of the harbour every summer.
 """
 QUESTION = "Why is the sky blue? Answer in one sentence."
-VARIANTS = {"Ours, BF16": None, "Ours, FP8": "fp8", "Ours, NVFP4": "nvfp4"}
+VARIANTS = {  # quantize, and quantize_activations
+    "Ours, BF16": (None, False),
+    "Ours, FP8": ("fp8", False),
+    "Ours, NVFP4": ("nvfp4", False),
+    "Ours, MXFP4": ("mxfp4", False),
+    "Ours, MXFP4 by FP8": ("mxfp4", True),
+    "Ours, INT4": ("int4", False),
+    "Ours, INT4 by FP8": ("int4", True),
+}
 
 
 def log_probabilities(model: Any, ids: Tensor) -> Tensor:
@@ -88,12 +96,13 @@ def main() -> None:
 
     def load(variant: str) -> Any:
         if variant in VARIANTS:
+            quantize, quantize_activations = VARIANTS[variant]
             return from_pretrained(
                 args.model,
-                VARIANTS[variant],
+                quantize,
                 dtype=torch.bfloat16,
                 device=args.device,
-                quantize_activations=False,
+                quantize_activations=quantize_activations,
                 progress=False,
             )
         model: Any = AutoModelForCausalLM.from_pretrained(

@@ -23,7 +23,9 @@ def main() -> None:
     parser.add_argument(
         "--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder"
     )
-    parser.add_argument("--quantize", choices=["fp8", "nvfp4"], help="a 16-bit model's experts")
+    parser.add_argument(
+        "--quantize", choices=["fp8", "nvfp4", "mxfp4", "int4"], help="a 16-bit model's experts"
+    )
     parser.add_argument("--text", type=Path, help="a file to learn, instead of two sentences")
     parser.add_argument("--output", help="a folder to save the adapter in")
     parser.add_argument("--steps", type=int, default=20)

@@ -14,7 +14,9 @@ def main() -> None:
     parser.add_argument(
         "--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder"
     )
-    parser.add_argument("--quantize", choices=["fp8", "nvfp4"], help="a 16-bit model's experts")
+    parser.add_argument(
+        "--quantize", choices=["fp8", "nvfp4", "mxfp4", "int4"], help="a 16-bit model's experts"
+    )
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()

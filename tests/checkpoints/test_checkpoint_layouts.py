@@ -93,7 +93,7 @@ def gpt_oss(tmp_path):
 
 @pytest.mark.parametrize(
     "scheme",
-    [None, "modelopt", "compressed-tensor", "compressed-channel", "block-with-fp4-experts"],
+    [None, "modelopt", "compressed-tensor", "compressed-channel", "block-with-fp4-experts", "awq"],
 )
 def test_gpt_oss_split_by_expert_is_interleaved_again(scheme, gpt_oss, tmp_path, device):
     config, tensors = gpt_oss
@@ -115,7 +115,7 @@ def test_gpt_oss_split_by_expert_is_interleaved_again(scheme, gpt_oss, tmp_path,
         assert_gpt_oss_rows(run, w13, w2, *biases, device)
 
 
-@pytest.mark.parametrize("scheme", ["modelopt", "compressed-tensor"])
+@pytest.mark.parametrize("scheme", ["modelopt", "compressed-tensor", "gptq"])
 def test_scales_that_alternate_survive_saving(scheme, gpt_oss, tmp_path):
     quantization, encode, _, _ = SCHEMES[scheme]
     held, _ = encoded(split_gpt_oss(gpt_oss[1]), {r"\.\d+\.\w+_proj\.weight": encode})

@@ -43,7 +43,7 @@ def test_each_scheme_gives_its_values_and_stays_packed(scheme, tmp_path, device)
             assert_values(weight, expected[list(experts or range(4))])
 
 
-@pytest.mark.parametrize("scheme", ["modelopt", "compressed-tensor", "block-fp32"])
+@pytest.mark.parametrize("scheme", ["modelopt", "compressed-tensor", "block-fp32", "gptq"])
 def test_what_is_read_runs_in_the_layer(scheme, tmp_path, device):
     config, held, values = in_scheme(separate_layer(LAYER), scheme)
     read = Checkpoint(write(tmp_path, held, scheme=config)).read_experts(0, device=device)
@@ -216,7 +216,7 @@ def _group(**weights):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quant_method": "awq"}, "quant_method .*'awq'"),
+        ({"quant_method": "w4afp8"}, "quant_method .*'w4afp8'"),
         ({"bits": 4}, "quant_method .*None"),
         ("fp8", "JSON object"),
         (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
@@ -225,7 +225,7 @@ def _group(**weights):
         (BLOCK | {"weight_block_size": [64, 64]}, r"got \[64, 64\]"),
         (_group() | {"format": "pack-quantized"}, "got 'pack-quantized'"),
         (_group() | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (_group(type="int"), "got 'int'"),
+        (_group(type="int"), "num_bits, for the type 'int', must be 4; got 8"),
         (_group(symmetric=False), "symmetric"),
         (_group(strategy="group"), "got 'group'"),
         (_group(block_structure=[1, 128]), "block_structure"),

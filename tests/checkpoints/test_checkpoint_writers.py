@@ -1,10 +1,13 @@
-"""Checkpoints that compressed-tensors and ModelOpt write load to the values that they mean."""
+"""Checkpoints that the quantisers' own libraries write load to the values that they mean."""
 
 import copy
+import importlib.util
+import sys
 
 import pytest
 import torch
-from checkpoint_cases import assert_values, joined, safetensors, saved, small_model, write
+from checkpoint_cases import AWQ, assert_values, joined, safetensors, saved, small_model, write
+from int4_cases import random_codes, values_of
 from torch import nn
 
 from grouped_moe_gemm.checkpoints import Checkpoint
@@ -13,6 +16,14 @@ from grouped_moe_gemm.integrations.transformers import from_pretrained
 LAYER = "model.layers.0.mlp.experts"
 SIZES = {"num_hidden_layers": 1, "hidden_size": 256, "moe_intermediate_size": 128}
 ROUNDING = 2**-7  # one step of BF16, in which both writers dequantise
+# A preset, changes to its weights, and a format in place of the one that it would get.
+INT4_RECIPES = {
+    "W4AFP8": ("W4AFP8", {}, None),
+    "W4AFP8-packed": ("W4AFP8", {}, "pack-quantized"),
+    "W4A8-zeros": ("W4A8", {"symmetric": False, "group_size": 64}, None),
+    "channel": ("W4A16_ASYM", {"strategy": "channel", "group_size": None}, None),
+    "actorder": ("W4A16", {"actorder": "weight", "group_size": 32}, None),
+}
 
 
 def uneven_model():
@@ -61,6 +72,7 @@ def linear_layers(tensors):
         ("FP8", "Fp8Weight"),
         ("FP8_DYNAMIC", "Fp8Weight"),
         ("FP8_BLOCK", "Fp8Weight"),
+        *[(preset, "Int4Weight") for preset in ("W4A16", "W4A16_ASYM", "W4A8", *INT4_RECIPES)],
     ],
 )
 def test_compressed_tensors(preset, kind, tmp_path):
@@ -70,7 +82,10 @@ def test_compressed_tensors(preset, kind, tmp_path):
 
     config, rest = saved(uneven_model(), tmp_path / "plain")
     root = linear_layers(rest)
-    recipe = quantization.QuantizationConfig(config_groups={preset: ["Linear"]})
+    preset, changes, format = INT4_RECIPES.get(preset, (preset, {}, None))
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=changes)
+    recipe = quantization.QuantizationConfig(config_groups={preset: scheme})
     quantization.apply_quantization_config(root, recipe)
     layers = {name: part for name, part in root.named_modules() if isinstance(part, nn.Linear)}
     for layer in layers.values():
@@ -79,10 +94,12 @@ def test_compressed_tensors(preset, kind, tmp_path):
         low, high, factor = blocks.amin((1, 3)), blocks.amax((1, 3)), None
         if hasattr(layer, "weight_global_scale"):
             factor = layer.weight_global_scale.data = generate_gparam(low.min(), high.max())
-        scale, _ = calculate_qparams(low, high, layer.quantization_scheme.weights, factor)
+        scale, zeros = calculate_qparams(low, high, layer.quantization_scheme.weights, factor)
         layer.weight_scale.data.copy_(scale.view(layer.weight_scale.shape))
+        if not scheme.weights.symmetric:
+            layer.weight_zero_point.data.copy_(zeros.view(layer.weight_scale.shape))
         layer.quantization_status = quantization.QuantizationStatus.FROZEN
-    compressor = compressors.ModelCompressor.from_pretrained_model(root)
+    compressor = compressors.ModelCompressor.from_pretrained_model(root, quantization_format=format)
     compressor.compress_model(root)
     held = copy.deepcopy(root.state_dict())
     compressor.update_config(write(tmp_path / "packed", rest | held, config, shards=2))
@@ -154,3 +171,60 @@ def test_modelopt(recipe, tmp_path):
         else:
             values[name] = FP8QTensor(data.shape, torch.float32, data).dequantize(scale=scale)
     assert_loads_to(tmp_path, values, "Fp8Weight" if recipe == "FP8" else "Nvfp4Weight")
+
+
+def rewritten(tmp_path, pack):
+    """(config, tensors, values). `pack` makes a library's module of a linear layer.
+
+    It also gets, for each group of 64, a scale and the code that means zero, which take all values.
+    """
+    config, held = saved(uneven_model(), tmp_path / "plain")
+    values = {}
+    for name, layer in linear_layers(held).named_modules():
+        if isinstance(layer, nn.Linear):
+            parts = random_codes(layer.weight.shape, 64, torch.float16)
+            layer.weight.data = values[f"{name}.weight"] = values_of(*parts)
+            held |= pack(layer, *parts[1:]).state_dict(prefix=f"{name}.")
+    return config, held, values
+
+
+@pytest.mark.filterwarnings("error:.*has no place")
+@pytest.mark.parametrize("format", ["gptq", "gptq_v2"])
+def test_gptqmodel(format, tmp_path):
+    gptqmodel = pytest.importorskip("gptqmodel")
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    scheme = gptqmodel.QuantizeConfig(
+        bits=4, group_size=64, sym=False, desc_act=False, format=format, offload_to_disk=False
+    )
+
+    def pack(layer, scale, zeros):
+        n, k = layer.weight.shape
+        module = TorchLinear(4, 64, False, False, k, n, bias=False)
+        module.pack_original(layer, scale.float(), zeros.float(), torch.arange(k).int() // 64)
+        if format == "gptq":
+            convert_gptq_v2_to_v1_format_module(module, scheme)
+        return module
+
+    config, held, values = rewritten(tmp_path, pack)
+    folder = write(tmp_path / "packed", held, config, scheme.to_dict(), shards=2)
+    assert_loads_to(folder, values, "Int4Weight")
+
+
+@pytest.mark.filterwarnings("error:.*has no place")
+def test_autoawq(tmp_path, monkeypatch):
+    if (package := importlib.util.find_spec("awq")) is None:
+        pytest.skip("needs autoawq")
+    # Its __init__ imports models that need transformers 4.
+    monkeypatch.setitem(sys.modules, "awq", importlib.util.module_from_spec(package))
+    from awq.modules.linear import gemm
+
+    monkeypatch.setattr(gemm, "get_best_device", lambda: "cpu")
+
+    def pack(layer, scale, zeros):
+        return gemm.WQLinear_GEMM.from_linear(layer, 4, 64, scales=scale.T.float(), zeros=zeros.T)
+
+    config, held, values = rewritten(tmp_path, pack)
+    folder = write(tmp_path / "packed", held, config, AWQ | {"group_size": 64}, shards=2)
+    assert_loads_to(folder, values, "Int4Weight")

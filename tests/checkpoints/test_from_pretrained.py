@@ -35,6 +35,12 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:.*(has no place|are expanded)")
 IDS = torch.arange(3, 27).view(2, 12)
 ROUNDING = 2**-7  # one step of BF16
+QUANTIZERS = {
+    "nvfp4": gmg.Nvfp4Weight.quantize,
+    "fp8": gmg.Fp8Weight.quantize,
+    "mxfp4": gmg.Mxfp4Weight.quantize,
+    "int4": gmg.Int4Weight.quantize,
+}
 
 
 def theirs(folder, **options):
@@ -117,7 +123,7 @@ def test_each_scheme_keeps_experts_packed_and_expands_the_rest(
     scheme, tmp_path, device, monkeypatch
 ):
     monkeypatch.setattr(_stored, "_CHUNK", 1000)  # so that lm_head is expanded in three pieces
-    sizes = {"vocab_size": 300, "hidden_size": 192, "moe_intermediate_size": 160}
+    sizes = {"vocab_size": 304, "hidden_size": 192, "moe_intermediate_size": 160}
     config, tensors = saved(small_model("qwen3_moe", num_hidden_layers=1, **sizes), tmp_path / "a")
     scheme_config, held, values = in_scheme(tensors, scheme)
     folder = write(tmp_path / "b", held, config, scheme_config, shards=3)
@@ -177,19 +183,43 @@ def test_stacks_that_a_quantiser_has_split_into_experts(family, tmp_path):
     assert torch.equal(logits(text_only), logits(model))
 
 
-@pytest.mark.parametrize("quantize", ["nvfp4", "fp8"])
+@pytest.mark.parametrize("quantize", QUANTIZERS)
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gpt_oss", "nemotron_h"])
 def test_quantising_while_loading(family, quantize, tmp_path, device):
     small_model(family).save_pretrained(tmp_path)
     model = from_pretrained(tmp_path, quantize, device=device, quantize_activations=False)
     reference = theirs(tmp_path)
-    kind = {"nvfp4": gmg.Nvfp4Weight, "fp8": gmg.Fp8Weight}[quantize]
+    groups = {"group_size": 64 if family == "gpt_oss" else 32} if quantize == "int4" else {}
     assert len(packed_of(model)) == 2 * len(experts_of(model))
     for name in packed_of(model):
         apart = name.endswith("gate_up_proj") and family != "gpt_oss"
         for part in rows_of(reference, name).chunk(2 if apart else 1, 1):
-            part.copy_(kind.quantize(part.to(device).contiguous()).dequantize())
+            part.copy_(QUANTIZERS[quantize](part.to(device).contiguous(), **groups).dequantize())
     assert_same_model(model, reference)
+
+
+def test_int4_takes_the_largest_groups_that_fit_and_scales_in_the_models_type(tmp_path):
+    sizes = {"hidden_size": 256, "num_hidden_layers": 1}
+    small_model("qwen3_moe", moe_intermediate_size=192, **sizes).save_pretrained(tmp_path / "a")
+    weights = packed_of(from_pretrained(tmp_path / "a", "int4", dtype=torch.float16)).values()
+    assert [weight.group_size for weight in weights] == [64, 64]
+    assert {weight.raw_arguments[1].dtype for weight in weights} == {torch.float16}
+    small_model("qwen3_moe", moe_intermediate_size=48, **sizes).save_pretrained(tmp_path / "b")
+    with pytest.raises(ValueError, match=r"down_proj.weight: cannot be .* multiple of 32; got K"):
+        from_pretrained(tmp_path / "b", "int4")
+
+
+@pytest.mark.parametrize("quantize", ["int4", "mxfp4"])
+def test_four_bit_experts_take_fp8_activations(quantize, qwen, tmp_path):
+    exact, rounded = (
+        from_pretrained(tmp_path / "plain", quantize, quantize_activations=q) for q in (False, True)
+    )
+    assert [layer.quantize_activations for layer in experts_of(rounded).values()] == [True, True]
+    given = torch.randn(8, 64).bfloat16(), torch.randint(4, (8, 2)), torch.rand(8, 2)
+    want, got = (model.model.layers[0].mlp.experts(*given) for model in (exact, rounded))
+    assert 0 < (got - want).norm() < 0.1 * want.norm()
+    with pytest.raises(ValueError, match=r"^quantize_activations: "):
+        from_pretrained(tmp_path / "plain", "nvfp4", quantize_activations=True)
 
 
 def test_shards_and_the_place_of_the_config_change_nothing(qwen, tmp_path):
@@ -332,8 +362,8 @@ def test_a_faulty_tensor_is_named_with_its_file(key, change, cause, qwen, tmp_pa
 
 def test_faulty_checkpoints(qwen, tmp_path):
     config, tensors = qwen
-    with pytest.raises(ValueError, match=r"config\.json: unknown quantisation scheme: .*'gptq'"):
-        from_pretrained(write(tmp_path / "a", tensors, config, {"quant_method": "gptq"}))
+    with pytest.raises(ValueError, match=r"config\.json: unknown quantisation scheme: .*'hqq'"):
+        from_pretrained(write(tmp_path / "a", tensors, config, {"quant_method": "hqq"}))
     with pytest.raises(ValueError, match=r"safetensors: .*\.4\.up_proj.*none of the 4 experts"):
         from_pretrained(
             write(tmp_path / "b", tensors | {UP.replace("3", "4"): tensors[UP]}, config)
@@ -366,7 +396,7 @@ def test_nothing_is_unpickled_and_no_code_of_the_checkpoint_runs(qwen, tmp_path)
 @pytest.mark.parametrize(
     "argument",
     [
-        {"quantize": "int4"},
+        {"quantize": "int8"},
         {"dtype": torch.float32},
         {"device": "auto"},
         {"quantize_activations": "yes"},

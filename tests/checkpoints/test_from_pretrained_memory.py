@@ -47,6 +47,7 @@ def measured_on_the_gpu(load):
     [
         ("plain", None, 2),
         ("plain", "nvfp4", 9 / 16),
+        ("plain", "int4", 33 / 64),
         ("stacked", "fp8", 1),
         ("packed", None, 9 / 16),
     ],

@@ -13,11 +13,13 @@ from checkpoint_cases import (
     MXFP4,
     SCHEMES,
     assert_values,
+    compressed_int4,
     deepseek_mxfp4,
     encoded,
     experts_of,
     fp8,
     gpt_oss_mxfp4,
+    int4,
     joined,
     modelopt_nvfp4,
     safetensors,
@@ -57,7 +59,7 @@ def assert_round_trips(make, folder):
     assert_same_model(other, model)
 
 
-@pytest.mark.parametrize("quantize", [None, "nvfp4", "fp8"])
+@pytest.mark.parametrize("quantize", [None, "nvfp4", "fp8", "mxfp4", "int4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_comes_back_with_the_same_bits(family, quantize, tmp_path):
     assert_round_trips(lambda: packed_model(tmp_path, quantize, family), tmp_path)
@@ -78,6 +80,12 @@ def test_each_scheme_comes_back_with_the_same_bits(scheme, tmp_path, device):
         ("granitemoe", BLOCK, {GRANITE: fp8("channel")}),
         ("granitemoe", BLOCK, {GRANITE: fp8("block")}),
         ("granitemoe", BLOCK, {GRANITE: fp8("tensor")}),
+        ("granitemoe", compressed_int4(), {GRANITE: int4("compressed")}),
+        (
+            "mixtral",
+            compressed_int4(),
+            {r"w2\.weight": fp8("channel"), rf"layers\.0.*{EXPERT}": int4("compressed", 64)},
+        ),
         ("mixtral", MIXED, {rf"layers\.0.*{EXPERT}": modelopt_nvfp4}),
         ("qwen3_moe", BLOCK, {rf"layers\.1.*{EXPERT}": fp8("block")}),
         (
@@ -141,6 +149,31 @@ def test_a_global_scale_that_no_fp32_divisor_gives_comes_back(tmp_path):
     assert_same_model(load(tmp_path / "saved"), model)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_int4_with_tiny_scales_comes_back_and_resumes(family, tmp_path):
+    plain = small_model(family)
+    plain.get_submodule(LAYER).gate_up_proj.data[1] *= 2**-20
+    plain.save_pretrained(tmp_path / "plain")
+    model, other = (load(tmp_path / "plain", "int4") for _ in range(2))
+    weight = other.get_submodule(LAYER).gate_up_proj
+    assert (weight.row_scale[1] < 1).all()
+    weight.scale.zero_()
+    model.save_pretrained(tmp_path / "saved")
+    other.load_state_dict(*shards_of(tmp_path / "saved"), strict=False)
+    assert_same_model(other, model)
+    again = load(tmp_path / "saved").get_submodule(LAYER).gate_up_proj
+    assert torch.equal(again.dequantize(), weight.dequantize())
+    with pytest.raises(RuntimeError, match="weight_scale: must be near the model's in size"):
+        packed_model(tmp_path, "int4", family).load_state_dict(*shards_of(tmp_path / "saved"))
+
+
+def test_a_zero_point_that_no_file_can_hold_is_refused(tmp_path):
+    model = packed_model(tmp_path, "awq")
+    model.get_submodule(LAYER).down_proj.scale[1, 2, 0, 1] = 8
+    with pytest.raises(ValueError, match=r"1\.down_proj\.weight_zero_point: .* got 8"):
+        model.save_pretrained(tmp_path / "saved")
+
+
 def test_a_given_state_dict_a_part_and_a_temporary_are_saved(tmp_path):
     model, other = (packed_model(tmp_path, "nvfp4", "mixtral") for _ in range(2))
     model.save_pretrained(tmp_path / "given", True, state := other.state_dict())
@@ -157,7 +190,8 @@ def test_a_given_state_dict_a_part_and_a_temporary_are_saved(tmp_path):
 
 
 def test_a_checkpoint_in_another_format_is_refused_by_load_state_dict(tmp_path):
-    models = [packed_model(tmp_path, how) for how in (None, "nvfp4", "fp8", "compressed-tensor")]
+    kinds = None, "nvfp4", "fp8", "compressed-tensor", "int4", "gptq", "gptq-v2"
+    models = [packed_model(tmp_path, how) for how in kinds]
     for source in models:
         source.save_pretrained(tmp_path / "saved")
         for model in (copy.deepcopy(one) for one in models if one is not source):
@@ -225,7 +259,7 @@ def test_transformers_reads_gpt_oss_mxfp4(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "how", ["compressed-channel", "compressed-tensor", "block-with-fp4-experts"]
+    "how", ["compressed-channel", "compressed-tensor", "block-with-fp4-experts", "int4"]
 )
 def test_transformers_reads_compressed_tensors(how, tmp_path):
     pytest.importorskip("compressed_tensors")
@@ -240,6 +274,8 @@ def test_transformers_reads_compressed_tensors(how, tmp_path):
         {EXPERT: fp8("tensor")},
         {"down_proj": fp8("block"), EXPERT: fp8("channel")},
         {"down_proj": fp8("block"), EXPERT: modelopt_nvfp4},
+        {"down_proj": int4("compressed", 64, symmetric=True), EXPERT: int4("compressed")},
+        {"down_proj": fp8("block"), EXPERT: int4("compressed", None)},
     ],
 )
 def test_compressed_tensors_reads_what_its_config_describes(encoders, tmp_path):
@@ -248,7 +284,7 @@ def test_compressed_tensors_reads_what_its_config_describes(encoders, tmp_path):
     from test_checkpoint_writers import linear_layers
 
     config, plain = saved(small_model("qwen3_moe", **WHOLE_BLOCKS), tmp_path / "plain")
-    model = load(write(tmp_path / "source", encoded(plain, encoders)[0], config, MIXED))
+    model = load(write(tmp_path / "source", encoded(plain, encoders)[0], config, compressed_int4()))
     config, tensors = saved(model, tmp_path / "saved")
     scheme = quantization.QuantizationConfig.model_validate(config["quantization_config"])
     root = linear_layers(plain)

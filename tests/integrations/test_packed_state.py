@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 EXPERTS = "model.layers.0.mlp.experts"
 FORMATS = ["nvfp4", "fp8", "compressed-channel", "compressed-tensor", "block-with-fp4-experts"]
+FORMATS += ["int4", "awq"]
 
 
 def through_torch_save(value, **options):
@@ -68,6 +69,8 @@ def test_a_strict_load_without_the_experts_fails(left_out, tmp_path):
     [
         ("nvfp4", None),
         ("nvfp4", "fp8"),
+        ("int4", "mxfp4"),
+        ("compressed-int4", "gptq-v2"),
         ("nvfp4", "block-with-fp4-experts"),
         ("block-with-fp4-experts", "nvfp4"),
         ("compressed-channel", "fp8"),

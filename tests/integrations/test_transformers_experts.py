@@ -173,6 +173,12 @@ def test_autocast_takes_any_floats_and_returns_the_inputs_type(act, stored, devi
     assert_close(got, run_eager(experts, *inputs))
 
 
+class Int4Of32:
+    @staticmethod
+    def quantize(values):
+        return gmg.Int4Weight.quantize(values, 32)
+
+
 def quantized(experts, format):
     """A module that holds its projections quantised, and one that holds their values."""
     packed, expanded = copy.deepcopy(experts).bfloat16(), copy.deepcopy(experts)
@@ -187,7 +193,7 @@ def quantized(experts, format):
 
 
 @pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("format", [gmg.Fp8Weight, gmg.Nvfp4Weight, gmg.Mxfp4Weight])
+@pytest.mark.parametrize("format", [gmg.Fp8Weight, gmg.Nvfp4Weight, gmg.Mxfp4Weight, Int4Of32])
 def test_gradients_pass_through_quantised_experts(format, fused, device):
     experts = small_experts(*GPT_OSS, device, swiglu_limit=7.0)
     if not fused:

@@ -10,6 +10,7 @@ import re
 
 import pytest
 import torch
+from int4_cases import awq_tensors, gptq_tensors, random_codes, values_of, words
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -81,6 +82,36 @@ def fp8(granularity, suffix="_scale", dtype=torch.float32):
     return encode
 
 
+def int4(writer, group=32, symmetric=False, dtype=torch.bfloat16, scattered=False):
+    """`group` is None for whole rows. `scattered` puts each group's columns anywhere in the row."""
+
+    def encode(name, weight):
+        n, k = weight.shape[-2:]
+        parts = random_codes(weight.shape, group or k, dtype, symmetric, _size(weight) / 6)
+        places = torch.randperm(k) if scattered else torch.arange(k)
+        codes, scale, zeros = parts[0][..., places], *parts[1:]
+        g_idx = (places // (group or k)).int()
+        if writer == "awq":
+            held = dict(zip(("qweight", "scales", "qzeros"), awq_tensors(*parts), strict=True))
+        elif writer.startswith("gptq"):
+            tensors = *gptq_tensors(codes, scale, zeros, writer == "gptq_v2")[:3], g_idx
+            held = dict(zip(("qweight", "scales", "qzeros", "g_idx"), tensors, strict=True))
+        else:
+            held = {"weight_packed": words(codes), "weight_scale": scale}
+            held["weight_shape"] = torch.tensor(weight.shape, dtype=torch.int32)
+            padded = torch.nn.functional.pad(zeros.mT, (0, -n % 8))
+            held |= {} if symmetric else {"weight_zero_point": words(padded).mT}
+            held |= {"weight_g_idx": g_idx} if scattered else {}
+        module = name.removesuffix("weight")
+        return {module + end: one for end, one in held.items()}, values_of(*parts)[..., places]
+
+    return encode
+
+
+def compressed_int4(**weights):
+    return _compressed("pack-quantized", **{"type": "int", "num_bits": 4} | weights)
+
+
 def _compressed(format, **weights):
     groups = {"group_0": {"targets": ["Linear"], "weights": {"type": "float", **weights}}}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
@@ -94,6 +125,8 @@ MIXED = {
 }
 BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MXFP4 = {"quant_method": "mxfp4"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+AWQ = GPTQ | {"quant_method": "awq", "version": "GEMM", "zero_point": True}
 # The config, the experts' encoder, the dense layers' if it differs, and the class of the result.
 SCHEMES = {
     "modelopt": (MODELOPT, modelopt_nvfp4, None, "Nvfp4Weight"),
@@ -117,6 +150,16 @@ SCHEMES = {
     "block-bf16": (BLOCK, fp8("block", "_scale_inv", torch.bfloat16), None, "Fp8Weight"),
     "block-e8m0": (BLOCK, fp8("block", "_scale_inv", torch.float8_e8m0fnu), None, "Fp8Weight"),
     "block-with-fp4-experts": (BLOCK, deepseek_mxfp4, fp8("block", "_scale_inv"), "Mxfp4Weight"),
+    **{
+        name: (config, encode, None, "Int4Weight")
+        for name, config, encode in [
+            ("compressed-int4", compressed_int4(group_size=32), int4("compressed", symmetric=True)),
+            ("compressed-zeros", compressed_int4(symmetric=False), int4("compressed", None)),
+            ("gptq", GPTQ, int4("gptq", dtype=torch.float16)),
+            ("gptq-v2", GPTQ | {"checkpoint_format": "gptq_v2"}, int4("gptq_v2")),
+            ("awq", AWQ, int4("awq", dtype=torch.float16)),
+        ]
+    },
 }
 EXPERT = r"experts\.\d+\.\w+\.weight$"
 DENSE = r"(attn\.\w+_proj|shared_experts?\.\w+_proj|lm_head)\.weight$"

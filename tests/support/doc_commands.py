@@ -49,6 +49,7 @@ def _in_process(target, arguments):
         try:
             if target.endswith(".py"):
                 patch.syspath_prepend((ROOT / target).parent)
+                patch.delitem(sys.modules, "_checkout", raising=False)  # it extends sys.path
                 runpy.run_path(str(ROOT / target), run_name="__main__")
             else:
                 patch.delitem(sys.modules, f"{target}.__main__", raising=False)

@@ -17,7 +17,7 @@ def load(folder, quantize=None, device="cpu", **options):
 def packed_model(folder, how="nvfp4", family="qwen3_moe", device="cpu", **sizes):
     """A new random one. `how` is a value of `quantize`, or the name of a checkpoint's scheme."""
     config, tensors = saved(small_model(family, **sizes), folder / "plain")
-    if how in (None, "nvfp4", "fp8"):
+    if how in (None, "nvfp4", "fp8", "mxfp4", "int4"):
         return load(folder / "plain", how, device)
     scheme, held, _ = in_scheme(tensors, how)
     return load(write(folder / "source", held, config, scheme), device=device)

@@ -41,8 +41,8 @@ def require_range(entry: Entry, weight: QuantizedWeight, dtype: torch.dtype) -> 
     for scale in weight.raw_arguments[1:]:
         if scale is not None and scale.numel():
             if scale.element_size() == 1:  # these are never negative, so they sort as bytes
-                scale = scale.view(torch.uint8).amax().view(scale.dtype)
-            bound *= largest_of(weight._scale_values(scale))
+                scale = scale.view(torch.uint8).amax().view(scale.dtype)[None]
+            bound *= largest_of(weight._scale_values(scale[0]))
     if bound > torch.finfo(dtype).max and not largest_of(weight.dequantize(dtype)) < torch.inf:
         raise _beyond(entry, largest_of(weight.dequantize(torch.float32)), dtype)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._runtime.limits import MAX_EXPERTS
 from .._weights import Weight
+from ._catalogue import Catalogue
 from ._config import declared_experts
 from ._layout import Stack, oriented
 from ._stacks import (
@@ -26,7 +27,7 @@ from ._stacks import (
     siblings,
     stays_packed_if_interleaved,
 )
-from ._stored import Catalogue, Stored
+from ._stored import Stored
 
 # The names of w13's parts, then of w2, where a tensor holds all the experts.
 _STACKED = (
@@ -190,7 +191,7 @@ class Checkpoint:
         """One for each of `weights`, or two stacks whatever those are, or none."""
 
         def name(weight: Stored) -> str:
-            return re.sub(r"weight(_packed)?$", "bias", weight.data.key)
+            return re.sub(r"q?weight(_packed)?$", "bias", weight.data.key)
 
         def own(weight: Stored) -> Stored:
             return self._catalogue.bias(name(weight), weight.shape[:-1])

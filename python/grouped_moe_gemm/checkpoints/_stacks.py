@@ -2,21 +2,18 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._weights import Fp8Weight, Nvfp4Weight, QuantizedWeight, Weight, concat_gate_up, operand_of
+from .._weights import FORMATS, Int4Weight, QuantizedWeight, Weight, concat_gate_up, operand_of
+from .._weights.int4 import GROUP_SIZES
 from . import _layout
 from ._files import Entry
 from ._ranges import converted, dequantized, require_range
 from ._stored import Stored
 
-QUANTIZERS: dict[str, Callable[[Tensor], QuantizedWeight]] = {
-    "nvfp4": Nvfp4Weight.quantize,
-    "fp8": Fp8Weight.quantize,
-}
 ROLES = {
     "gate_proj": "gate",
     "up_proj": "up",
@@ -39,11 +36,15 @@ def natural(name: str) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]
 
 
-def siblings(like: re.Match[str], role: str, count: int, kind: str) -> list[str]:
-    """The names of every expert's weight or bias, in the spelling of a match of `PER_EXPERT`."""
+def sibling(like: re.Match[str], role: str, expert: int | str) -> str:
+    """The name of an expert's projection, in the spelling of a match of `PER_EXPERT`."""
     short = {ROLES[name]: name for name in ROLES if name[0] == like["projection"][0] == "w"}
-    projection = short.get(role, f"{role}_proj")
-    return [f"{like['layer']}.{expert}.{projection}.{kind}" for expert in range(count)]
+    return f"{like['layer']}.{expert}.{short.get(role, f'{role}_proj')}"
+
+
+def siblings(like: re.Match[str], role: str, count: int, kind: str) -> list[str]:
+    """The names of every expert's weight or bias."""
+    return [f"{sibling(like, role, expert)}.{kind}" for expert in range(count)]
 
 
 def members(projections: Sequence[Projection]) -> list[Stored]:
@@ -51,15 +52,11 @@ def members(projections: Sequence[Projection]) -> list[Stored]:
 
 
 def require_one_format(projections: Sequence[Projection]) -> None:
-    def described(one: Stored) -> str:
-        return f"{one.format} with a scale each for gate and up" if one.halves else one.format
-
     first, *others = members(projections)
     for other in others:
-        if described(other) != described(first):
+        if other.described != first.described:
             raise other.data.error(
-                f"format must be that of {first.data.key}, {described(first)}; "
-                f"got {described(other)}"
+                f"format must be that of {first.data.key}, {first.described}; got {other.described}"
             )
 
 
@@ -68,18 +65,33 @@ def stays_packed_if_interleaved(projections: Sequence[Projection]) -> bool:
     return len(projections) == 1 or members(projections)[0].format != "block"
 
 
-def quantized(
-    source: Entry, values: Tensor, format: str, halves: bool, dtype: torch.dtype
-) -> list[Weight]:
-    """[1, N, K], for a model of `dtype`. With `halves`, gate and up get their own scales."""
-    try:
-        parts = [QUANTIZERS[format](part.contiguous()) for part in values.chunk(1 + halves, 1)]
-    except ValueError as error:
-        cause = str(error).partition(": ")[2]
-        raise source.error(f"cannot be quantised to {format}: {cause}") from None
-    for part in parts:
-        require_range(source, part, dtype)
-    return [*parts]
+class Quantizer(NamedTuple):
+    """`format` is a key of `FORMATS`. `width` divides the K of each of the model's experts."""
+
+    format: str
+    width: int
+
+    def _matrix(self, values: Tensor, dtype: torch.dtype) -> QuantizedWeight:
+        kind: Any = FORMATS[self.format]
+        if kind is not Int4Weight:
+            return kind.quantize(values)
+        # Other libraries read only one group size for all experts. Scales get the values' type,
+        # and are fastest in the model's.
+        fitting = (size for size in GROUP_SIZES if self.width % size == 0)
+        return Int4Weight.quantize(values.to(dtype), max(fitting, default=min(GROUP_SIZES)))
+
+    def __call__(
+        self, source: Entry, values: Tensor, halves: bool, dtype: torch.dtype
+    ) -> list[Weight]:
+        """[1, N, K], for a model of `dtype`. With `halves`, gate and up get their own scales."""
+        try:
+            parts = [self._matrix(part.contiguous(), dtype) for part in values.chunk(1 + halves, 1)]
+        except ValueError as error:
+            cause = str(error).partition(": ")[2]
+            raise source.error(f"cannot be quantised to {self.format}: {cause}") from None
+        for part in parts:
+            require_range(source, part, dtype)
+        return [*parts]
 
 
 def stack(expert: Callable[[int], Sequence[Weight]], experts: range, device: torch.device) -> Any:
@@ -88,6 +100,11 @@ def stack(expert: Callable[[int], Sequence[Weight]], experts: range, device: tor
     for place, index in enumerate(experts):
         parts = expert(index)
         one = concat_gate_up(*parts) if len(parts) == 2 else parts[0]
+        if stacks and isinstance(one, Int4Weight):
+            # GPTQ's and AWQ's zero points are kept only once an expert has some that matter.
+            so_far = one._part(tuple(stacks))
+            if one.symmetric != so_far.symmetric:
+                one, stacks = one._with_zero_points(), [*so_far._with_zero_points().raw_arguments]
         raw = operand_of("weight", one)
         stacks = stacks or [
             None if part is None else part.new_empty((len(experts), *part.shape[1:]), device=device)
@@ -104,7 +121,7 @@ def read_stack(
     experts: range,
     device: torch.device,
     dtype: torch.dtype,
-    quantize: str | None = None,
+    quantize: Quantizer | None = None,
     halves: bool = False,
     interleaved: bool = False,
 ) -> Weight:
@@ -142,7 +159,7 @@ def read_stack(
         return [
             weight
             for source, part in zip(sources, parts, strict=False)
-            for weight in quantized(source.data, part, quantize, halves and not apart, dtype)
+            for weight in quantize(source.data, part, halves and not apart, dtype)
         ]
 
     weight = stack(expert, experts, device)

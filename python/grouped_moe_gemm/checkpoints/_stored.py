@@ -1,9 +1,8 @@
-"""Joins each weight of a checkpoint to its scales, under the name that its 16-bit form has."""
+"""A weight that lies in a checkpoint's files with its scales: its shape, checks and values."""
 
 import math
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,17 +11,17 @@ from .._weights import FORMATS, Fp8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWe
 from .._weights.fp8 import FP8_BLOCK
 from .._weights.mxfp4 import MX_BLOCK
 from .._weights.nvfp4 import NVFP4_BLOCK
-from ._files import Entry, Files
+from ._files import Entry
 from ._ranges import converted, dequantized, largest_of
-from ._scheme import CONFIG, MODELOPT_CONFIG, read_config
 
-FLOATS = ("BF16", "F16", "F32", "F64")
-_EXPONENTS = ("F8_E8M0", "U8")
-_CODES = ("U8", "I8")
-_PACKED = re.compile(r"(?<=weight)_packed$|(?<=_proj)_blocks$")
+EXPONENTS = ("F8_E8M0", "U8")
 _JOINED = re.compile(r"gate_up_proj|input_linear")
 # Values converted at a time, so that a large embedding or lm_head needs no large temporary.
 _CHUNK = 1 << 20
+
+
+def rows_at_a_time(shape: tuple[int, ...]) -> int:
+    return max(_CHUNK // max(math.prod(shape[1:]), 1), 1)
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,11 @@ class Stored:
     @property
     def quantized(self) -> bool:
         return self.format != "plain"
+
+    @property
+    def described(self) -> str:
+        """What matrices must share to be stacked or joined."""
+        return f"{self.format} with a scale each for gate and up" if self.halves else self.format
 
     @property
     def in_blocks(self) -> bool:
@@ -79,9 +83,12 @@ class Stored:
                 need[-2:], got[-2:] = need[:-3:-1], got[:-3:-1]
             unit = " in values" if self.quantized else ""
             raise self.data.error(f"shape must be {need}{unit}; got {got}")
+        return stored._with_checked_scales()
+
+    def _with_checked_scales(self) -> "Stored":
         if self.scale is None:
-            return stored
-        *stack, n, k = shape
+            return self
+        *stack, n, k = self.shape
         single = [(), (1,), (*stack,), (*stack, 1), (*stack, 1, 1)]
         pair = [(*stack, 2)] if _JOINED.search(self.data.key) and n % 2 == 0 else []
         if self.global_scale and self.global_scale.shape not in single + pair:
@@ -101,12 +108,12 @@ class Stored:
                 "channel": [(*stack, n, 1), (*stack, n)],
                 "tensor": [(*stack,), *single, *pair],
             }
-        got = list(stored._oriented(self.scale))
+        got = list(self._oriented(self.scale))
         for format, shapes in forms.items():
             if tuple(got) in shapes:
                 outer = self.scale if format == "tensor" else self.global_scale
                 halves = outer is not None and outer.shape in pair
-                return replace(stored, format=format, halves=halves)
+                return replace(self, format=format, halves=halves)
         needs = " or ".join(f"{list(shapes[0])} ({format})" for format, shapes in forms.items())
         raise self.scale.error(f"shape must be {needs}; got {got}")
 
@@ -145,7 +152,7 @@ class Stored:
                     scale.reshape(1, len(rows), k // NVFP4_BLOCK),
                     (1 / factor if divides else factor).float(),
                 )
-            if self.scale.dtype in _EXPONENTS:
+            if self.scale.dtype in EXPONENTS:
                 scale = scale.view(torch.float8_e8m0fnu)
             form = {"block": (1, len(blocks), -1), "channel": (1, -1), "tensor": outer}[self.format]
             return Fp8Weight.from_checkpoint(
@@ -162,7 +169,18 @@ class Stored:
         if not self.quantized and (not shape or math.prod(shape) <= _CHUNK):
             return converted(self.data, self.data.read(), device, dtype)
         values = torch.empty(shape, dtype=dtype, device=device)
-        step = max(_CHUNK // max(math.prod(shape[1:]), 1), 1)
+        self._fill(values)
+        wiped = self.quantized and dtype != torch.float32 and largest_of(values) == 0
+        if wiped and (largest := largest_of(self.expanded(device, torch.float32))):
+            raise self.data.error(
+                f"its scale must not turn it into zeros in {dtype}; "
+                f"got magnitudes up to {largest:.6g}"
+            )
+        return values
+
+    def _fill(self, values: Tensor) -> None:
+        shape, device, dtype = self.shape, values.device, values.dtype
+        step = rows_at_a_time(shape)
         if self.quantized and len(shape) == 3:
             step = 1
         elif self.quantized:
@@ -177,102 +195,3 @@ class Stored:
             weight = self.matrix(first) if len(shape) == 3 else self.matrix(rows=span)
             assert isinstance(weight, QuantizedWeight)
             values[first : span.stop] = dequantized(self.data, weight.to(device), dtype)[0]
-        wiped = self.quantized and dtype != torch.float32 and largest_of(values) == 0
-        if wiped and (largest := largest_of(self.expanded(device, torch.float32))):
-            raise self.data.error(
-                f"its scale must not turn it into zeros in {dtype}; "
-                f"got magnitudes up to {largest:.6g}"
-            )
-        return values
-
-
-def _scale_keys(name: str) -> list[str]:
-    """The names that writers give to a weight's scales."""
-    if name.endswith("weight"):
-        return [f"{name}_scale", f"{name}_scale_inv", f"{name.removesuffix('weight')}scale"]
-    return [f"{name}{end}" for end in ("_scales", "_scale", "_scale_inv", "_weight_scale")]
-
-
-def _global_scale_keys(name: str) -> list[str]:
-    return [f"{name}{end}" for end in ("_scale_2", "_global_scale", "_weight_scale_2")]
-
-
-class Catalogue:
-    """A checkpoint's tensors, with scales and packing out of sight."""
-
-    def __init__(self, folder: Path) -> None:
-        self.config, self._declared = read_config(folder)
-        self.config_file, self.files = folder / CONFIG, Files(folder)
-        self._data = {_PACKED.sub("", key): entry for key, entry in self.files.entries.items()}
-        for name, entry in list(self._data.items()):
-            if entry.dtype in (*_CODES, "F8_E4M3"):
-                for key in (*_scale_keys(name), *_global_scale_keys(name)):
-                    self._data.pop(key, None)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._data)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._data
-
-    def entry(self, name: str) -> Entry:
-        if name not in self._data:
-            raise self.files.missing(name)
-        return self._data[name]
-
-    def _first(self, keys: list[str]) -> Entry | None:
-        return next((self.files.entries[key] for key in keys if key in self.files.entries), None)
-
-    def weight(self, name: str) -> Stored:
-        """The tensor `name`, which stands for real numbers. Its shape is not yet checked."""
-        data = self.entry(name)
-        if data.dtype in FLOATS:
-            if self._declared and (scale := self._first([f"{name}_scale", f"{name}_scale_inv"])):
-                raise data.error(f"has {scale.key}, so must be quantised; got {data.dtype}")
-            return Stored(data)
-        if data.dtype not in (*_CODES, "F8_E4M3"):
-            raise data.error(f"dtype must be BF16, F16, F32, F8_E4M3 or U8; got {data.dtype}")
-        if not self._declared:
-            raise data.error(
-                f"is quantised ({data.dtype}), but neither {CONFIG} nor {MODELOPT_CONFIG} "
-                f"names a quantisation scheme"
-            )
-        axes = (3, 4) if data.key.endswith("_blocks") else (2, 3)
-        if len(data.shape) not in axes or not data.nbytes:
-            raise data.error(f"shape must be a matrix's or a stack's; got {list(data.shape)}")
-        module = name.removesuffix("weight")
-        if extra := self._first([f"{module}pre_quant_scale", f"{module}weight_g_idx"]):
-            raise extra.error("unknown quantisation scheme: inputs are rescaled or reordered")
-
-        def required(keys: list[str]) -> Entry:
-            if (found := self._first(keys)) is None:
-                raise data.error(f"its scale is missing: there is no {' or '.join(keys)}")
-            return found
-
-        def require_dtype(entry: Entry, dtypes: tuple[str, ...]) -> None:
-            if entry.dtype not in dtypes:
-                raise entry.error(f"dtype must be {' or '.join(dtypes)}; got {entry.dtype}")
-
-        scale = required(_scale_keys(name))
-        if data.dtype == "F8_E4M3":
-            require_dtype(scale, (*FLOATS, *_EXPONENTS))
-            match scale.shape:
-                case (*stack, down, 1, across, 1) if len(stack) + 2 == len(data.shape):
-                    scale = scale._replace(shape=(*stack, down, across))  # ModelOpt's blocks
-            return Stored(data, "block", scale)
-        require_dtype(scale, ("F8_E4M3", *_EXPONENTS))
-        if scale.dtype in _EXPONENTS and not self._first(_global_scale_keys(name)):
-            return Stored(data, "mxfp4", scale)
-        global_scale = required(_global_scale_keys(name))
-        require_dtype(scale, ("F8_E4M3", "U8"))
-        require_dtype(global_scale, FLOATS)
-        return Stored(data, "nvfp4", scale, global_scale)
-
-    def bias(self, name: str, shape: tuple[int, ...]) -> Stored:
-        """An expert's [N] or a stack's [E, N], checked, as a weight with K = 1."""
-        data = self.entry(name)
-        if data.dtype not in FLOATS:
-            raise data.error(f"dtype must be {' or '.join(FLOATS)}; got {data.dtype}")
-        Stored(data).checked(shape)
-        return Stored(data._replace(shape=(*shape, 1)))

@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 
+from ..checkpoints._catalogue import Catalogue
 from ..checkpoints._config import check_config, check_routing
 from ..checkpoints._json import read_json
-from ..checkpoints._stored import Catalogue
 from . import _experts, _versions
 from ._hub import GENERATION_CONFIG
 from ._plan import is_experts
+
+# Families that name code of their own, with the one in transformers that computes the same.
+_SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 
 @contextmanager
@@ -55,11 +58,13 @@ def _config(catalogue: Catalogue, name: str) -> Any:
         raise ValueError(
             f"{file}: architectures must be a list of names; got {reprlib.repr(names)}"
         )
+    content = _unquantized(catalogue.config)
+    if isinstance(kind, str) and kind in _SAME_AS and kind not in transformers.CONFIG_MAPPING:
+        kind = content["model_type"] = _SAME_AS[kind]
     with blaming(file):
         if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
             raise ValueError(f"model_type must be one that it knows; got {reprlib.repr(kind)}")
         config_class = transformers.CONFIG_MAPPING[kind]
-        content = _unquantized(catalogue.config)
         # transformers has a spelling of its own for infinity.
         config = config_class.from_dict(config_class._decode_special_floats(content))
         for part in (config, config.get_text_config()):

@@ -11,6 +11,7 @@ from .._weights.fp8 import FP8_BLOCK
 from .._weights.mxfp4 import MX_BLOCK
 from .._weights.nvfp4 import NVFP4_BLOCK
 from .._weights.tensor import PackedParameter
+from . import _int4_files
 from ._plan import is_experts
 
 DIVISOR = "weight_global_scale"  # the end of a name under which a file holds a scale's reciprocal
@@ -33,6 +34,13 @@ _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
         {"num_bits": 8, "strategy": "block", "block_structure": [FP8_BLOCK, FP8_BLOCK]},
     ),
 }
+
+
+def _described(weight: Any) -> tuple[str, dict[str, Any]]:
+    if weight._scheme == "int4":
+        return "pack-quantized", _int4_files.arguments_of(weight)
+    format, arguments = _FORMATS[weight._scheme]
+    return format, {"type": "float", "symmetric": True, **arguments}
 
 
 def projections_of(model: Any) -> dict[str, Any]:
@@ -111,7 +119,7 @@ class Layout:
         """The checkpoint's tensors for the weight `key`, as views of `state`'s.
 
         Matrices take their rows of the weight's bias along. A `DIVISOR` is not yet inverted, and
-        may be repeated for each row.
+        may be repeated for each row. INT4's are not yet `as_in_files`.
         """
         return self._stack(key) if self._is_stack(key) else self._matrices(key)
 
@@ -157,6 +165,12 @@ class Layout:
         stacks = {} if bias is None else {"bias": rows(bias)}
         if kind is None:
             return stacks | {"weight": rows(weight.mT if module.is_transposed else weight)}
+        if kind == "int4":
+            stacks |= {
+                end: rows(one) for end, one in _int4_files.views_of(weight.quantized).items()
+            }
+            count, n, k = weight.quantized.shape
+            return stacks | {"weight_shape": torch.tensor([[n // halves, k]] * count, device="cpu")}
         data, scale, row_scale = weight.quantized.raw_arguments
         if kind in ("nvfp4", "mxfp4"):
             stacks |= {"weight_packed": rows(data), "weight_scale": rows(scale)}
@@ -179,18 +193,14 @@ class Layout:
         return config | blocks if self._method == "fp8" else config
 
     def _compressed_config(self) -> dict[str, Any]:
-        targets: dict[str, list[str]] = {}
-        for key, kind in self._packed.items():
+        by_form: dict[str, dict[str, Any]] = {}
+        for key in self._packed:
+            format, weights = _described(self._state[key].quantized)
+            new = {"targets": [], "format": format, "weights": weights}
             ends = "down_proj|w2" if key.endswith("down_proj") else "(gate|up|gate_up)_proj|w1|w3"
-            targets.setdefault(kind, []).append(rf"re:{re.escape(self.layer(key))}\.\d+\.({ends})$")
-        groups = {
-            f"group_{number}": {
-                "targets": patterns,
-                "format": _FORMATS[kind][0],
-                "weights": {"type": "float", "symmetric": True, **_FORMATS[kind][1]},
-            }
-            for number, (kind, patterns) in enumerate(targets.items())
-        }
+            pattern = rf"re:{re.escape(self.layer(key))}\.\d+\.({ends})$"
+            by_form.setdefault(repr(weights), new)["targets"].append(pattern)
+        groups = {f"group_{number}": group for number, group in enumerate(by_form.values())}
         format, *others = {group["format"] for group in groups.values()}
         return {
             "quant_method": _COMPRESSED,

@@ -1,5 +1,6 @@
 """Loads a transformers model whose MoE blocks run on our layer, straight from its checkpoint."""
 
+import math
 import os
 from functools import partial
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._weights import QuantizedWeight, Weight, takes_fp8_activations
-from ..checkpoints._stacks import QUANTIZERS, quantized, read_stack, stack
-from ..checkpoints._stored import Catalogue
+from .._weights import FORMATS, Fp8Weight, QuantizedWeight, Weight, takes_fp8_activations
+from ..checkpoints._catalogue import Catalogue
+from ..checkpoints._stacks import Quantizer, read_stack, stack
 from . import _experts, _packed
 from ._block import fuse_blocks
 from ._building import blaming, empty_model
@@ -36,12 +37,13 @@ def from_pretrained(
 ) -> Any:
     """The model, in eval mode. Quantised experts stay packed, and other layers are in `dtype`.
 
-    `quantize` is "nvfp4" or "fp8", to quantise 16-bit experts as they are read. `dtype` is BF16 or
-    FP16, by default the checkpoint's, or BF16. `device` defaults to PyTorch's default device, and
-    `model_class` to the architecture that the config names. The last four options are the Hub's.
+    `quantize` is "fp8", "nvfp4", "mxfp4" or "int4", to quantise 16-bit experts as they are read.
+    `dtype` is BF16 or FP16, by default the checkpoint's, or BF16. `device` defaults to PyTorch's
+    default device, and `model_class` to the architecture that the config names. The last four
+    options are the Hub's.
     """
-    if quantize not in (None, *QUANTIZERS):
-        raise ValueError(f'quantize: must be None, "nvfp4" or "fp8"; got {quantize!r}')
+    if quantize not in (None, *FORMATS):
+        raise ValueError(f"quantize: must be None or one of {list(FORMATS)}; got {quantize!r}")
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype: must be torch.bfloat16, torch.float16 or None; got {dtype!r}")
     if quantize_activations is not None and not isinstance(quantize_activations, bool):
@@ -68,10 +70,14 @@ def from_pretrained(
         catalogue, os.fspath(name_or_folder), asked, model_class, attn_implementation
     )
     plan = Plan(model, catalogue, quantize)
-    if quantize_activations and quantize != "fp8":
+    if quantize_activations and not (quantize and FORMATS[quantize]._fp8_activations):
         stored = (one for step in plan.steps if step.projections for one in step.stored)
-        if not any(one.data.dtype == "F8_E4M3" for one in stored):
-            raise ValueError("quantize_activations: True needs FP8 experts; this model has none")
+        if not any(
+            one.quantized and FORMATS.get(one.format, Fp8Weight)._fp8_activations for one in stored
+        ):
+            raise ValueError(
+                "quantize_activations: True needs FP8, MXFP4 or INT4 experts; this model has none"
+            )
 
     with torch.no_grad():
         packed = _load(model, plan, device, quantize, progress)
@@ -79,7 +85,7 @@ def from_pretrained(
             _finish(model, plan, device)
     _packed.install(model, packed)
     for target, module in plan.experts.items():
-        # True is refused by a layer that has no FP8 weight, as some of a mixed checkpoint's do not.
+        # True is refused by a layer with no weight that takes it, as a mixed checkpoint may have.
         if quantize_activations is False or takes_fp8_activations(packed.get(target)):
             module.quantize_activations = quantize_activations
     fuse_blocks(model)
@@ -93,11 +99,13 @@ def _load(
     from tqdm.auto import tqdm
 
     packed = {}
+    width = math.gcd(*(plan.shape_of(target)[2] for target in plan.experts))
+    quantizer = Quantizer(quantize, width) if quantize else None
     total = sum(stored.nbytes for step in plan.steps for stored in step.stored)
     with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=not progress) as bar:
         for step in plan.steps:
             bar.set_postfix_str(step.stored[0].data.file.name, refresh=False)
-            for target, value in _values(model, plan, step, device, quantize).items():
+            for target, value in _values(model, plan, step, device, quantizer).items():
                 if isinstance(value, Tensor):
                     _assign(model, target, value)._is_hf_initialized = True
                 else:
@@ -107,7 +115,7 @@ def _load(
 
 
 def _values(
-    model: Any, plan: Plan, step: Step, device: torch.device, quantize: str | None
+    model: Any, plan: Plan, step: Step, device: torch.device, quantize: Quantizer | None
 ) -> dict[str, Weight]:
     def halves(target: str) -> bool:
         return target.endswith("gate_up_proj") and plan.experts[target].is_concatenated
@@ -134,9 +142,7 @@ def _values(
             return value
         rows = value.mT if plan.experts[target].is_transposed else value
         return stack(
-            lambda e: quantized(
-                step.stored[0].data, rows[e : e + 1], quantize, halves(target), dtype
-            ),
+            lambda e: quantize(step.stored[0].data, rows[e : e + 1], halves(target), dtype),
             range(len(rows)),
             device,
         )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints._catalogue import Catalogue
 from ..checkpoints._layout import Stack, oriented
 from ..checkpoints._stacks import (
     PER_EXPERT,
@@ -23,7 +24,7 @@ from ..checkpoints._stacks import (
     siblings,
     stays_packed_if_interleaved,
 )
-from ..checkpoints._stored import Catalogue, Stored
+from ..checkpoints._stored import Stored
 
 # Scales for activations and the KV cache, which stay in 16 bits, and buffers that are recomputed.
 _NEVER_NEEDED = (
@@ -188,7 +189,7 @@ class Plan:
                     stacklevel=4,
                 )
 
-    def _shape(self, target: str) -> tuple[int, int, int]:
+    def shape_of(self, target: str) -> tuple[int, int, int]:
         """[E, N, K]."""
         count, n, k = self.state[target].shape
         return (count, k, n) if self.experts[target].is_transposed else (count, n, k)
@@ -199,7 +200,7 @@ class Plan:
         if not match or not set(step.operations) <= {"MergeModulelist", "Concatenate"}:
             return []
         weight = step.target.removesuffix("_bias")
-        count, n, k = self._shape(weight)
+        count, n, k = self.shape_of(weight)
         role = weight.rpartition(".")[2].removesuffix("_proj")
         roles = [role] if match["projection"] == "gate_up_proj" else role.split("_")
         names = [siblings(match, role, count, match["kind"]) for role in roles]
@@ -218,11 +219,11 @@ class Plan:
     def _lone_stack(self, step: Step | None) -> Stack | None:
         if step is None or len(step.names) > 1 or step.operations not in ([], ["Transpose"]):
             return None
-        return Stack(self._catalogue.weight(*step.names), self._shape(step.target))
+        return Stack(self._catalogue.weight(*step.names), self.shape_of(step.target))
 
     def _stacks(self, step: Step, steps: dict[str, Step]) -> list[Projection]:
         """Empty where transformers' converter must do the work, or there is none to do."""
-        module, (count, n, k) = self.experts[step.target], self._shape(step.target)
+        module, (count, n, k) = self.experts[step.target], self.shape_of(step.target)
         stacks = [self._catalogue.weight(one) for one in step.names]
         other = next(t for t in self.experts if self.experts[t] is module and t != step.target)
         partner = self._lone_stack(steps.get(other))

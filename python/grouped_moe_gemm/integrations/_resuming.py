@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._weights.tensor import PackedParameter
 from ._export import DIVISOR, Layout, projections_of
+from ._int4_files import FACTOR, as_in_model
 
 _REMEDY = "Load the checkpoint with from_pretrained"
 
@@ -50,7 +51,9 @@ def take_checkpoint_names(
     for name in (*values, *used):
         del state[prefix + name]
     state.update({prefix + name: tensor for name, tensor in (found | converted).items()})
-    missing += [prefix + name for name in places if name not in values]
+    missing += [
+        prefix + name for name in places if name not in values and not name.endswith(FACTOR)
+    ]
 
 
 def _places(
@@ -74,6 +77,10 @@ def _places(
 
 def _checked(places: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, Tensor]:
     """What to copy to each of `places` that `given` has."""
+    try:
+        given = as_in_model(given, places)
+    except ValueError as error:
+        raise ValueError(f"{error}. {_REMEDY}") from None
     values: dict[str, Tensor] = {}
     by_address: dict[int, Tensor] = {}
     for name in sorted(places.keys() & given.keys()):

@@ -9,6 +9,7 @@ from .._runtime.library import packed
 from .._storage import with_own_storage
 from .._weights.tensor import PackedParameter, pop_parts
 from ._export import DIVISOR, Layout, projections_of
+from ._int4_files import as_in_files
 
 
 def _divisor(scale: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ def checkpoint_of(
     for key in [key for key, one in rest.items() if isinstance(one, PackedParameter)]:
         source = model.all_tied_weights_keys.get(key)
         if source not in state or model.get_parameter(source) is not model.get_parameter(key):
-            experts |= layout.tensors(key)
+            experts |= as_in_files(layout.tensors(key))
         for name in layout.consumed(key):
             del rest[name]
     matrices = {name for name, one in rest.items() if one.dim() == 2}

@@ -118,7 +118,7 @@ def _check(
             f"got {list(weights.shape)}"
         )
     if quantize and not (takes_fp8_activations(w13) or takes_fp8_activations(w2)):
-        raise ValueError("quantize_activations: True needs an FP8 weight; got none")
+        raise ValueError("quantize_activations: True needs an FP8, MXFP4 or INT4 weight; got none")
 
 
 def unfused_experts(
