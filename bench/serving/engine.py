@@ -27,7 +27,9 @@ CHECKED_PREFILL, CHECKED_REQUESTS = 1024, 32
 class SeededLoader(DummyModelLoader):
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         for name, parameter in model.named_parameters():
-            fill(name, parameter.data)
+            # vLLM 0.26 holds INT4 as [K, N], and the plug-in as [N, K].
+            transposed = getattr(parameter, "is_transposed", False) and parameter.dim() == 3
+            fill(name, parameter.data.mT if transposed else parameter.data)
 
 
 def greedy(tokens: int, **options: Any) -> Any:

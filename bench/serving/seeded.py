@@ -9,10 +9,17 @@ from typing import Any
 import torch
 
 HIDDEN, INTERMEDIATE, LAYERS = 2048, 768, 48
+INT4_GROUP = 128
+_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": INT4_GROUP}
 FORMATS: dict[str, dict[str, Any] | None] = {
     "bf16": None,
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+    "int4": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+    },
 }
 OPTIONS = ["--load-format=seeded", "--skip-tokenizer-init"]
 
@@ -43,6 +50,7 @@ def write_config(folder: Path, format: str, layers: int, shared: int = 0) -> Pat
         in_bf16 = {
             "fp8": {"ignored_layers": routers},
             "nvfp4": {"ignore": ["lm_head", "*self_attn*", "*shared_expert*", *routers]},
+            "int4": {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_expert.*", *routers]},
         }
         config["quantization_config"] = scheme | in_bf16[format]
     (folder / "config.json").write_text(json.dumps(config))
@@ -59,6 +67,16 @@ def fill(name: str, tensor: torch.Tensor) -> None:
     gain = 2.0 if ".gate." in name else 0.5 if re.search("w2_|o_proj|down_proj", name) else 1.0
     if "norm" in name or name.endswith("input_scale"):
         tensor.fill_(1)
+    elif name.endswith("weight_packed"):
+        # From -7 to 7, stored plus 8. With -8 their mean would add up over the layers.
+        shape = *tensor.shape[:-1], 4 * tensor.shape[-1]
+        low, high = (tensor.new_empty(shape, dtype=torch.uint8) for _ in range(2))
+        high.random_(1, 16, generator=generator).mul_(16)
+        tensor.copy_(low.random_(1, 16, generator=generator).add_(high).view(torch.int32))
+    elif name.endswith("weight_scale") and tensor.dtype == torch.bfloat16:
+        # Those codes have an RMS of 4.3.
+        scale = tensor.new_empty(tensor.shape).uniform_(0.5, 1.5, generator=generator)
+        tensor.copy_(scale * (gain / 4.3 / (INT4_GROUP * tensor.shape[-1]) ** 0.5))
     elif name.endswith("weight_scale_inv"):
         tensor.uniform_(0.5, 1.5, generator=generator)
         tensor.mul_(gain / 64 / (128 * tensor.shape[-1]) ** 0.5)

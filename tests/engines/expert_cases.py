@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import checkpoint_cases as files
+import int4_schemes as int4
 import torch
 from exact_layer import assert_near, exact_experts
 from routing_cases import exact_selection
@@ -78,6 +79,9 @@ SCHEMES = {
         _compressed("mxfp4-pack-quantized", {"num_bits": 4, "strategy": "group", "group_size": 32}),
         _compressed_mxfp4,
     ),
+    "int4-compressed": int4.compressed(),
+    "int4-gptq": int4.gptq(),
+    "int4-awq": int4.awq(),
 }
 
 

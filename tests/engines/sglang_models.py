@@ -30,7 +30,8 @@ from sglang.srt.layers.moe import utils as moe
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.topk import TopK
-from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16
+from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.model_loader import loader
@@ -89,16 +90,20 @@ DETERMINISTIC = {"enable_deterministic_inference": True}
 CAPTURED = {"enable_return_routed_experts": True}  # settings under which SGLang keeps its routers
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 _DENSE = ["lm_head", *(f"model.layers.0.self_attn.{name}" for name in _ATTENTION)]
-_DENSE += [f"model.layers.0.mlp.shared_experts.{name}" for name in NAMES]
+_DENSE += [f"model.layers.0.mlp.shared_experts.{name}" for name in (*NAMES, "gate_up_proj")]
 
 
-def write_config(folder, family, quantization=None, dtype=torch.bfloat16, **fields):
-    """Only the routed experts are quantised, and Qwen's shared expert."""
+def write_config(
+    folder, family, quantization=None, dtype=torch.bfloat16, plain_shared=True, **fields
+):
+    """The routed experts are quantised. So is a shared one: Qwen's, or without `plain_shared`."""
     architecture, own = FAMILIES[family]
     config = {"model_type": family, "architectures": [architecture], **_COMMON, **own, **fields}
     config["dtype"] = str(dtype).removeprefix("torch.")
     if quantization:
-        config["quantization_config"] = quantization | {"ignore": _DENSE, "ignored_layers": _DENSE}
+        names = [name for name in _DENSE if plain_shared or "shared" not in name]
+        dense = dict.fromkeys(("ignore", "ignored_layers", "modules_to_not_convert"), names)
+        config["quantization_config"] = quantization | dense
     Path(folder, "config.json").write_text(json.dumps(config))
 
 
@@ -168,13 +173,16 @@ class Server:
 
     def build(
         self, family="qwen3_moe", quantization=None, *, stock=False, settings=None, ranks=None,
-        default_backend=None, **fields,
+        default_backend=None, method=None, **fields,
     ):  # fmt: skip
-        """`default_backend` is one that SGLang has put in the place of "auto"."""
+        """`default_backend` is one that SGLang has put in the place of "auto".
+
+        `method` is the user's --quantization.
+        """
         self._stack.close()
         write_config(self._folder, family, quantization, **fields)
         self._configure(settings or {}, default_backend)
-        config, load = ModelConfig(str(self._folder)), LoadConfig()
+        config, load = ModelConfig(str(self._folder), quantization=method), LoadConfig()
         arguments = runtime_context.get_server_args()
         dp_attention.initialize_dp_attention(*([arguments, config] if OLD else [arguments]))
         self._stack.enter_context(
@@ -210,6 +218,10 @@ def _pretend_hopper(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     monkeypatch.setattr(standard, "get_device", lambda: "cpu")
     monkeypatch.setattr(rotary, "_is_cpu", True)
+    for module in (marlin_utils, moe_wna16):
+        monkeypatch.setattr(module, "get_device_capability", lambda: (9, 0))
+    for module in (marlin_utils, awq):
+        monkeypatch.setattr(module, "_is_cuda", True, raising=False)
     monkeypatch.setitem(QUANTIZATION_METHODS, "mxfp4", Mxfp4Config)
 
 
@@ -222,6 +234,10 @@ def server_fixture(tmp_path, caplog, monkeypatch):
         _pretend_hopper(monkeypatch)
     with ExitStack() as stack, torch.no_grad():
         yield Server(tmp_path, stack, caplog)
+
+
+def _pair(scheme):
+    return SCHEMES[scheme] if isinstance(scheme, str) else scheme
 
 
 @dataclass
@@ -240,7 +256,7 @@ class Checkpoint:
     def random(cls, scheme="16-bit", dtype=torch.bfloat16, count=E, names=None):
         """`names` are those of gate, up and down, if they are not the usual ones."""
         more = {"names": names} if names else {}
-        experts = Experts.random(SCHEMES[scheme][1], dtype, (count, I, H), **more)
+        experts = Experts.random(_pair(scheme)[1], dtype, (count, I, H), **more)
         router = (torch.randn(E, H) / 16).to(dtype)
         tensors = {f"experts.{name}": tensor for name, tensor in experts.tensors.items()}
         return cls(tensors | {"gate.weight": router}, experts, router, {})
@@ -271,7 +287,7 @@ class Checkpoint:
 
     def with_shared(self, scheme="16-bit", width=I, gated=False):
         """Qwen's has a gate, and another name."""
-        self.shared = Experts.random(SCHEMES[scheme][1], sizes=(1, width, H))
+        self.shared = Experts.random(_pair(scheme)[1], sizes=(1, width, H))
         prefix = "shared_expert" if gated else "shared_experts"
         self.tensors |= {prefix + name[1:]: tensor for name, tensor in self.shared.tensors.items()}
         if gated:
@@ -315,7 +331,7 @@ def build_scheme(server, scheme, family="qwen3_moe", **options):
     if scheme == "compressed-mxfp4":  # as Granite asks; other models expect other names
         layer = partial(FusedMoE, serves_fused_mxfp4=False)
     with mock.patch(f"sglang.srt.models.{family}.get_moe_impl_class", return_value=layer):
-        return server.build(family, SCHEMES[scheme][0], **options)
+        return server.build(family, _pair(scheme)[0], **options)
 
 
 def fuse_shared_slot(monkeypatch, **layout):

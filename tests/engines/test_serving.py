@@ -10,7 +10,7 @@ import torch
 from _source_loader import ROOT
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm.integrations._serving import eligibility, layouts
+from grouped_moe_gemm.integrations._serving import eligibility, int4, layouts, precision
 from grouped_moe_gemm.integrations._serving.summary import summary
 
 
@@ -34,6 +34,14 @@ def test_importing_the_package_imports_no_plug_in(launch, tmp_path):
 def test_the_switch(value, on, monkeypatch):
     monkeypatch.setenv("GMG_SERVE", value)
     assert eligibility.switched_on() == on
+
+
+def test_a_bad_choice_of_activations_is_named(monkeypatch):
+    monkeypatch.setenv("GMG_SERVE_W4A8", "fp4")
+    with pytest.raises(
+        eligibility.Unsupported, match="GMG_SERVE_W4A8 must be 0 or 1, and is 'fp4'"
+    ):
+        precision.quantize_activations(layouts.Mxfp4Layout(), None, None)
 
 
 def test_only_the_very_release_counts_as_checked():
@@ -68,8 +76,9 @@ def test_16_bit_scales_become_parameters_that_later_loads_reach():
         (layouts.Fp8Layout(), lambda w: gmg.Fp8Weight.quantize(w, "tensor"), torch.bfloat16),
         (layouts.Nvfp4Layout(), gmg.Nvfp4Weight.quantize, torch.bfloat16),
         (layouts.Mxfp4Layout(), gmg.Mxfp4Weight.quantize, torch.float16),
+        (int4.Int4Layout(), lambda w: gmg.Int4Weight.quantize(w, None), torch.bfloat16),
     ],
-    ids=["fp8", "nvfp4", "mxfp4"],
+    ids=["fp8", "nvfp4", "mxfp4", "int4"],
 )
 def test_the_oddest_sizes_that_a_layout_accepts_have_prefill_kernels(layout, quantize, dtype):
     size = 5 * layout.multiple

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import int4_schemes as int4
 import pytest
 import torch
 from exact_layer import assert_near, exact_experts
@@ -119,6 +120,16 @@ def test_a_block_applies_its_factor_once(server, buffer, scheme, rows, fp8, pref
         got, hidden, routing, limit=FP8_ACTIVATIONS_LIMIT if fp8 else 2 * LIMIT
     )
     assert served(hidden[:0], BATCH).shape == (0, H)
+
+
+@pytest.mark.parametrize("prefill", [True, False])
+def test_int4_for_fp8_activations_receives_bf16_rows(server, buffer, prefill):
+    scheme = int4.compressed(128, activations=int4.FP8_ROWS)
+    checkpoint, hidden = Checkpoint.random(scheme), tokens(24)
+    served = server.build("qwen3_moe", scheme[0], settings=DEEPEP).load(checkpoint.tensors)
+    set_is_extend_in_batch(prefill)
+    checkpoint.assert_result(served(hidden, BATCH), hidden, limit=FP8_ACTIVATIONS_LIMIT)
+    assert served.outcome == f"{WHOLE} [W4A8]" and not buffer.sent_fp8
 
 
 def second_rank(server, scheme):

@@ -72,6 +72,8 @@ def test_the_layer_holds_one_copy(server, scheme):
     served = build_scheme(server, scheme).load(checkpoint.tensors)
     held = sum(tensor.nbytes for tensor in served.layer.state_dict().values())
     stored = sum(tensor.nbytes for tensor in checkpoint.experts.tensors.values())
+    if scheme == "int4-awq":  # a zero point takes 16 bits, like the scale beside it
+        stored += 3 * sum(t.nbytes for name, t in checkpoint.tensors.items() if "qzeros" in name)
     assert held <= 1.01 * stored
 
 
@@ -94,7 +96,7 @@ def test_moved_experts_take_all_their_values_along(server, scheme):
     moved = [*served.block.get_moe_weights(), served.block.gate.weight]
     served.load(checkpoint.tensors)(hidden)
     for tensor in moved:
-        tensor.copy_(tensor.float()[order])
+        tensor.copy_(tensor.double()[order])
     checkpoint.assert_result(served(hidden), hidden)
 
 

@@ -113,7 +113,8 @@ def test_a_capture_does_not_take_the_path_with_two_streams(server, monkeypatch, 
 @pytest.mark.parametrize("kind", ["tp", "ep"])
 def test_two_ranks_add_up_to_the_block(server, monkeypatch, scheme, kind):
     """In both cases each rank has half of the shared expert."""
-    checkpoint, hidden = Checkpoint.random(scheme).with_shared(scheme, gated=True), tokens(24)
+    # With 24 tokens, a shared expert that runs apart would take FP8 activations on Hopper.
+    checkpoint, hidden = Checkpoint.random(scheme).with_shared(scheme, gated=True), tokens(23)
     total = 0
     for rank in range(2):
         monkeypatch.setattr(qwen2_moe, "Qwen2MoeMLP", half_of_mlp(rank))
@@ -161,7 +162,9 @@ def test_a_transposed_one_is_not_saved(server, tmp_path):
         loader.ShardedStateLoader.save_model(served.model, tmp_path)
 
 
-@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "fp8-tensor", "modelopt-nvfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["16-bit", "fp8-block", "fp8-tensor", "modelopt-nvfp4", "int4-compressed"]
+)
 def test_deepseeks_last_expert(server, monkeypatch, scheme):
     options = {"settings": fuse_shared_slot(monkeypatch)}
     if scheme == "modelopt-nvfp4":

@@ -65,9 +65,10 @@ def test_in_each_format_the_shared_expert_joins_the_routed_ones(scheme):
         {"scheme": "fp8-block", "width": 384},
         {"scheme": "fp8-block", "plain_shared": True},
         {"scheme": "modelopt-nvfp4", "plain_shared": True, "width": 72},
+        {"scheme": "int4-compressed", "plain_shared": True},
         {"dtype": torch.float16},
     ],
-    ids=["wider", "beside-fp8", "beside-nvfp4", "fp16"],
+    ids=["wider", "beside-fp8", "beside-nvfp4", "beside-int4", "fp16"],
 )
 def test_a_shared_expert_of_another_kind(options):
     checkpoint = BlockCheckpoint(**options)
@@ -113,7 +114,7 @@ def test_a_reload(scheme, mode, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v2"])
-@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "modelopt-nvfp4"])
+@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "modelopt-nvfp4", "int4-awq"])
 @pytest.mark.parametrize("by", ["tensor", "expert"])
 def test_two_ranks_add_up_in_one_reduction_each(family, scheme, by):
     checkpoint, parts = BlockCheckpoint(family, scheme), []

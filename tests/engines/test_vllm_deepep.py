@@ -122,7 +122,7 @@ def ranks_of(checkpoint, mode, **options):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "fp8-tensor"])
+@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "fp8-tensor", "int4-compressed"])
 def test_two_ranks_add_up(mode, scheme):
     checkpoint = Checkpoint(scheme)
     first, second = ranks_of(checkpoint, mode)

@@ -47,8 +47,11 @@ def test_each_format(scheme):
 
 @pytest.mark.parametrize(
     "scheme",
-    ["16-bit", "fp8-block", "compressed-fp8-channel", "modelopt-nvfp4", "compressed-mxfp4"],
-)
+    [
+        "16-bit", "fp8-block", "compressed-fp8-channel", "modelopt-nvfp4", "compressed-mxfp4",
+        "int4-gptq", "int4-awq",
+    ],
+)  # fmt: skip
 def test_fp16_activations(scheme):
     checkpoint = Checkpoint(scheme, torch.float16)
     served = checkpoint.serve()
@@ -116,7 +119,7 @@ def test_activations_that_bound_large_values(options, activation):
     ("scheme", "activation"),
     [
         (scheme, "relu2")
-        for scheme in ("16-bit", "modelopt-fp8", "modelopt-nvfp4", "compressed-nvfp4")
+        for scheme in ("16-bit", "modelopt-fp8", "modelopt-nvfp4", "compressed-nvfp4", "int4-awq")
     ]
     + [("16-bit", f"{name}_no_mul") for name in ("silu", "gelu", "gelu_tanh")],
 )
@@ -209,7 +212,7 @@ def test_negative_nvfp4_scales_keep_their_meaning():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "compressed-fp8-channel"])
+@pytest.mark.parametrize("scheme", ["16-bit", "fp8-block", "compressed-fp8-channel", "int4-gptq"])
 def test_vllms_own_kernels_agree(scheme):
     checkpoint = Checkpoint(scheme)
     hidden, ours = checkpoint.hidden(40), checkpoint.serve(inner_gate=False)
@@ -218,4 +221,4 @@ def test_vllms_own_kernels_agree(scheme):
     assert "nothing" in theirs.log[0] and "top-k and experts" in ours.log[0]
     got, want = ours(hidden), theirs(hidden)
     assert not torch.equal(got, want)
-    assert_near(got, want, 0.012 if scheme == "16-bit" else FP8_ACTIVATIONS_LIMIT)
+    assert_near(got, want, FP8_ACTIVATIONS_LIMIT if "fp8" in scheme else 0.012)

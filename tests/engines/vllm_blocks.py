@@ -93,7 +93,8 @@ def _ignoring(quantization, names):
     """A quantization_config under which these of the block's layers stay in 16 bits."""
     if quantization is None:
         return None
-    key = "ignored_layers" if quantization["quant_method"] == "fp8" else "ignore"
+    keys = {"fp8": "ignored_layers", "awq": "modules_to_not_convert"}
+    key = keys.get(quantization["quant_method"], "ignore")
     return quantization | {key: [f"{PREFIX}.{name}" for name in names]}
 
 

@@ -50,6 +50,7 @@ def _pose_as_h100():
     platform._enum, platform.device_type, platform.device_name = PlatformEnum.CUDA, "cpu", "cpu"
     platform.get_device_capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
     platform.get_device_name = classmethod(lambda *_, **__: "H100")
+    platform.num_compute_units = classmethod(lambda *_, **__: 132)
     platform.supported_dtypes = [torch.bfloat16, torch.float16, torch.float32]
     platform.supports_fp8 = classmethod(lambda _: True)
     for question in (
@@ -81,8 +82,8 @@ def _start():
         parallel_state.initialize_model_parallel(backend="gloo")
 
 
-def engine_config(quantization=None, dtype=torch.bfloat16, model=(), **parts):
-    """`model` overrides entries of config.json, and `parts` are `VllmConfig`'s arguments."""
+def engine_config(quantization=None, dtype=torch.bfloat16, model=(), method=None, **parts):
+    """`model` overrides config.json, `method` is --quantization, and `parts` are `VllmConfig`'s."""
     _start()
     entries = {
         "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": E,
@@ -92,7 +93,7 @@ def engine_config(quantization=None, dtype=torch.bfloat16, model=(), **parts):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(entries))
         model = configs.ModelConfig(
-            folder, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True
+            folder, dtype=dtype, quantization=method, skip_tokenizer_init=True, enforce_eager=True
         )
         return configs.VllmConfig(model_config=model, **parts)
 
@@ -153,6 +154,11 @@ class Block(torch.nn.Module):
         return self.experts(hidden_states=hidden, router_logits=logits)
 
 
+def from_file(tensors):
+    """From 0.36 on, vLLM drops GPTQ's g_idx before a model sees it."""
+    return [item for item in tensors.items() if IS_OLD or not item[0].endswith(".g_idx")]
+
+
 class Served:
     """`build(vllm_config)` makes a model that has `load_weights`. `log` is the plug-in's."""
 
@@ -164,11 +170,11 @@ class Served:
             def __init__(self, vllm_config, prefix): ...
 
         self.config = config
-        with self._engine(), DEVICE, logged() as self.log:
+        with self.engine(), DEVICE, logged() as self.log:
             self.model = loading.initialize_model(config, model_class=Model)
 
     @contextmanager
-    def _engine(self):
+    def engine(self):
         dtype = self.config.model_config.dtype
         with (
             configs.set_current_vllm_config(self.config),
@@ -185,21 +191,21 @@ class Served:
     def load(self, tensors=None):
         """None loads dummy weights."""
         model, model_config = self.model, self.config.model_config
-        with self._engine():
+        with self.engine():
             if tensors is None:
                 loader = DummyModelLoader(configs.LoadConfig(load_format="dummy"))
                 loader.load_weights(model, model_config)
             else:
-                model.load_weights((name, tensor.clone()) for name, tensor in tensors.items())
+                model.load_weights((name, tensor.clone()) for name, tensor in from_file(tensors))
             loading.process_weights_after_loading(model, model_config, DEVICE)
         return self
 
     def reload(self, tensors):
         model, model_config = self.model, self.config.model_config
-        with self._engine():
+        with self.engine():
             if not IS_OLD:  # in place, where it can
                 reload.start_reload(model)
-                model.load_weights(tensors.items())
+                model.load_weights(from_file(tensors))
                 reload.finish_reload(model, model_config, DEVICE)
             else:
                 reload.initialize_layerwise_reload(model)

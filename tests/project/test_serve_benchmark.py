@@ -7,6 +7,7 @@ import pytest
 import torch
 from _source_loader import ROOT
 
+from grouped_moe_gemm import Int4Weight
 from grouped_moe_gemm.integrations._serving.summary import summary
 
 TAKEN = summary({"model.layers.0.mlp.experts": "router and experts"})
@@ -54,7 +55,7 @@ def bench(serve, monkeypatch, capsys):
 def test_each_format_gets_its_gains_memory_and_log_line(bench):
     status, printed, _ = bench()
     assert status == 0
-    for name in ("bf16", "fp8", "nvfp4"):
+    for name in ("bf16", "fp8", "nvfp4", "int4"):
         assert f"{name}: {TAKEN}" in printed.out
         assert f"| {name} | off | 3.00 | 4,000 | 18.07 |  |" in printed.out
         assert f"| {name} | on | 2.00 (1.50x) | 5,000 (1.25x) | 18.07 | 0.008 |" in printed.out
@@ -118,3 +119,16 @@ def test_seeded_fp8_weights_depend_on_the_name_alone_and_keep_a_rows_size(serve)
 
     assert torch.equal(weight(0), weight(0)) and not torch.equal(weight(0), weight(1))
     assert 0.7 < weight(0).norm(dim=1).mean() < 1.3
+
+
+def test_seeded_int4_weights_are_centred_and_alike_in_either_layout(serve):
+    def weight(transposed):
+        parts = torch.empty(2, 256, 64, dtype=torch.int32), torch.empty(2, 256, 4).bfloat16()
+        parts = [part.mT.contiguous().mT if transposed else part for part in parts]
+        for name, part in zip(("packed", "scale"), parts, strict=True):
+            serve.seeded.fill(f"layers.0.w13_weight_{name}", part)
+        return Int4Weight.from_checkpoint(*parts).dequantize(torch.float32)
+
+    values = weight(False)
+    assert torch.equal(values, weight(True))
+    assert 0.7 < values.norm(dim=2).mean() < 1.3 and values.mean().abs() < 0.02 * values.std()

@@ -10,6 +10,7 @@ from ..._runtime.limits import MAX_EXPERTS, MAX_TOP_K
 from ..._runtime.support import refusal
 
 SWITCH = "GMG_SERVE"
+YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class Unsupported(Exception):
@@ -22,7 +23,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def switched_on() -> bool:
-    return os.environ.get(SWITCH, "1").strip().lower() not in ("0", "false", "no", "off")
+    return os.environ.get(SWITCH, "1").strip().lower() not in NO
 
 
 def require_release(engine: str, version: str, checked: Sequence[str]) -> None:

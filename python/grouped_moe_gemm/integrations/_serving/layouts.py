@@ -28,13 +28,13 @@ def set_parameter(layer: nn.Module, name: str, values: Tensor) -> None:
     setattr(layer, name, new)
 
 
-def _name(projection: str, name: str) -> str:
+def parameter_name(projection: str, name: str) -> str:
     return name if projection == LINEAR else f"{projection}_{name}"
 
 
-def _stacked(layer: nn.Module, projection: str, name: str) -> Tensor:
+def stacked(layer: nn.Module, projection: str, name: str) -> Tensor:
     """A parameter's data, with the experts as its first axis."""
-    data = getattr(layer, _name(projection, name)).data
+    data = getattr(layer, parameter_name(projection, name)).data
     return data[None] if projection == LINEAR else data
 
 
@@ -57,7 +57,7 @@ class Layout:
         """Runs after each load, and may run again on what it has already prepared."""
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
-        return _stacked(layer, projection, self.data)
+        return stacked(layer, projection, self.data)
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,12 @@ class Fp8Layout(Layout):
     multiple = 16
 
     def prepare(self, layer: nn.Module, projection: str) -> None:
-        scale = getattr(layer, _name(projection, self.narrow_scale or self.scale)).data
+        scale = getattr(layer, parameter_name(projection, self.narrow_scale or self.scale)).data
         if scale.dtype != torch.float32:
-            set_parameter(layer, _name(projection, self.scale), scale.float())
+            set_parameter(layer, parameter_name(projection, self.scale), scale.float())
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
-        data, scale = (_stacked(layer, projection, name) for name in (self.data, self.scale))
+        data, scale = (stacked(layer, projection, name) for name in (self.data, self.scale))
         if self.granularity == "tensor":
             scale = scale.squeeze(-1) if scale.dim() == 2 else scale  # [E, 1] without a gate
         return Fp8Weight.from_checkpoint(data, scale, granularity=self.granularity, in_place=True)
@@ -88,14 +88,14 @@ class Nvfp4Layout(Layout):
 
     def prepare(self, layer: nn.Module, projection: str) -> None:
         if self.divisor is not None:
-            divisor = getattr(layer, _name(projection, self.divisor)).data
-            set_parameter(layer, _name(projection, self.global_scale), 1 / divisor.float())
-        data, scale = (_stacked(layer, projection, name) for name in (self.data, self.scale))
+            divisor = getattr(layer, parameter_name(projection, self.divisor)).data
+            set_parameter(layer, parameter_name(projection, self.global_scale), 1 / divisor.float())
+        data, scale = (stacked(layer, projection, name) for name in (self.data, self.scale))
         _move_signs_to_codes(data.view(torch.uint8), scale.view(torch.uint8))
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
         names = self.data, self.scale, self.global_scale
-        data, scale, factor = (_stacked(layer, projection, name) for name in names)
+        data, scale, factor = (stacked(layer, projection, name) for name in names)
         factor = factor.squeeze(-1) if factor.dim() == 2 else factor  # [E, 1] without a gate
         return Nvfp4Weight.from_checkpoint(data, scale, factor, in_place=True)
 
@@ -106,7 +106,7 @@ class Mxfp4Layout(Layout):
     multiple = 32
 
     def read(self, layer: nn.Module, projection: str) -> Weight:
-        data, scale = (_stacked(layer, projection, name) for name in (self.data, self.scale))
+        data, scale = (stacked(layer, projection, name) for name in (self.data, self.scale))
         return Mxfp4Weight.from_checkpoint(data.view(torch.uint8), scale, in_place=True)
 
 

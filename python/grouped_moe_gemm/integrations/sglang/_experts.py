@@ -21,11 +21,14 @@ from ..._shared import SharedExpert
 from ..._weights import Weight
 from .._serving import eligibility
 from .._serving.eligibility import Unsupported, require, require_inherited
-from .._serving.layouts import PROJECTIONS, Fp8Layout, Mxfp4Layout, Nvfp4Layout
+from .._serving.int4 import Int4Layout
+from .._serving.layouts import PROJECTIONS, Mxfp4Layout, Nvfp4Layout
+from .._serving.precision import quantize_activations
 from ._formats import adapt_parameters, is_repacked_by_stock, layout_of, require_readable
 from ._settings import server_settings
 
 _SITU_BETA = 4.0  # SGLang's default
+_PRECISIONS = {"fp8": True, "bf16": False}
 # An operator takes no objects, so a compiled graph names them by their ids.
 _by_id: "WeakValueDictionary[int, Experts]" = WeakValueDictionary()
 
@@ -54,10 +57,14 @@ class Experts:
         require_readable(layer, self.layout, interleaved)
         require(
             not isinstance(self.activation, SwiGLUStep)
-            or not isinstance(self.layout, Nvfp4Layout | Mxfp4Layout),
-            "SGLang's FP4 kernels clamp before SiLU, and its others after",
+            or not isinstance(self.layout, Nvfp4Layout | Mxfp4Layout | Int4Layout),
+            "SGLang's 4-bit kernels clamp before SiLU or not at all, and its others after",
         )
-        self.batch_invariant = bool(server_settings()["enable_deterministic_inference"])
+        settings = server_settings()
+        self.batch_invariant = bool(settings["enable_deterministic_inference"])
+        precision = settings["flashinfer_mxfp4_moe_precision"]
+        chosen = _PRECISIONS.get(precision) if isinstance(self.layout, Mxfp4Layout) else None
+        self.quantizes = quantize_activations(self.layout, layer.quant_config, chosen)
         # What holds the routed experts' parameters, and what reads the shared expert's.
         self.routed: nn.Module = layer
         self.shared: Callable[[], SharedExpert] | None = None
@@ -76,8 +83,7 @@ class Experts:
             "activation": self.activation,
             "interleaved": interleaved,
             "batch_invariant": self.batch_invariant,
-            # Each of the FP8 methods is for checkpoints that quantise their activations too.
-            "quantize_activations": None if isinstance(self.layout, Fp8Layout) else False,
+            "quantize_activations": self.quantizes,
         }
 
     def take_over(self) -> None:

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from ..._weights import Weight
 from ..._weights.fp8 import FP8_BLOCK
 from ..._weights.mxfp4 import MX_BLOCK
+from .._serving import int4
 from .._serving.eligibility import Unsupported, require
+from .._serving.int4 import Int4Layout
 from .._serving.layouts import PROJECTIONS, Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout
 
 _ONLINE = "the weights are quantised as they load"
@@ -50,10 +52,22 @@ def layout_of(layer: FusedMoE) -> Layout:
             return _GPT_OSS_MXFP4
         case "CompressedTensorsW4A16Mxfp4MoE":
             return Mxfp4Layout("weight_packed")
+        case "CompressedTensorsWNA16MoE" | "CompressedTensorsWNA16TritonMoE":
+            require(method.sym, "SGLang reads zero points in a layout of its own")
+            return int4.compressed_layout(method.num_bits, method.group_size, True, method.actorder)
+        case "CompressedTensorsW4AFP8MoE":
+            actorder = getattr(method.weight_quant, "actorder", None)
+            return int4.compressed_layout(method.num_bits, method.group_size, True, actorder)
+        case "GPTQMarlinMoEMethod":
+            return int4.gptq_layout(method.quant_config)
+        case "AWQMoEMethod":
+            return int4.awq_layout(method.quant_config)
+        case "MoeWNA16Method":
+            return int4.wna16_layout(method.quant_config)
     raise Unsupported(f"the method {type(method).__name__} is unknown")
 
 
-def linear_layout_of(linear: nn.Module) -> Layout:
+def linear_layout_of(linear: Any) -> Layout:
     """`layout_of`, for a linear layer."""
     method = linear.quant_method
     if _stock_name(method) == "CompressedTensorsLinearMethod":
@@ -72,6 +86,12 @@ def linear_layout_of(linear: nn.Module) -> Layout:
             return _modelopt_nvfp4(method)
         case "CompressedTensorsW4A16Fp4":
             return _COMPRESSED_NVFP4
+        case "CompressedTensorsWNA16":
+            return int4.compressed_linear_layout(method)
+        case "GPTQMarlinLinearMethod":
+            return int4.gptq_layout(method.quant_config)
+        case "AWQLinearMethod":
+            return int4.awq_layout(method.quant_config)
     raise Unsupported(f"the method {type(method).__name__} is unknown")
 
 
@@ -90,23 +110,28 @@ def require_readable(layer: FusedMoE, layout: Layout, interleaved: bool) -> None
     if layout is _GPT_OSS_MXFP4:
         require(gated, "MXFP4 has no gate")
         return
-    rows = layout.read(layer, "w13").shape[1]
-    require(rows == (2 * width if gated else width), f"w13 has {rows} rows for a width of {width}")
+    if not isinstance(layout, Int4Layout):  # whose parameters we make
+        rows = layout.read(layer, "w13").shape[1]
+        require(rows == (1 + gated) * width, f"w13 has {rows} rows for a width of {width}")
     # Other quantised weights have scales by halves of w13, or no loader that interleaves them.
     is_16_bit = type(layout) in (Layout, _TransposedLayout)
     require(is_16_bit or not interleaved, "quantised rows of gate and up are interleaved")
 
 
 def is_repacked_by_stock(layout: Layout) -> bool:
-    """SGLang reorders FP4 for its kernels, and merges gate's and up's scales of a whole tensor."""
+    """SGLang reorders 4-bit codes, and merges gate's and up's scales of a whole tensor."""
     if isinstance(layout, Fp8Layout):
         return layout.granularity == "tensor"
-    return isinstance(layout, Nvfp4Layout | Mxfp4Layout)
+    return isinstance(layout, Nvfp4Layout | Mxfp4Layout | Int4Layout)
 
 
 def adapt_parameters(layer: FusedMoE, layout: Layout) -> None:
     """Before the first load, so that every load leaves just what `layout` reads."""
     width, hidden = _width(layer, layout), layer.hidden_size
+    if isinstance(layout, Int4Layout):
+        experts, gated = layer.num_local_experts, layer.moe_runner_config.is_gated
+        layout.adapt_experts(layer, experts, width, gated, _load_int4)
+        vars(layer).pop("_original_shapes", None)  # which a reload would restore
     for projection, (n, k) in zip(PROJECTIONS, ((2 * width, hidden), (hidden, width)), strict=True):
         if layout is _GPT_OSS_MXFP4:  # padded for the stock kernel
             shapes = {"": (n, k // 2), "_scale": (n, k // MX_BLOCK), "_bias": (n,)}
@@ -124,7 +149,14 @@ def adapt_linear(linear: Any, layout: Layout) -> None:
     """Likewise. SGLang would repack or transpose all but 16-bit weights and FP8's blocks."""
     by_blocks = isinstance(layout, Fp8Layout) and layout.granularity == "block"
     linear.keeps_checkpoint_layout = type(layout) is not Layout and not by_blocks
-    if layout is _COMPRESSED_NVFP4:
+    if isinstance(layout, Int4Layout):
+        aliased = hasattr(linear, "weight")  # DeepSeek's MLP gives the codes this name too
+        if aliased:
+            del linear.weight
+        layout.adapt_linear(linear)
+        if aliased:
+            linear.weight = getattr(linear, layout.data)
+    elif layout is _COMPRESSED_NVFP4:
         parameter = linear.weight_global_scale
         parameter._weight_loader = partial(_load_reciprocal, parameter.weight_loader)
 
@@ -140,6 +172,12 @@ def _load_reciprocal(
 ) -> None:
     """The checkpoint's scale divides. Some updates of weights run nothing but this loader."""
     stock(param, 1 / loaded_weight.float(), *args, **kwargs)
+
+
+def _load_int4(layer: FusedMoE, param: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> None:
+    """For these schemes the loader transposes what it is given."""
+    transposes = type(getattr(layer, "scheme", None)).__name__.startswith("CompressedTensorsWNA16")
+    layer.weight_loader(param, values.mT if transposes else values, *args, **kwargs)
 
 
 def _stock_name(method: object) -> str | None:

@@ -6,6 +6,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from torch import nn
 
 from .._serving.eligibility import Unsupported, require
+from .._serving.precision import noted
 from .._serving.summary import summary
 from . import logger
 from ._deepep import DeepEpExperts
@@ -84,9 +85,11 @@ def _plan(model: nn.Module, owner: nn.Module, block: nn.Module, layer: FusedMoE)
         return Plan(layer, f"nothing, since {reason}")
     try:
         require_plain_routers()
-        return _plan_router(owner, block, experts)
+        plan = _plan_router(owner, block, experts)
     except Unsupported as reason:
-        return Plan(layer, f"experts alone, since {reason}", [experts])
+        plan = Plan(layer, f"experts alone, since {reason}", [experts])
+    plan.outcome = noted(plan.outcome, experts.quantizes)
+    return plan
 
 
 def _plan_router(owner: nn.Module, block: nn.Module, experts: Experts) -> Plan:

@@ -11,11 +11,12 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ..._activations import ActivationLike
-from ..._weights.fp8 import FP8_BLOCK
+from ..._weights.fp8 import E4M3, FP8_BLOCK
 from ..._weights.mxfp4 import MX_BLOCK
-from .._serving import eligibility
+from .._serving import eligibility, int4
 from .._serving.eligibility import Unsupported, require, require_inherited
 from .._serving.layouts import Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout
+from .._serving.precision import quantize_activations
 from ._activations import activation_of_experts
 from ._dispatch import is_dispatched
 
@@ -40,6 +41,7 @@ class ExpertPlan:
     intermediate_size: int  # this rank's, with any padding
     batch_invariant: bool
     dispatched: bool  # whether DeepEP brings the rows
+    quantize_activations: bool | None
 
 
 def expert_plan(layer: RoutedExperts, method: Any) -> ExpertPlan:
@@ -70,7 +72,18 @@ def expert_plan(layer: RoutedExperts, method: Any) -> ExpertPlan:
     layout.require_fast(moe.hidden_dim, width)
     if isinstance(layout, Fp8Layout) and layout.granularity == "block":
         require(width % FP8_BLOCK == 0, f"an expert's width, {width}, splits FP8's blocks")
-    return ExpertPlan(layout, activation, interleaved, width, envs.VLLM_BATCH_INVARIANT, dispatched)
+    quantizes = quantize_activations(layout, layer.quant_config, _chosen_fp8())
+    invariant = envs.VLLM_BATCH_INVARIANT
+    return ExpertPlan(layout, activation, interleaved, width, invariant, dispatched, quantizes)
+
+
+def _chosen_fp8() -> bool | None:
+    """What --quantization-config.moe.activation says. From 0.36 on, its null means 16 bits."""
+    options = get_current_vllm_config().model_config.quantization_config
+    spec = getattr(options, "moe", None)
+    if (key := getattr(spec, "activation", None)) is not None:
+        return key.dtype == E4M3
+    return False if "activation" in getattr(spec, "fields_set", ()) else None
 
 
 def _require_plain_deployment(layer: RoutedExperts) -> None:
@@ -121,8 +134,26 @@ def _layout(method: Any) -> Layout:
             return Nvfp4Layout("weight_packed", divisor="weight_global_scale")
         case "Mxfp4MoEMethod" | "GptOssMxfp4MoEMethod":
             return Mxfp4Layout()
-        case "CompressedTensorsW4A4Mxfp4MoEMethod" | "PackedMxfp4MoEMethod":
+        case (
+            "CompressedTensorsW4A4Mxfp4MoEMethod" | "CompressedTensorsW4A8Mxfp4MoEMethod"
+            | "PackedMxfp4MoEMethod"
+        ):  # fmt: skip
             return Mxfp4Layout("weight_packed")
+        case (
+            "CompressedTensorsWNA16MoEMethod" | "CompressedTensorsWNA16MarlinMoEMethod"
+            | "CompressedTensorsW4A8Fp8MoEMethod"
+        ) if method.weight_quant.type == "int":  # fmt: skip
+            given = method.weight_quant
+            actorder = getattr(given, "actorder", None)
+            return int4.compressed_layout(
+                given.num_bits, given.group_size, given.symmetric, actorder
+            )
+        case "AutoGPTQMoEMethod":
+            return int4.gptq_layout(method.quant_config)
+        case "AutoAWQMoEMethod":
+            return int4.awq_layout(method.quant_config)
+        case "MoeWNA16Method":
+            return int4.wna16_layout(method.quant_config)
     raise Unsupported(f"the method {stock.__module__}.{stock.__name__} is unknown")
 
 

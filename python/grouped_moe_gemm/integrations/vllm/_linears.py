@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 
 from ..._weights.fp8 import E4M3, FP8_BLOCK
+from .._serving import int4
 from .._serving.eligibility import SWITCH, Unsupported, require
 from .._serving.layouts import LINEAR, Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout
 
@@ -40,6 +41,12 @@ def layout_of(linear: LinearBase) -> Layout:
             return Nvfp4Layout("weight_packed", divisor="weight_global_scale")
         case "CompressedTensorsW4A4Mxfp4":
             return Mxfp4Layout("weight_packed")
+        case "CompressedTensorsWNA16" | "CompressedTensorsW4A8Fp8":
+            return int4.compressed_linear_layout(method)
+        case "AutoGPTQLinearMethod":
+            return int4.gptq_layout(method.quant_config)
+        case "AutoAWQLinearMethod" | "AutoAWQMarlinLinearMethod":
+            return int4.awq_layout(method.quant_config)
     raise Unsupported(f"the method {type(method).__module__}.{type(method).__name__} is unknown")
 
 
@@ -87,5 +94,7 @@ class _KeptMethod(LinearMethodBase):
 
 
 def keep_layout(linear: LinearBase, layout: Layout) -> None:
+    if isinstance(layout, int4.Int4Layout):
+        layout.adapt_linear(linear)
     if type(layout) is not Layout:  # vLLM leaves 16-bit weights as they are
         linear.quant_method = _KeptMethod(linear.quant_method, layout)

@@ -9,7 +9,8 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ..._moe import fused_experts
 from ..._weights import Weight, operand_of
-from .._serving.layouts import PROJECTIONS, Fp8Layout
+from .._serving.int4 import Int4Layout
+from .._serving.layouts import PROJECTIONS
 from ._dispatch import modular_kernel
 from ._experts import ExpertPlan
 
@@ -22,6 +23,17 @@ class Method(FusedMoEMethodBase):
     is_monolithic = False
     skip_forward_padding = False
     has_unpadded_output = False
+
+    @property
+    def supports_eplb(self) -> bool:
+        """vLLM's own INT4 kernels mostly do not."""
+        return isinstance(self.plan.layout, Int4Layout) or super().supports_eplb
+
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        if isinstance(self.plan.layout, Int4Layout):
+            moe, width = layer.moe_config, self.plan.intermediate_size
+            self.plan.layout.adapt_experts(layer, moe.num_local_experts, width, moe.is_act_and_mul)
 
     def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
         return hidden_size, self.plan.intermediate_size
@@ -46,14 +58,20 @@ class Method(FusedMoEMethodBase):
         return {
             "activation": self.plan.activation,
             "interleaved": self.plan.interleaved,
-            "w13_bias": getattr(layer, "w13_bias", None),
-            "w2_bias": getattr(layer, "w2_bias", None),
+            "w13_bias": self._bias(layer, "w13_bias"),
+            "w2_bias": self._bias(layer, "w2_bias"),
             "apply_router_weight_on_input": layer.apply_router_weight_on_input,
             "expert_map": layer.expert_map,
             "batch_invariant": self.plan.batch_invariant,
-            # Each FP8 method that we know serves only checkpoints that quantise activations.
-            "quantize_activations": None if isinstance(self.plan.layout, Fp8Layout) else False,
+            "quantize_activations": self.plan.quantize_activations,
         }
+
+    def _bias(self, layer: RoutedExperts, name: str) -> Tensor | None:
+        """In 0.36 GPTQ always makes biases, which count only if the checkpoint has them."""
+        is_gptq = type(self).__name__ == "AutoGPTQMoEMethod"
+        if is_gptq and name not in getattr(layer, "_loaded_expert_biases", ()):
+            return None
+        return getattr(layer, name, None)
 
     def apply(
         self,

@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from ..._moe import fused_experts, fused_moe
 from ..._routing import Routing, route, select_experts
 from .._serving.eligibility import Unsupported, require
+from .._serving.precision import noted
 from .._serving.summary import summary
 from . import logger
 from ._method import Method
@@ -85,7 +86,9 @@ def log_changes() -> None:
     for runner, before in list(_logged.items()):
         outcome = _logged[runner] = _share_of(runner).outcome
         if outcome != before and runner.moe_config.tp_rank == runner.moe_config.ep_rank == 0:
-            outcomes[runner.layer_name] = outcome
+            method = runner.routed_experts.quant_method
+            quantizes = isinstance(method, Method) and method.plan.quantize_activations
+            outcomes[runner.layer_name] = noted(outcome, quantizes)
     if outcomes:
         logger.info("%s", summary(outcomes))
 
