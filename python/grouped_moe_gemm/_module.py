@@ -10,6 +10,7 @@ from ._activations import ACTIVATIONS, ActivationLike, activation_arguments
 from ._casting import Conversion, sparing
 from ._moe import moe, moe_and_logits
 from ._routing import Routing, arguments_of, check_batch_invariant
+from ._shared import SharedExpert
 
 _NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
 _WEIGHTS = "router_weight", "w13", "w2", "w13_bias", "w2_bias"
@@ -193,6 +194,16 @@ class MoE(nn.Module):
         except KeyError:  # a vector is trained, or a parametrization has replaced a weight
             router_weight, w13, w2, w13_bias, w2_bias = (getattr(self, name) for name in _WEIGHTS)
             expert_scale, selection_bias, logit_bias = (getattr(self, name) for name in _NEUTRAL)
+        if hasattr(w13, "placements"):
+            from .distributed._dtensor import sharded_moe
+
+            shared = (getattr(self, name) for name in _SHARED)
+            return sharded_moe(
+                hidden, router_weight, w13, w2, self.routing, return_router_logits,
+                activation=self.activation, w13_bias=w13_bias, w2_bias=w2_bias,
+                shared=SharedExpert(*shared) if self.shared_intermediate_size else None,
+                batch_invariant=self.batch_invariant,
+            )  # fmt: skip
         activation = activation_arguments(self.activation)
         options = *activation, w13_bias, w2_bias, False, False, None, False
         block = self._block() if self.shared_intermediate_size or self.batch_invariant else ()

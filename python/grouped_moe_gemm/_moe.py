@@ -195,7 +195,8 @@ def fused_experts(
     Args:
         hidden: BF16 or FP16 [..., H], or E4M3 with `hidden_scale`.
         w13: [E, 2I, H], with gate's rows first; [E, I, H] without a gate. A tensor of `hidden`'s
-            type, which may be a transposed view, or a quantised weight.
+            type, which may be a transposed view or a DTensor that is sharded by expert, or a
+            quantised weight.
         w2: [E, H, I], likewise.
         topk_weights: [..., k], FP32 or of `hidden`'s type.
         topk_ids: int32 or int64 [..., k]. An id that is out of range is an empty slot.
@@ -216,6 +217,17 @@ def fused_experts(
         workspace: uint8 scratch memory of at least `ops.moe_workspace_bytes`, to use instead of
             allocating.
     """
+    if hasattr(w13, "placements"):
+        from .distributed._dtensor import sharded_experts
+
+        return sharded_experts(
+            hidden, w13, w2, topk_weights, topk_ids, activation=activation, w13_bias=w13_bias,
+            w2_bias=w2_bias, interleaved=interleaved,
+            apply_router_weight_on_input=apply_router_weight_on_input, expert_map=expert_map,
+            quantize_activations=quantize_activations, shared=shared,
+            batch_invariant=batch_invariant, hidden_scale=hidden_scale, out_dtype=out_dtype,
+            out=out, workspace=workspace,
+        )  # fmt: skip
     options = (
         *activation_arguments(activation), w13_bias, w2_bias, interleaved,
         apply_router_weight_on_input, expert_map, quantize_activations,
@@ -322,6 +334,16 @@ def fused_moe(
     `router_weight` is [all experts, H], FP32 or of `hidden`'s type. The options are
     `fused_experts`'s, but for FP8 input.
     """
+    if hasattr(w13, "placements"):
+        from .distributed._dtensor import sharded_moe
+
+        return sharded_moe(
+            hidden, router_weight, w13, w2, routing, activation=activation, w13_bias=w13_bias,
+            w2_bias=w2_bias, interleaved=interleaved,
+            apply_router_weight_on_input=apply_router_weight_on_input, expert_map=expert_map,
+            quantize_activations=quantize_activations, shared=shared,
+            batch_invariant=batch_invariant, out=out, workspace=workspace,
+        )  # fmt: skip
     options = (
         *activation_arguments(activation), w13_bias, w2_bias, interleaved,
         apply_router_weight_on_input, expert_map, quantize_activations,

@@ -185,6 +185,16 @@ def test_the_compiler_knows_that_packed_tensors_stay_in_place(tmp_path):
     assert [one._dynamo_static_input_type for one in inputs] == 4 * ["unguarded"]
 
 
+def test_a_slice_of_the_experts_is_a_packed_view(tmp_path):
+    weight = packed_model(tmp_path).get_submodule(EXPERTS).down_proj
+    part = weight[1:3]
+    assert torch.equal(part.quantized.dequantize(), weight.dequantize()[1:3])
+    assert part.codes.data_ptr() == weight.codes[1].data_ptr()
+    assert torch.equal(weight.view(-1), weight.dequantize().flatten())
+    with pytest.raises(RuntimeError, match="packed experts cannot be written to or viewed"):
+        weight[:, 1:3]
+
+
 def test_ddp_starts_and_broadcasts_no_experts_in_a_step(tmp_path, monkeypatch):
     model = packed_model(tmp_path)
     want = copy.deepcopy(model)

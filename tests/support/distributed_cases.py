@@ -5,13 +5,8 @@ python tests/support/launch.py BACKEND tests/support/distributed_cases.py \
     FOLDER RANK RANKS DEVICE gloo|nccl
 """
 
-import json
-import sys
-import traceback
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -39,6 +34,7 @@ from distributed_problem import (
     with_shared,
 )
 from exact_layer import assert_near
+from ranks import run_rank
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training_cases import OPTIONS, trained
@@ -378,27 +374,5 @@ def cases(ranks, device, backend):
     return found
 
 
-def main(folder, rank, ranks, device, backend):
-    dist.init_process_group(
-        backend,
-        init_method=(folder / "store").as_uri(),
-        rank=rank,
-        world_size=ranks,
-        timeout=timedelta(seconds=120),
-    )
-    outcomes = {}
-    for name, case in cases(ranks, device, backend).items():
-        torch.manual_seed(0)
-        try:
-            case(device)
-            outcomes[name] = "passed"
-        except (AssertionError, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    if ranks > 1:
-        dist.barrier()
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])
+    run_rank(cases)

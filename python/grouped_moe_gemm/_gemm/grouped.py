@@ -172,13 +172,18 @@ def grouped_mm(
         [G, M, K]   [G, K, N]   (None)          [G, M, N]
 
     Args:
-        a, b: BF16, FP16 or FP32, each row- or column-major.
+        a, b: BF16, FP16 or FP32, each row- or column-major. `b` may be a DTensor that is sharded
+            by group.
         offs: [G], int32 or int64: each group's end. An end counts as the largest so far, clamped
             to the split dimension. Rows or columns of the result past the last end are zero.
         bias: [G, N], of a's dtype or FP32, for the first and last forms.
         out_dtype: a's dtype, which is the default, or FP32.
         out: to write into. As in torch, that rules out gradients, and autocast does not apply.
     """
+    if hasattr(b, "placements"):
+        from ..distributed._dtensor import sharded_grouped_mm
+
+        return sharded_grouped_mm(a, b, offs, bias, out_dtype=out_dtype, out=out)
     if out is None:
         a, b, bias = autocast(a, b, bias)
         return _product(a, b, offs, bias, result_dtype(a, out_dtype))

@@ -1,13 +1,14 @@
 """A quantised weight as a module's frozen parameter."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from .._runtime.library import packed
 from .base import QuantizedWeight
 
 aten = torch.ops.aten
@@ -25,8 +26,18 @@ class PackedParameter(nn.Parameter):
 
     quantized: QuantizedWeight
     transposed: bool
+    # FSDP pads a shard with `new_zeros` and keeps a slice of that. This is the padded length.
+    _padded: int | None = None
 
-    def __new__(cls, quantized: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> Any:
+    def __new__(
+        cls,
+        quantized: Any,
+        dtype: Any = None,
+        transposed: bool = False,
+        requires_grad: bool = False,
+    ) -> Any:
+        if isinstance(quantized, PackedParameter):  # as accelerate rebuilds a parameter
+            return quantized.detach()
         experts, n, k = quantized.shape
         shape = (experts, k, n) if transposed else (experts, n, k)
         with torch.inference_mode(False):  # or `detach` would fail in that mode
@@ -56,16 +67,7 @@ class PackedParameter(nn.Parameter):
 
     def check_parts(self, name: str, parts: dict[str, Tensor]) -> None:
         """Refuses tensors that are not all of this format and size."""
-
-        def described(parts: dict[str, Tensor]) -> list[str]:
-            return [f"{name} {part.dtype} {list(part.shape)}" for name, part in parts.items()]
-
-        own, given = described(self.parts), described(parts)
-        if not set(given) <= set(own):
-            raise ValueError(
-                f"{name}: must be packed like the model's {type(self.quantized).__name__}, with "
-                f"{', '.join(own)}; got {', '.join(given)}"
-            )
+        require_parts(name, self, self.parts, parts)
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "PackedParameter":
         return self.with_parts({name: change(part) for name, part in self.parts.items()})
@@ -107,6 +109,29 @@ class PackedParameter(nn.Parameter):
             part.share_memory_()
         return self
 
+    def data_ptr(self) -> int:
+        """accelerate takes parameters with one address to be tied."""
+        return self.codes.data_ptr()
+
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], "PackedParameter"]:
+        parts = list(self.parts.values())
+        if lacking := (self._padded or len(self)) - len(self):
+            parts = [torch.cat([part, part.new_zeros(lacking, *part.shape[1:])]) for part in parts]
+        # On one rank FSDP copies only the first tensor, so the scales are used where they are.
+        return parts if mesh.size() > 1 else parts[:1], self
+
+    def fsdp_post_all_gather(
+        self, parts: Sequence[Tensor], shard: "PackedParameter", dtype: torch.dtype, out: Any = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        """`out` is the first call's result, whose memory FSDP has filled again."""
+        if out is not None and len(parts) == len(shard.parts):
+            return None
+        whole = shard.with_parts(dict(zip(shard.parts, parts, strict=False))).to(dtype)
+        if out is None:
+            return whole, ()
+        local_of(out).data = whole
+        return None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedParameter":
         return PackedParameter(copy.deepcopy(self.quantized, memo), self.dtype, self.transposed)
 
@@ -127,27 +152,41 @@ class PackedParameter(nn.Parameter):
         if isinstance(args[0], cls) and (result := args[0]._kept(op, args[1:], kwargs)) is not None:
             return result
 
-        # DistributedDataParallel flattens every parameter by `view`, for its first broadcast.
         for index, argument in enumerate(op._schema.arguments):
             given = args[index] if index < len(args) else kwargs.get(argument.name)
             among = given if isinstance(given, list | tuple) else [given]
-            aliased = argument.alias_info and op is not aten.view.default
-            if aliased and any(isinstance(one, cls) for one in among):
+            if argument.alias_info and any(isinstance(one, cls) for one in among):
                 raise RuntimeError(
                     f"{op}: packed experts cannot be written to or viewed, and run only with "
                     f'experts_implementation="grouped_moe_gemm". Their dequantize() gives a copy'
                 )
-        return op(*_unpacked(args), **{name: _unpacked(one) for name, one in kwargs.items()})
+        return _on_values(op, args, kwargs)
 
-    def _kept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _kept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an operator that leaves the weight packed, and None for any other."""
         if op in (aten.detach.default, aten.alias.default):
-            return PackedParameter(self.quantized, self.dtype, self.transposed)
+            return self._in_place_of(PackedParameter(self.quantized, self.dtype, self.transposed))
+        if op is aten.view.default:
+            return self.detach() if tuple(args[0]) == self.shape else _Values(self, args[0])
         if op is aten.clone.default:
             return self._mapped(Tensor.clone)
+        if op is aten.is_pinned.default:
+            return self.codes.is_pinned()
+        if op is aten._pin_memory.default:
+            return self._in_place_of(self._mapped(Tensor.pin_memory))
+        if (experts := self._by_expert(op, *args)) is not None:
+            return experts
         dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
         if op is aten._to_copy.default and dtype.is_floating_point:
-            return PackedParameter(self.quantized.to(device), dtype, self.transposed)
+            moved = PackedParameter(self.quantized.to(device), dtype, self.transposed)
+            return self._in_place_of(moved)
+        alike = (dtype, device) == (self.dtype, self.device)
+        if op is aten.new_zeros.default and alike and tuple(args[0][1:]) == self.shape[1:]:
+            zeros = self._mapped(lambda part: part.new_zeros(args[0][0], *part.shape[1:]))
+            zeros._padded = len(zeros)
+            return zeros
+        if op._opname.startswith("new_"):  # it needs no values
+            return op(torch.empty(0, dtype=self.dtype, device=self.device), *args, **kwargs)
         if op is aten.empty_like.default and dtype == self.dtype:
             return self._mapped(lambda part: torch.empty_like(part, device=device))
         if op is aten.copy_.default and isinstance(args[0], PackedParameter):
@@ -155,68 +194,84 @@ class PackedParameter(nn.Parameter):
             for name, part in args[0].parts.items():
                 self.parts[name].copy_(part)
             return self
-        # Writes that change nothing: a parametrization's, and that broadcast's.
+        # Writes that change nothing: a parametrization's, and DistributedDataParallel's broadcast.
         if op is aten.set_.source_Tensor and args[0] is self:
             return self
         if op is aten.copy_.default and torch.equal(self.dequantize(), args[0]):
             return self
         return None
 
+    def _by_expert(self, op: Any, *args: Any) -> Any:
+        """The views of ranges of experts that FSDP takes, and None for any other operator."""
+        if op is aten.split.Tensor and args[1:] in ((), (0,), (-3,)):
+            return [self[first : first + args[0]] for first in range(0, len(self) or 1, args[0])]
+        if op is aten.slice.Tensor and args[:1] in ((), (0,), (-3,)) and args[3:] in ((), (1,)):
+            return self._in_place_of(self._mapped(lambda part: op(part, 0, *args[1:3])))
+        if op is aten.as_strided.default:
+            (count, *shape), stride, *offset = args
+            fits = count <= len(self) and tuple(shape) == self.shape[1:]
+            if fits and tuple(stride) == self.stride() and not any(offset):
+                return self[:count]
+        return None
 
-def _unpacked(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map(_unpacked, value))
-    return value.dequantize() if isinstance(value, PackedParameter) else value
-
-
-def register_packed(module: nn.Module, name: str, parameter: PackedParameter) -> None:
-    """Makes it `module`'s parameter `name`. A state dict then holds its parts, as plain tensors."""
-    module.register_parameter(name, parameter)
-    if _save_parts not in module._state_dict_hooks.values():
-        module.register_state_dict_post_hook(_save_parts)
-        module.register_load_state_dict_pre_hook(_load_parts)
-
-
-def _packed_in(module: nn.Module, prefix: str) -> dict[str, PackedParameter]:
-    named = module.named_parameters(recurse=False, remove_duplicate=False)
-    return {prefix + name: one for name, one in named if isinstance(one, PackedParameter)}
+    def _in_place_of(self, other: "PackedParameter") -> "PackedParameter":
+        other._padded = self._padded
+        return other
 
 
-def pop_parts(state: dict[str, Any], key: str) -> dict[str, Tensor]:
-    """Takes the parts of the parameter `key` out of a state dict."""
-    return {name: state.pop(f"{key}.{name}") for name in PARTS if f"{key}.{name}" in state}
+class _Values(Tensor):
+    """A packed parameter's values in another shape, which take no memory until they are used.
+
+    FSDP keeps a flat view of each shard and never reads it. DistributedDataParallel broadcasts one.
+    """
+
+    _source: PackedParameter
+
+    def __new__(cls, source: PackedParameter, shape: Sequence[int]) -> Any:
+        size = torch.empty(source.shape, device="meta").view(shape).shape
+        self = Tensor._make_wrapper_subclass(cls, size, dtype=source.dtype, device=source.device)
+        self._source = source
+        return self
+
+    @cached_property
+    def _expanded(self) -> Tensor:
+        return self._source.dequantize().view(self.shape)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _on_values(op, args, kwargs or {})
 
 
-def _save_parts(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for key, parameter in _packed_in(module, prefix).items():
-        del state[key]
-        state.update({f"{key}.{name}": part.detach() for name, part in parameter.parts.items()})
+def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def values(one: Any) -> Tensor:
+        return one._expanded if isinstance(one, _Values) else one.dequantize()
+
+    args, kwargs = tree_map_only((PackedParameter, _Values), values, (args, kwargs))
+    return op(*args, **kwargs)
 
 
-def _load_parts(
-    module: nn.Module,
-    state: dict[str, Any],
-    prefix: str,
-    metadata: dict[str, Any],
-    strict: bool,
-    missing: list[str],
-    unexpected: list[str],
-    errors: list[str],
+def local_of(weight: Any) -> Any:
+    """This rank's shard of a DTensor, and anything else as it is."""
+    return getattr(weight, "_local_tensor", weight)
+
+
+def is_packed(weight: object) -> bool:
+    """Also where it is sharded."""
+    return isinstance(local_of(weight), PackedParameter)
+
+
+def require_parts(
+    name: str, weight: PackedParameter, own: dict[str, Tensor], given: dict[str, Tensor]
 ) -> None:
-    """Joins the parts for torch to copy or assign. A shard may hold only some of them."""
-    for key, parameter in _packed_in(module, prefix).items():
-        parts = pop_parts(state, key)
-        if (whole := state.get(key)) is not None:
-            # torch.distributed.checkpoint adds the model's own parameter beside the parts.
-            held = whole.parts if isinstance(whole, PackedParameter) else {"values": whole}
-            parts = held | parts
-        state[key] = parameter
-        try:
-            parameter.check_parts(key, parts)
-        except ValueError as error:
-            errors.append(str(error))
-            continue
-        missing += [f"{key}.{name}" for name in parameter.parts if name not in parts]
-        if metadata.get("assign_to_params_buffers"):
-            parts = {name: packed(part) for name, part in parts.items()}
-        state[key] = parameter.with_parts(parts)
+    """Refuses tensors that do not all have the names, types and shapes of some of `own`."""
+    expected, found = (
+        [f"{name} {part.dtype} {list(part.shape)}" for name, part in parts.items()]
+        for parts in (own, given)
+    )
+    if not set(found) <= set(expected):
+        raise ValueError(
+            f"{name}: must be packed like the model's {type(weight.quantized).__name__}, with "
+            f"{', '.join(expected)}; got {', '.join(found)}"
+        )

@@ -9,7 +9,7 @@ from .._autograd.common import any_autocast
 from .._moe import fused_experts
 from .._runtime.library import require_tensor
 from .._weights import Weight
-from .._weights.tensor import PackedParameter
+from .._weights.tensor import PackedParameter, is_packed
 from ._activation import activation_of, own_activation, prepare_for_compile
 from ._families import refuse_other_families
 from ._unfused import unfused_experts
@@ -35,6 +35,8 @@ def _weight(module: Any, name: str, dtype: torch.dtype) -> Weight:
     weight = getattr(module, name)
     if type(weight) is PackedParameter or not isinstance(weight, Tensor):
         return weight.quantized
+    if hasattr(weight, "placements") and is_packed(weight):
+        return weight
     if weight.dtype != dtype:
         if weight.dtype not in (*HALVES, torch.float32) or not any_autocast():
             raise ValueError(f"{name}: dtype must be hidden_states', {dtype}; got {weight.dtype}")
@@ -79,7 +81,13 @@ def experts_forward(
     normed = getattr(module, "has_post_expert_norm", False)
 
     activation = None if normed else activation_of(module, gated, interleaved)
+    on_input = getattr(module, "apply_router_weight_on_input", False)
     if activation is None:
+        if on_input or hasattr(w13, "placements"):
+            raise ValueError(
+                f"{type(module).__name__}: experts that are sharded, or Llama 4's, need an "
+                f"activation that fused_experts has, and no norm"
+            )
         out = unfused_experts(
             hidden, w13, w2, weights, top_k_index,
             activation=own_activation(module, gated),
@@ -90,6 +98,7 @@ def experts_forward(
         out = fused_experts(
             hidden, w13, w2, weights, top_k_index, activation=activation, interleaved=interleaved,
             w13_bias=w13_bias, w2_bias=w2_bias, quantize_activations=quantize,
+            apply_router_weight_on_input=on_input,
         )  # fmt: skip
     return out if hidden is hidden_states else out.to(hidden_states.dtype)
 

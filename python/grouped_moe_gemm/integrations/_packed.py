@@ -2,45 +2,57 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._casting import Conversion, sparing
 from .._storage import with_own_storage
 from .._weights import QuantizedWeight
-from .._weights.tensor import PackedParameter, register_packed
+from .._weights.state import register_packed
+from .._weights.tensor import PackedParameter, is_packed, local_of
 from ._export import projections_of
 from ._extension import Extension, extend
+from ._outline import PLAIN
 from ._plan import is_experts
 from ._resuming import take_checkpoint_names
 from ._saving import checkpoint_of
 
 
-def install(model: Any, weights: dict[str, QuantizedWeight]) -> None:
+def install(
+    model: Any, weights: dict[str, QuantizedWeight], shard: Callable[[Tensor], Any] | None = None
+) -> None:
     """Puts `weights` in place of the parameters that they name; one that is given twice is tied.
 
-    It also makes `model`, and each model inside it, safe to cast, save and resume.
+    Each goes to the device of a parameter that has memory, and `shard` makes a DTensor of it. This
+    also makes `model`, and each model inside it, safe to cast, save and resume.
     """
-    parameters: dict[QuantizedWeight, PackedParameter] = {}
+    parameters: dict[QuantizedWeight, nn.Parameter] = {}
     for key, weight in weights.items():
         path, _, name = key.rpartition(".")
         experts = model.get_submodule(path)
-        halves = name == "gate_up_proj" and experts.is_concatenated
-        held = weight._in_halves() if halves else weight
-        new = PackedParameter(held, model.dtype, experts.is_transposed)
-        register_packed(experts, name, parameters.setdefault(weight, new))
+        if weight not in parameters:
+            old = getattr(experts, name, None)
+            held = weight if old is None or old.is_meta else weight.to(old.device)
+            if name == "gate_up_proj" and experts.is_concatenated:
+                held = held._in_halves()
+            new = PackedParameter(held, model.dtype, experts.is_transposed)
+            parameters[weight] = nn.Parameter(shard(new), False) if shard else new
+        register_packed(experts, name, parameters[weight])
     for tensor in (*model.parameters(), *model.buffers()):
         # transformers' converters leave the pieces of a split tensor in one storage.
-        plain = not isinstance(tensor, PackedParameter) and tensor.is_contiguous()
+        plain = type(tensor) in PLAIN and tensor.is_contiguous()
         if plain and tensor.nbytes < tensor.untyped_storage().nbytes():
             tensor.data = with_own_storage(tensor)
     _spare_routing(model)
     for part in model.modules():
         if hasattr(part, "save_pretrained") and any(map(is_experts, part.modules())):
-            part.register_load_state_dict_pre_hook(take_checkpoint_names)
-            if any(isinstance(one, PackedParameter) for one in part.parameters()):
+            hooks = (one.hook for one in part._load_state_dict_pre_hooks.values())
+            if take_checkpoint_names not in hooks:
+                part.register_load_state_dict_pre_hook(take_checkpoint_names)
+            if any(map(is_packed, part.parameters())):
                 extend(part, PackedModel)
 
 
@@ -92,11 +104,11 @@ class PackedModel(Extension):
             del model.config.quantization_config
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
-        """As transformers', with packed experts at the bytes that they take."""
+        """As transformers', with packed experts at the bytes that they take on this rank."""
         size = super().get_memory_footprint(return_buffers)  # type: ignore[misc]
         for one in self.parameters():
-            if isinstance(one, PackedParameter):
-                size += sum(part.nbytes for part in one.parts.values()) - one.nbytes
+            if is_packed(one):
+                size += sum(part.nbytes for part in local_of(one).parts.values()) - one.nbytes
         return size
 
     def __setstate__(self, state: dict[str, Any]) -> None:

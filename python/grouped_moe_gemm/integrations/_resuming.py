@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._weights.tensor import PackedParameter
+from .._weights.tensor import PackedParameter, is_packed
 from ._export import DIVISOR, Layout, projections_of
 from ._int4_files import FACTOR, as_in_model
 
@@ -34,7 +34,7 @@ def take_checkpoint_names(
         for key, tensor in state.items()
         if key.startswith(prefix)
         and (name := key.removeprefix(prefix)) not in own
-        and not isinstance(tensor, PackedParameter)
+        and not is_packed(tensor)
     }
     if not given:
         return

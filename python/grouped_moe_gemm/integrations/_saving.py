@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._runtime.library import packed
 from .._storage import with_own_storage
-from .._weights.tensor import PackedParameter, pop_parts
+from .._weights.state import parts_of, pop_parts
+from .._weights.tensor import PackedParameter, local_of, require_parts
 from ._export import DIVISOR, Layout, projections_of
 from ._int4_files import as_in_files
 
@@ -29,14 +30,19 @@ def _savable(name: str, tensor: Tensor) -> Tensor:
 def _joined(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """`state`, with each packed weight whole."""
     state = dict(state)
+    if sharded := [key for key, one in state.items() if hasattr(one, "placements")]:
+        raise ValueError(
+            f"state_dict: must be given for a sharded model, from torch's get_model_state_dict "
+            f"with full_state_dict=True; got a DTensor for {sharded[0]}"
+        )
     for key in projections_of(model):
         if parts := pop_parts(state, key):
-            own = model.get_parameter(key)
+            own = local_of(weight := model.get_parameter(key))
             if parts.keys() != own.parts.keys():
                 raise ValueError(
                     f"state_dict: {key} must have the parts {list(own.parts)}; got {list(parts)}"
                 )
-            own.check_parts(f"state_dict: {key}", parts)
+            require_parts(f"state_dict: {key}", own, parts_of(weight), parts)
             state[key] = own.with_parts(parts)
     return state
 
