@@ -15,7 +15,6 @@ SIZES = {
     "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16,
 }  # fmt: skip
 OTHER_FAMILIES = {
-    "llama4_text": SIZES | {"num_local_experts": 2, "intermediate_size_mlp": 32},
     "jetmoe": {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32,
                "num_hidden_layers": 1, "num_key_value_heads": 2, "kv_channels": 16},
     "dbrx": {"vocab_size": VOCABULARY, "d_model": 32, "n_layers": 1, "n_heads": 2,

@@ -271,8 +271,17 @@ FAMILIES = {
     },
     "qwen3_5_moe": _QWEN35,
 }
+_LLAMA4 = {
+    "num_local_experts": 4,
+    "head_dim": 32,
+    "intermediate_size_mlp": 32,
+    "num_experts_per_tok": 1,
+    "attention_chunk_size": 16,
+}
 # Those that only some tests build.
 OTHER_FAMILIES = {
+    "llama4_text": _LLAMA4,
+    "llama4": _LLAMA4,
     "qwen3_vl_moe": _QWEN | {"head_dim": 32},
     "diffusion_gemma": _QWEN | {"top_k_experts": 2, "head_dim": 32, "global_head_dim": 32},
 }
@@ -282,10 +291,14 @@ def small_model(family, **changes):
     transformers = pytest.importorskip("transformers")
     sizes = _COMMON | (FAMILIES | OTHER_FAMILIES)[family] | changes
     auto = transformers.AutoModelForCausalLM
-    if family in ("qwen3_5_moe", *OTHER_FAMILIES):
+    if family in ("qwen3_5_moe", *OTHER_FAMILIES) and family != "llama4_text":
         vision = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 2}
         if family == "diffusion_gemma":
             vision |= {"num_hidden_layers": 1, "position_embedding_size": 16}
+        elif family == "llama4":
+            vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4}
+            vision |= dict.fromkeys(["vision_output_dim", "projector_input_dim"], 32)
+            vision |= {"projector_output_dim": 32}
         else:
             vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
             vision |= {"num_position_embeddings": 16}

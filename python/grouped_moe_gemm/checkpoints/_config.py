@@ -65,7 +65,7 @@ def _values(content: Any, name: str) -> Iterator[tuple[str, Any]]:
     yield name, content
 
 
-def check_config(path: Path, config: dict[str, Any]) -> None:
+def check_config(path: Path | str, config: dict[str, Any]) -> None:
     for count, (name, value) in enumerate(_values(config, "")):
         if count == _MAX_VALUES:
             raise ValueError(f"{path}: must hold at most {_MAX_VALUES} settings; got more")
@@ -77,7 +77,7 @@ def check_config(path: Path, config: dict[str, Any]) -> None:
             raise ValueError(f"{path}: {name} must be {need}; got {reprlib.repr(value)}")
 
 
-def check_routing(path: Path, config: dict[str, Any]) -> None:
+def check_routing(path: Path | str, config: dict[str, Any]) -> None:
     """Whether a router can choose as the checked config of a language model says."""
     experts, groups = _first(config, f"{_EXPERTS}|moe_num_experts"), _first(config, _GROUPS)
     for what, count, limit in (

@@ -80,6 +80,11 @@ class Quantizer(NamedTuple):
         fitting = (size for size in GROUP_SIZES if self.width % size == 0)
         return Int4Weight.quantize(values.to(dtype), max(fitting, default=min(GROUP_SIZES)))
 
+    def bytes_per_value(self, dtype: torch.dtype) -> float:
+        sample = torch.ones(1, 128, 128, device="cpu")
+        parts = self._matrix(sample, dtype).raw_arguments
+        return sum(part.nbytes for part in parts if part is not None) / sample.numel()
+
     def __call__(
         self, source: Entry, values: Tensor, halves: bool, dtype: torch.dtype
     ) -> list[Weight]:

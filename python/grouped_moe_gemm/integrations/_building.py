@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..checkpoints._catalogue import Catalogue
 from ..checkpoints._config import check_config, check_routing
 from ..checkpoints._json import read_json
-from . import _experts, _versions
+from . import _experts, _llama4, _versions
 from ._hub import GENERATION_CONFIG
 from ._plan import is_experts
 
@@ -20,8 +20,29 @@ from ._plan import is_experts
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 
+class Changes(NamedTuple):
+    """What the caller gives in place of config.json, and in place of single settings."""
+
+    config: Any
+    overrides: dict[str, Any]
+
+    def check(self) -> None:
+        from transformers import PreTrainedConfig
+
+        if not isinstance(self.config, PreTrainedConfig | None):
+            raise ValueError(f"config: must be a transformers config or None; got {self.config!r}")
+        check_config("overrides", self.overrides)
+        if (name := self.overrides.get("experts_implementation", _experts.NAME)) != _experts.NAME:
+            raise ValueError(f'experts_implementation: must be "{_experts.NAME}"; got {name!r}')
+
+    def source(self, catalogue: Catalogue) -> str:
+        """What an error in the settings names."""
+        base = str(catalogue.config_file) if self.config is None else "config"
+        return f"{base} with {', '.join(self.overrides)}" if self.overrides else base
+
+
 @contextmanager
-def blaming(file: Path) -> Iterator[None]:
+def blaming(file: Path | str) -> Iterator[None]:
     """transformers takes a config's values on trust, so a wrong one may raise anything."""
     import transformers
 
@@ -48,17 +69,18 @@ def _unquantized(content: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _config(catalogue: Catalogue, name: str) -> Any:
+def _config(catalogue: Catalogue, name: str, changes: Changes) -> Any:
     """As `AutoConfig` makes it, but with no quantisation."""
     import transformers
 
-    file, kind = catalogue.config_file, catalogue.config.get("model_type")
-    names = catalogue.config.get("architectures") or []
+    given = catalogue.config if changes.config is None else changes.config.to_dict()
+    file, kind = changes.source(catalogue), given.get("model_type")
+    names = given.get("architectures") or []
     if not isinstance(names, list) or not all(isinstance(one, str) for one in names):
         raise ValueError(
             f"{file}: architectures must be a list of names; got {reprlib.repr(names)}"
         )
-    content = _unquantized(catalogue.config)
+    content = _unquantized(given)
     if isinstance(kind, str) and kind in _SAME_AS and kind not in transformers.CONFIG_MAPPING:
         kind = content["model_type"] = _SAME_AS[kind]
     with blaming(file):
@@ -66,11 +88,23 @@ def _config(catalogue: Catalogue, name: str) -> Any:
             raise ValueError(f"model_type must be one that it knows; got {reprlib.repr(kind)}")
         config_class = transformers.CONFIG_MAPPING[kind]
         # transformers has a spelling of its own for infinity.
-        config = config_class.from_dict(config_class._decode_special_floats(content))
-        for part in (config, config.get_text_config()):
-            part.name_or_path = name
-        _versions.require_right_version(config.get_text_config())
-        whole, text = config.to_dict(), config.get_text_config().to_dict()
+        content = config_class._decode_special_floats(content)
+        config, unknown = config_class.from_dict(
+            content, return_unused_kwargs=True, **changes.overrides
+        )
+        text_config = config.get_text_config()
+        for key, value in changes.overrides.items():
+            if text_config is not config and hasattr(text_config, key):
+                setattr(text_config, key, value)
+                unknown.pop(key, None)
+        config.name_or_path = text_config.name_or_path = name
+        _versions.require_right_version(text_config)
+        whole, text = config.to_dict(), text_config.to_dict()
+    if unknown:
+        raise TypeError(
+            f"{', '.join(unknown)}: is neither an option of from_pretrained nor a setting of "
+            f"{config_class.__name__}"
+        )
     check_config(file, whole)  # now with its defaults
     check_routing(file, text)
     # Building takes time for each layer, and comes before the tensors are matched.
@@ -87,7 +121,12 @@ def _is_model_class(candidate: Any) -> bool:
 
 
 def empty_model(
-    catalogue: Catalogue, name: str, dtype: torch.dtype | None, model_class: Any, attention: Any
+    catalogue: Catalogue,
+    name: str,
+    changes: Changes,
+    dtype: torch.dtype | None,
+    model_class: Any,
+    attention: Any,
 ) -> Any:
     """Where `dtype`, `model_class` or `attention` is None, the config decides."""
     import transformers
@@ -100,7 +139,8 @@ def empty_model(
             f"model_class: must be a model class or an auto class of transformers; "
             f"got {model_class!r}"
         )
-    config = _config(catalogue, name)
+    config = _config(catalogue, name, changes)
+    attention = attention or getattr(changes.config, "_attn_implementation", None)
     text_config = config.get_text_config()
     if dtype is None:
         stated = config.dtype or text_config.dtype
@@ -116,7 +156,7 @@ def empty_model(
     options = {} if attention is None else {"attn_implementation": attention}
     try:
         with (
-            blaming(catalogue.config_file),
+            blaming(changes.source(catalogue)),
             torch.device("meta"),
             initialization.meta_device_safe_creation_ops(),
         ):
@@ -125,6 +165,8 @@ def empty_model(
         if options and "attn_implementation" in str(error.__cause__):
             raise ValueError(f"attn_implementation: {error.__cause__}") from None
         raise
+    for text_model in _llama4.text_models(model):
+        _llama4.adopt(text_model)
     experts: list[Any] = [module for module in model.modules() if is_experts(module)]
     if not experts:
         raise ValueError(
@@ -136,6 +178,7 @@ def empty_model(
     _versions.apply_time_step_limit(model)
     if model.can_generate():
         model.generation_config = _generation_config(model, catalogue)
+        model.generation_config.update(**changes.overrides)
     return model
 
 

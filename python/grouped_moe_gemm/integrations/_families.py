@@ -1,4 +1,4 @@
-"""Refuses our experts for a model that would not run them.
+"""Refuses our experts for a model that would not run them, and adopts Llama 4.
 
 transformers accepts a registered name for any model, and has no hook for saying otherwise. So two
 methods of `PreTrainedModel` get a check, which does nothing unless our name was asked for.
@@ -10,6 +10,7 @@ from functools import cache, wraps
 from typing import Any
 
 from .._runtime.library import NAMESPACE as NAME
+from . import _llama4
 
 
 def _is_ours(module: Any) -> bool:
@@ -37,6 +38,17 @@ def _is_part(model: Any, base: type) -> bool:
     return False
 
 
+def _set_for_llama4(model: Any, names: str | dict[str, str]) -> None:
+    """transformers leaves the config of a family without the interface as it is."""
+    for text_model in _llama4.text_models(model):
+        key = "" if text_model.config is model.config else "text_config"
+        name = names.get(key) if isinstance(names, dict) else names
+        if name == NAME:
+            _llama4.adopt(text_model)
+        if name == NAME or (name is not None and _is_ours(text_model)):
+            text_model.config._experts_implementation_internal = name
+
+
 @cache
 def refuse_other_families() -> None:
     from transformers import PreTrainedModel
@@ -45,6 +57,8 @@ def refuse_other_families() -> None:
 
     @wraps(post_init)
     def checked_post_init(model: Any) -> None:
+        for text_model in filter(_is_ours, _llama4.text_models(model)):
+            _llama4.adopt(text_model)
         asked = any(map(_is_ours, model.modules()))
         if asked and not _runs_ours(model) and not _is_part(model, PreTrainedModel):
             raise _refusal(model)
@@ -54,6 +68,7 @@ def refuse_other_families() -> None:
     def checked_set_experts(model: Any, experts_implementation: str | dict[str, str]) -> None:
         names, before = experts_implementation, model.get_experts_implementation()
         set_experts(model, names)
+        _set_for_llama4(model, names)
         if NAME in (names.values() if isinstance(names, dict) else [names]) and not _runs_ours(
             model
         ):

@@ -75,13 +75,17 @@ class Plan:
     """`steps` are in the order of the files. `absent` are tensors that the model can do without.
 
     `tied` gives, for those that the model ties to a tensor which is stored, that tensor's name.
+    With `by_expert`, stacks are read one expert at a time. With `resize`, a tensor that is stored
+    in another shape counts as absent.
     """
 
-    def __init__(self, model: Any, catalogue: Catalogue, quantize: str | None) -> None:
+    def __init__(
+        self, model: Any, catalogue: Catalogue, quantize: str | None, by_expert: bool, resize: bool
+    ) -> None:
         from transformers import conversion_mapping, core_model_loading
 
         self._model, self._catalogue, self._quantize = model, catalogue, quantize
-        self._loading = core_model_loading
+        self._loading, self._by_expert = core_model_loading, by_expert or bool(quantize)
         self.state: dict[str, Tensor] = model.state_dict()
         self.experts: dict[str, Any] = {
             f"{path}.{name}": module
@@ -96,6 +100,7 @@ class Plan:
         steps, unused = self._match()
         self.transforms = [transform for transform in transforms if transform.was_used()]
         try:
+            self._new = self._new_head() | (self._resized(steps) if resize else set())
             for step in steps.values():
                 self._resolve(step, steps)
             self.absent, self.tied = self._absent({t for s in steps.values() for t in s.targets})
@@ -110,6 +115,36 @@ class Plan:
                 f"{len(unused)} tensors, such as {unused[0]}",
                 stacklevel=3,
             )
+        if new := sorted(self._new & self.absent - self.tied.keys()):
+            warnings.warn(
+                f"{catalogue.files.listing}: has no values for {', '.join(new)}, which are "
+                f"initialised at random and need training",
+                stacklevel=3,
+            )
+
+    def _new_head(self) -> set[str]:
+        """What lies outside the base model, if the checkpoint is of a model for another task."""
+        model = self._model
+        named = self._catalogue.config.get("architectures")
+        if model.can_generate() or not named or type(model).__name__ in named:
+            return set()
+        inside = f"{model.base_model_prefix}." if model.base_model is not model else ""
+        return {name for name in self.state if not name.startswith(inside)}
+
+    def _resized(self, steps: dict[str, Step]) -> set[str]:
+        """Drops the steps whose one tensor has another shape. Experts are not made anew."""
+        resized = {
+            target
+            for target, step in steps.items()
+            if step.converter is None
+            and len(step.names) == 1
+            and target.removesuffix("_bias") not in self.experts
+            and (like := self.state[target]).is_floating_point()
+            and self._catalogue.weight(*step.names).shape != like.shape
+        }
+        for target in resized:
+            del steps[target]
+        return resized
 
     def _renamed(self, name: str) -> tuple[str, str | None]:
         rename, prefix = self._loading.rename_source_key, self._model.base_model_prefix
@@ -230,7 +265,7 @@ class Plan:
         packed = any(one.quantized for one in stacks) or (partner and partner.stored.quantized)
         # Such a converter goes by the shape alone, and so leaves a square stack as it lies.
         either_way = step.operations == ["Transpose"] and step.converter.operations[0].check_dims
-        if not (self._quantize or either_way or packed):
+        if not (self._by_expert or either_way or packed):
             return []
         if step.operations == ["Concatenate"] and len(stacks) == 2 and not module.is_transposed:
             places = [step.converter.source_patterns.index(p) for p in step.names.values()]
@@ -250,6 +285,7 @@ class Plan:
             for name in self.state
             if name in absent
             and tied.get(name, name) not in present
+            and not {name, tied.get(name)} & self._new
             and not any(re.search(pattern, name) for pattern in optional)
         ]
         if missing:

@@ -2,5 +2,6 @@
 
 from ._experts import register
 from ._loading import from_pretrained
+from ._quantizing import quantize_experts
 
-__all__ = ["from_pretrained", "register"]
+__all__ = ["from_pretrained", "quantize_experts", "register"]
