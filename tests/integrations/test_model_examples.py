@@ -2,14 +2,17 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from _source_loader import ROOT
 from model_cases import OURS, save_chat_model
 from safetensors.torch import load_file
+from transformers import Trainer
 
 from grouped_moe_gemm.integrations.transformers import from_pretrained
 
@@ -54,6 +57,37 @@ def test_finetune_lowers_the_loss_and_saves_an_adapter(device, quantize, folder,
     adapter = load_file(tmp_path / "adapter_model.safetensors")
     assert all(tensor.any() for tensor in adapter.values())
     assert any("experts" in name for name in adapter)
+
+
+def test_qlora_resumes_to_the_adapter_of_an_unbroken_run(
+    device, folder, tmp_path, capsys, monkeypatch
+):
+    pytest.importorskip("peft")
+    (tmp_path / "text").write_text(" ".join(f"w{i}" for i in range(10, 40)))
+
+    def run(output):
+        monkeypatch.setattr(sys, "argv", [
+            "qlora", f"--model={folder}", f"--device={device}", f"--text={tmp_path / 'text'}",
+            f"--output={tmp_path / output}", "--steps=12", "--length=10", "--learning-rate=0.01",
+        ])  # fmt: skip
+        runpy.run_path(ROOT / "examples" / "qlora_trainer.py", run_name="__main__")
+        return load_file(tmp_path / output / "adapter" / "adapter_model.safetensors")
+
+    def interrupted(trainer, *args, step=Trainer.training_step):
+        if trainer.state.global_step == 7:
+            raise KeyboardInterrupt
+        return step(trainer, *args)
+
+    want = run("unbroken")
+    with mock.patch.object(Trainer, "training_step", interrupted), pytest.raises(KeyboardInterrupt):
+        run("broken")
+    capsys.readouterr()
+    torch.testing.assert_close(run("broken"), want, rtol=0, atol=0)
+    assert len(want) == 8 and all("experts" in name for name in want)
+    printed = capsys.readouterr().out
+    assert re.search("starting from .*checkpoint-5", printed)
+    before, trained, loaded = map(float, re.findall(r"([\d.]+) (?:before|trained|loaded)", printed))
+    assert loaded == trained < 0.95 * before
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from doc_pages import read
 SMALL = {
     "examples/generate.py": "--max-new-tokens 2",
     "examples/finetune_lora.py": "--steps 2",
+    "examples/qlora_trainer.py": "--steps 2",
+    "examples/torchtitan_moe.py": "--steps 1",
     "examples/expert_parallel.py": "--device cpu",
     "bench/cliffs.py": "--plans",
     "bench/models.py": "--device cpu --tiny --modes eager --parts prefill --tokens 8 --jobs 1",
@@ -93,6 +95,8 @@ def _main_program(arguments, backend):
 
 
 def _torchrun(options, script, arguments, backend):
+    if "torchtitan" in script:
+        pytest.importorskip("torchtitan")
     launch = ROOT / "tests" / "support" / "launch.py", backend, ROOT / script
     options = "--local-addr=127.0.0.1", *options
     _python("-m", "torch.distributed.run", *options, *launch, *arguments, *SMALL[script].split())
