@@ -24,6 +24,13 @@ def test_the_planners_name_no_format_and_no_architecture():
     assert not lines_with(r"(?i)fp4|e2m1|e8m0|sm90|hopper|portable", "ops/gemm", "ops/moe")
 
 
+def test_only_formats_instances_and_the_quantiser_name_a_four_bit_format():
+    naming = lines_with(r"\b(Int4|Nvfp4|Mxfp4)\b|formats/(int4|nvfp4|mxfp4)\.cuh", "kernels")
+    assert not [
+        line for line in naming if not re.match(r"\S*/(formats/|instances/|quantize)", line)
+    ]
+
+
 def test_the_planners_include_nothing_of_cuda():
     assert not lines_with(r"#include.*(cuda|cute|cutlass|\.cuh|kernels/\w+/)", "ops", "common")
 

@@ -88,7 +88,7 @@ struct DequantMainloop {
   using T = std::conditional_t<kFp8X, __half, E>;
   using Format = F;
   static constexpr int kRowTiles = 2, kTokenTiles = 16, kStageK = 64, kMinWidth = 32;
-  // Widening x takes registers, and so do INT4's two offsets in FP16.
+  // Widening x takes registers, and so do zero points in FP16.
   static constexpr int kMaxWidth = kFp8X || (F::kFloatScales && kIsHalf<T>) ? 96 : kTokens;
 
   using Accumulators = float[kRowTiles][kTokenTiles][4];
@@ -151,26 +151,19 @@ struct DequantMainloop {
     const uint32_t stage = pipeline.stage;
     const uint32_t g = lane_id() / 4, c = lane_id() % 4, row = first_row() + g;
     Words<2> codes[4];
-    std::conditional_t<F::kFloatScales, PairOf<T>, T> scales[4] = {};
-    const auto scale_address = [&](int r) {
-      return stage + kScalesAt + (row + 8 * r) * ScaleLoader::kPitch + scale_at;
-    };
+    RunScales<T, F, 4> scales;
     e2m1::Pairs a[4];
     const auto dequantize = [&](int r, int half) {
       // A warp has four times as many values of x as of w, so here it is the weights that move.
-      a[r] = in_order(Format::dequantize(codes[r][half], scales[r]));
+      a[r] = in_order(Format::dequantize(codes[r][half], scales.own[r]));
     };
     start_stage(pipeline, late, [&](auto finish) {
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {  // row g + 8r
-        codes[r] = load_shared<Words<2>>(stage + (row + 8 * r) * W::kPitch + 8 * c);
-        if constexpr (!F::kFloatScales)
-          scales[r] = Format::template scale<T>(load_shared<uint8_t>(scale_address(r)), 0);
-      }
-      if constexpr (F::kFloatScales) {
-        typename F::Stored stored[4];
-        F::read(groups, stored, scale_address), F::template prepare<T>(groups, stored, scales);
-      }
+      scales.read(  // row r is g + 8r
+          groups,
+          [&](int r) { return stage + kScalesAt + (row + 8 * r) * ScaleLoader::kPitch + scale_at; },
+          [&](int r) {
+            codes[r] = load_shared<Words<2>>(stage + (row + 8 * r) * W::kPitch + 8 * c);
+          });
 #pragma unroll
       for (int r = 0; r < 4; ++r) dequantize(r, 0), finish(a[r]);
     });

@@ -7,9 +7,9 @@
 //   dequantize(codes, scale)   eight values, as e2m1::Pairs
 //   scale_selector(offset), scale_pair<T>(low, high, selector, pair)    see fragment.cuh
 //
-// One with float scales has `Stored`, `request`, `read` and `prepare` in place of those for scales;
-// see int4.cuh. warp_tile.cuh lists what the skinny GEMM needs beside, and
-// sm90/gemm/mainloop_w4a8.cuh what FP8 activations need.
+// float_scales.cuh says what a format with float scales has in place of those. Kernels take either
+// kind through GroupScales, RunScales and PrefetchedScales. warp_tile.cuh lists what the skinny
+// GEMM needs beside, and sm90/gemm/mainloop_w4a8.cuh what FP8 activations need.
 #pragma once
 
 #include <concepts>

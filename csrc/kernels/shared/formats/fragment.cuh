@@ -7,6 +7,7 @@
 // FP8 a lane has its even values and then its odd ones, and so has a chunk of x.
 #pragma once
 
+#include "kernels/shared/device/global_load.cuh"
 #include "kernels/shared/formats/e2m1.cuh"
 #include "kernels/shared/formats/warp_tile.cuh"
 
@@ -117,6 +118,41 @@ struct GroupScales {
   // The lane's eight values of the stage's `chunk`-th 32.
   __device__ __forceinline__ e2m1::Pairs dequantize(int r, uint32_t codes, int chunk) const {
     return Format::dequantize(codes, chunk % 2 ? two[r].y : two[r].x);
+  }
+};
+
+// One lane's scales for 16 adjacent values in each of its rows, from shared memory.
+template <class T, class Format, int Rows>
+struct RunScales {
+  T own[Rows] = {};
+
+  // `beside(r)` loads the row's codes.
+  template <class Address, class Beside>
+  __device__ __forceinline__ void read(const ScaleGroups&, Address address, Beside beside) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r)
+      beside(r), own[r] = Format::template scale<T>(load_shared<uint8_t>(address(r)), 0);
+  }
+};
+
+// Likewise for 32 values, from global memory, far ahead of their use.
+template <class T, class Format, int Rows>
+struct PrefetchedScales {
+  using Stored = uint32_t;
+  const Stored (&stored)[Rows];
+
+  // A row's. Gives zeros unless `real`.
+  __device__ __forceinline__ static Stored request(const ScaleGroups&, const uint8_t* from,
+                                                   bool real) {
+    return load_ahead<std::conditional_t<Format::kGroupK == 16, uint16_t, uint8_t>>(from, real);
+  }
+
+  __device__ __forceinline__ PrefetchedScales(const ScaleGroups&, const Stored (&stored)[Rows])
+      : stored(stored) {}
+
+  // For the row's `step`-th eight values.
+  __device__ __forceinline__ T of(int r, int step) const {
+    return Format::template scale<T>(stored[r], step / 2);
   }
 };
 

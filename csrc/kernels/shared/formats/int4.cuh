@@ -5,71 +5,13 @@
 // product are each rounded to that type.
 #pragma once
 
-#include "kernels/shared/device/global_load.cuh"
-#include "kernels/shared/formats/fragment.cuh"
+#include "kernels/shared/formats/float_scales.cuh"
 
 namespace gmg {
 
-struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns {
+struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
   template <class T>
   static constexpr float kFactor = std::is_same_v<T, __nv_bfloat16> ? 64.f : 1.f;
-
-  // A group's bytes, with zeros after them.
-  struct Stored {
-    uint32_t first, second;
-  };
-
-  // From global memory, far ahead of their use. Gives zeros unless `real`.
-  __device__ __forceinline__ static Stored request(const ScaleGroups& groups, const uint8_t* from,
-                                                   bool real) {
-    const uint32_t narrow = load_ahead<uint16_t>(from, real && groups.log_bytes == 1);
-    return {load_ahead<uint32_t>(from, real && groups.log_bytes > 1, narrow),
-            load_ahead<uint32_t>(from + 4, real && groups.log_bytes > 2)};
-  }
-
-  // Copies every `step`-th aligned word, from the `first` on, of those that hold the groups of
-  // `values` values of a row from k on. What lies past the row's end becomes zeros.
-  __device__ __forceinline__ static void copy_groups(const Operand& w, uint32_t to,
-                                                     const uint8_t* row, bool exists, uint32_t k,
-                                                     int values, int first = 0, int step = 1) {
-    const ScaleGroups& groups = w.scale_groups;
-    const uint8_t* from = row + groups.byte(k);
-    const int before = reinterpret_cast<uintptr_t>(from) % 4,
-              available = exists ? groups.row_bytes - groups.byte(k) + before : 0;
-#pragma unroll 1
-    for (int i = 4 * first; i < groups.span(values); i += 4 * step) {
-      // Where an expert's scales are whole words, so is a row's last word within the tensor.
-      available > i&& w.rows % 2 == 0
-          ? copy4_first(to + i, from - before + i, min(available - i, 4))
-          : copy4_partial(to + i, from - before + i, available - i);
-    }
-  }
-
-  // From shared memory, at `address(i)`.
-  template <int Count, class Address>
-  __device__ __forceinline__ static void read(const ScaleGroups& groups, Stored (&stored)[Count],
-                                              Address address) {
-    if (groups.log_bytes == 1) {
-#pragma unroll
-      for (int i = 0; i < Count; ++i) stored[i] = {load_shared<uint16_t>(address(i))};
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      stored[i] = {load_shared<uint32_t>(address(i)),
-                   groups.log_bytes > 2 ? load_shared<uint32_t>(address(i) + 4) : 0};
-    }
-  }
-
-  // The scale and the zero point.
-  __device__ __forceinline__ static float2 values_of(const ScaleGroups& groups, Stored stored) {
-    const float2 halves = __half22float2(bit_cast<__half2>(stored.first));
-    const auto choose = [&](uint32_t selector, uint32_t wide, float half) {
-      const uint32_t bits = groups.bfloat16 ? __byte_perm(stored.first, 0, selector) : wide;
-      return groups.bfloat16 | groups.float32 ? __uint_as_float(bits) : half;
-    };
-    return {choose(0x1044, stored.first, halves.x), choose(0x3244, stored.second, halves.y)};
-  }
 
   template <class T>
   __device__ __forceinline__ static PairOf<T> pair_of(float low, float high) {
@@ -179,26 +121,6 @@ struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns {
     multiply_runs<T, N, Pitch == 64 ? 2 : 4>(
         sum, warp_tile, 8 * Pitch, [](int) {},
         [&](int r, uint32_t codes, int) { return dequantize(codes, groups[r]); });
-  }
-};
-
-// Four lanes have the same rows, so lane c reads the groups of the c-th of four chunks.
-template <class T, int Rows>
-struct GroupScales<T, Int4, Rows> {
-  PairOf<T> own[Rows];
-
-  template <class Staged>
-  __device__ __forceinline__ void read(const ScaleGroups& groups, Staged staged, int pair, bool) {
-    if (pair % 2 > 0) return;
-    Int4::Stored stored[Rows];
-    Int4::read(groups, stored, [&](int r) {
-      return staged(r).address + staged(r).selector + groups.byte(64 * pair + Int4::lane_k());
-    });
-    Int4::prepare<T>(groups, stored, own);
-  }
-
-  __device__ __forceinline__ e2m1::Pairs dequantize(int r, uint32_t codes, int chunk) const {
-    return Int4::dequantize(codes, __shfl_sync(~0u, own[r], chunk % 4, 4));
   }
 };
 

@@ -3,7 +3,7 @@
 // contiguous axis.
 #pragma once
 
-#include "kernels/shared/formats/int4.cuh"
+#include "kernels/shared/formats/fragment.cuh"
 #include "kernels/sm90/gemm/producer_tma.cuh"
 
 namespace gmg::sm90::gemm {
@@ -67,9 +67,10 @@ struct ConvertProducer : TmaProducer<S> {
   // A stage's packed weights. `kLanes` adjacent threads share a row, and each has `kLanes` rows.
   static constexpr int kLanes = Format::kBits / 2, kValues = S::kStageK / kLanes,
                        kPerScale = Format::kGroupK;
+  using Scales = PrefetchedScales<T, Format, kLanes>;
   struct Packed {
     Words<4> values[kLanes];
-    std::conditional_t<Format::kFloatScales, Int4::Stored, uint32_t> scales[kLanes];
+    typename Scales::Stored scales[kLanes];
   };
 
   __device__ __forceinline__ void request(Packed& packed, const uint8_t* const (&values)[kLanes],
@@ -79,13 +80,8 @@ struct ConvertProducer : TmaProducer<S> {
     for (int i = 0; i < kLanes; ++i) {
       packed.values[i] = load_chunk(values[i] + k / 8 * Format::kBits, real);
       if constexpr (kPerScale > 0) {
-        const uint8_t* from = scales[i] + Format::scale_byte(p.w.scale_groups, k);
-        if constexpr (Format::kFloatScales) {
-          packed.scales[i] = Format::request(p.w.scale_groups, from, real);
-        } else {
-          packed.scales[i] =
-              load_ahead<std::conditional_t<kPerScale == 16, uint16_t, uint8_t>>(from, real);
-        }
+        packed.scales[i] = Scales::request(
+            p.w.scale_groups, scales[i] + Format::scale_byte(p.w.scale_groups, k), real);
       }
     }
   }
@@ -93,9 +89,7 @@ struct ConvertProducer : TmaProducer<S> {
   __device__ __forceinline__ void dequantize(const Packed& packed, uint32_t stage) const {
     const int thread = threadIdx.x % kThreads;
     const uint32_t own = stage + swizzled(thread / kLanes, thread % kLanes * 2 * kValues);
-    [[maybe_unused]] PairOf<T> groups[kLanes];
-    if constexpr (Format::kFloatScales)
-      Format::template prepare<T>(p.w.scale_groups, packed.scales, groups);
+    [[maybe_unused]] const Scales scales(p.w.scale_groups, packed.scales);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       const Words<4>& w = packed.values[i];
@@ -107,11 +101,8 @@ struct ConvertProducer : TmaProducer<S> {
                     Format::template widen<T, 1>(w[2 * chunk]),
                     Format::template widen<T, 0>(w[2 * chunk + 1]),
                     Format::template widen<T, 1>(w[2 * chunk + 1])};
-        } else if constexpr (Format::kFloatScales) {
-          values = bit_cast<uint4>(in_order(Format::dequantize(w[chunk], groups[i])));
         } else {
-          values = bit_cast<uint4>(in_order(Format::dequantize(
-              w[chunk], Format::template scale<T>(packed.scales[i], chunk / 2))));
+          values = bit_cast<uint4>(in_order(Format::dequantize(w[chunk], scales.of(i, chunk))));
         }
         store_shared((own ^ 16 * chunk) + i * (kThreads / kLanes) * 128, values);
       }
