@@ -23,7 +23,7 @@ def _drawn(weight, group, symmetric):
     group = k if group in (None, -1) else group
     codes, step = torch.randint(16, (n, k)), 2.0 ** round(math.log2(weight.float().std() / 50))
     scale = torch.randint(5, 16, (n, k // group)) * step
-    zeros = torch.full(scale.shape, 8) if symmetric else torch.randint(1, 16, scale.shape)
+    zeros = torch.full(scale.shape, 8) if symmetric else torch.randint(16, scale.shape)
     values = (codes - zeros.repeat_interleave(group, 1)) * scale.repeat_interleave(group, 1)
     return codes, scale.to(weight.dtype), zeros, values
 
@@ -49,6 +49,7 @@ def _named(name, held):
 def gptq(group=128, symmetric=True, format="gptq", **more):
     def encode(name, weight):
         codes, scale, zeros, values = _drawn(weight, group, symmetric)
+        # In `words`, a -1 borrows from the next zero point, as it does in GPTQModel's files.
         stored, k = zeros.T - int(format == "gptq"), weight.shape[1]
         held = {"qweight": words(codes).T, "scales": scale.T, "qzeros": words(stored)}
         held["g_idx"] = (torch.arange(k) * scale.shape[1] // k).int()

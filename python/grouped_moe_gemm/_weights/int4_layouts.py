@@ -6,7 +6,6 @@ from torch import Tensor
 from .checks import FLOATS, check_tensor
 
 WORD = 8  # codes; each is stored plus 8
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of each of its columns
 _ONES = 0x11111111
 
 Converted = tuple[Tensor, Tensor, Tensor | None]  # as `Int4Weight.from_checkpoint` takes them
@@ -25,6 +24,20 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
     return words.view(*nibbles.shape[:-1], nibbles.shape[-1] // WORD)
 
 
+def unpack_gptq_zeros(words: Tensor, v2: bool) -> Tensor:
+    """The codes that stand for zero.
+
+    The first format's writers subtract 1 from all of a word's zero points at once, so a zero point
+    of 0 is stored as 15 and borrows from the next. None of them writes a 16.
+    """
+    return unpack_nibbles(words if v2 else words + _ONES)
+
+
+def unpack_awq(words: Tensor) -> Tensor:
+    """As `unpack_nibbles`, for words that hold four even columns and then the odd ones."""
+    return unpack_nibbles(words).unflatten(-1, (-1, 2, WORD // 2)).mT.flatten(-3)
+
+
 def from_gptq(
     qweight: Tensor, scales: Tensor, qzeros: Tensor | None, g_idx: Tensor | None, v2: bool
 ) -> Converted:
@@ -40,16 +53,11 @@ def from_gptq(
         in_order = torch.arange(shape[1], device=g_idx.device) * groups // max(shape[1], 1)
         if not g_idx.is_meta and (g_idx != in_order).any():
             raise ValueError("g_idx: must be in order; got a permutation of K, from desc_act")
-    # The first format's writers subtract 1 from all of a word's zero points at once, so a zero
-    # point of 0 is stored as 15 and borrows from the next. None of them writes a 16.
-    zeros = None if qzeros is None else unpack_nibbles(qzeros if v2 else qzeros + _ONES)
+    zeros = None if qzeros is None else unpack_gptq_zeros(qzeros, v2)
     return qweight.mT.contiguous(), scales.mT.contiguous(), _zero_points(zeros)
 
 
 def from_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Converted:
-    def columns(words: Tensor) -> Tensor:
-        return unpack_nibbles(words).unflatten(-1, (-1, WORD))[..., _AWQ_PLACES].flatten(-2)
-
     check_tensor("qweight", qweight, (torch.int32,))
     experts, k, words = qweight.shape
     if k % WORD:
@@ -58,8 +66,8 @@ def from_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Converted:
     _check_groups(qweight, scales, qzeros, WORD * words)
     data = qweight.new_empty((experts, WORD * words, k // WORD))
     for expert in range(experts):
-        data[expert] = pack_nibbles(columns(qweight[expert]).T)
-    return data, scales.mT.contiguous(), _zero_points(columns(qzeros))
+        data[expert] = pack_nibbles(unpack_awq(qweight[expert]).T)
+    return data, scales.mT.contiguous(), _zero_points(unpack_awq(qzeros))
 
 
 def _check_groups(qweight: Tensor, scales: Tensor, qzeros: Tensor | None, n: int) -> int:

@@ -15,7 +15,13 @@ from torch import Tensor, nn
 
 from ..._weights import Int4Weight, Weight
 from ..._weights.int4 import GROUP_SIZES
-from ..._weights.int4_layouts import WORD, pack_nibbles, unpack_nibbles
+from ..._weights.int4_layouts import (
+    WORD,
+    pack_nibbles,
+    unpack_awq,
+    unpack_gptq_zeros,
+    unpack_nibbles,
+)
 from .eligibility import require
 from .layouts import LINEAR, PROJECTIONS, Layout, parameter_name, stacked
 
@@ -117,21 +123,18 @@ class Int4Layout(Layout):
 
     def _codes(self, words: Tensor, device: torch.device) -> Tensor:
         if self.format == "awq":
-            return pack_nibbles(_awq_columns(words.to(device)).mT)
+            return pack_nibbles(unpack_awq(words.to(device)).mT)
         return words if self.format == _COMPRESSED else words.mT
 
     def _zero_points(self, words: Tensor) -> Tensor:
         """[N, groups], as `Int4Weight` subtracts them."""
         if self.format == "awq":
-            codes = _awq_columns(words)
+            codes = unpack_awq(words)
+        elif self.format == _COMPRESSED:
+            codes = unpack_nibbles(words.mT)
         else:
-            codes = unpack_nibbles(words.mT if self.format == _COMPRESSED else words)
-        return codes.mT.to(torch.int8) - (7 if self.format == "gptq" else 8)
-
-
-def _awq_columns(words: Tensor) -> Tensor:
-    """A word holds four even columns, and then the odd ones."""
-    return unpack_nibbles(words).unflatten(-1, (-1, 2, WORD // 2)).mT.flatten(-3)
+            codes = unpack_gptq_zeros(words, self.format == "gptq_v2")
+        return codes.mT.to(torch.int8) - 8
 
 
 def _layout(format: str, bits: int, group_size: int | None, symmetric: bool) -> Int4Layout:
