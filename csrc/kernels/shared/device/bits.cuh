@@ -31,6 +31,18 @@ __device__ __forceinline__ uint32_t permute_bytes(uint32_t a, uint32_t b, uint32
   return result;
 }
 
+static __constant__ uint32_t powers_of_two[] = {1, 2, 4, 8, 16, 32, 64, 128, 256};
+
+// A word that shifts left by multiplying. ptxas balances shifts between the ALU and the multiplier
+// over a whole kernel, so beside a long epilogue it overloads the ALU in the main loop. Reading the
+// factors costs a cache miss, which a short kernel cannot afford.
+struct MultipliedWord {
+  uint32_t bits;
+
+  __device__ operator uint32_t() const { return bits; }
+  __device__ uint32_t operator<<(int places) const { return bits * powers_of_two[places]; }
+};
+
 // The same bits in every lane.
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll

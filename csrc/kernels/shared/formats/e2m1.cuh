@@ -5,7 +5,8 @@
 // two, subnormal codes included, with no table and no conversion.
 //
 // A word holds the codes n0 to n7, and pair j of the result holds (nj, nj+4). A dot product does
-// not care for the order of k, so long as the other operand has the same order.
+// not care for the order of k, so long as the other operand has the same order. `Word` is uint32_t
+// or MultipliedWord.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -45,11 +46,12 @@ __device__ __forceinline__ __half2 scales_to_half(uint32_t bytes, bool high = fa
 
 // code * scale / kHalfFactor. Exact for every E4M3 scale: a product has at most six significant
 // bits and is a multiple of 2^-24, FP16's smallest step.
-__device__ __forceinline__ Pairs dequantize(uint32_t codes, __half scale) {
+template <class Word>
+__device__ __forceinline__ Pairs dequantize(Word codes, __half scale) {
   // Each code goes to a byte s000eem0. For a low nibble t, 240 - 14t has those bits with the sign
   // inverted, in one instruction fewer than shifts take; only -0 keeps its sign.
-  const uint32_t low = 0xF0F0F0F0 - 14 * (codes & 0x0F0F0F0F);
-  const uint32_t high = select_bits(0x80808080, codes, codes >> 3);
+  const Word low{0xF0F0F0F0 - 14 * (codes & 0x0F0F0F0F)};
+  const Word high{select_bits(0x80808080, codes, codes >> 3)};
   const auto times = [](uint32_t bytes, __half2 factor) {
     return bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(bytes & 0x8E008E00), factor));
   };
@@ -81,23 +83,24 @@ __device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t bytes) {
 }
 
 // code / kHalfFactor in FP16, and code * 2^-126 in BF16.
-template <class T>
-__device__ __forceinline__ Pairs spread(uint32_t codes) {
+template <class T, class Word>
+__device__ __forceinline__ Pairs spread(Word codes) {
   if constexpr (std::is_same_v<T, __half>) {
     constexpr uint32_t kBits = 0x8E008E00;
-    const uint32_t low = select_bits(0x80808080, codes << 4, codes << 1);
-    const uint32_t high = select_bits(0x80808080, codes, codes >> 3);
+    const Word low{select_bits(0x80808080, codes << 4, codes << 1)};
+    const Word high{select_bits(0x80808080, codes, codes >> 3)};
     return {{low << 8 & kBits, high << 8 & kBits, low & kBits, high & kBits}};
   } else {
     constexpr uint32_t kBits = 0x81C081C0;
-    const uint32_t low = select_bits(0x88008800, codes << 8, codes << 2);
-    const uint32_t high = select_bits(0x88008800, codes, codes >> 6);
+    const Word low{select_bits(0x88008800, codes << 8, codes << 2)};
+    const Word high{select_bits(0x88008800, codes, codes >> 6)};
     return {{low << 4 & kBits, low & kBits, high << 4 & kBits, high & kBits}};
   }
 }
 
 // code * factor * 2^-126, exactly.
-__device__ __forceinline__ Pairs dequantize(uint32_t codes, __nv_bfloat16 factor) {
+template <class Word>
+__device__ __forceinline__ Pairs dequantize(Word codes, __nv_bfloat16 factor) {
   Pairs values = spread<__nv_bfloat16>(codes);
 #pragma unroll
   for (uint32_t& pair : values.pair) pair = times_bfloat(pair, factor);

@@ -116,7 +116,8 @@ struct GroupScales {
   }
 
   // The lane's eight values of the stage's `chunk`-th 32.
-  __device__ __forceinline__ e2m1::Pairs dequantize(int r, uint32_t codes, int chunk) const {
+  template <class Word>
+  __device__ __forceinline__ e2m1::Pairs dequantize(int r, Word codes, int chunk) const {
     return Format::dequantize(codes, chunk % 2 ? two[r].y : two[r].x);
   }
 };

@@ -43,8 +43,8 @@ struct Mxfp4 : FormatOf<spec_number("MXFP4")>, MatrixLoads {
     }
   }
 
-  template <class T>
-  __device__ __forceinline__ static e2m1::Pairs dequantize(uint32_t codes, T scale) {
+  template <class Word, class T>
+  __device__ __forceinline__ static e2m1::Pairs dequantize(Word codes, T scale) {
     e2m1::Pairs values = e2m1::spread<T>(codes);
 #pragma unroll
     for (uint32_t& pair : values.pair) {

@@ -40,8 +40,8 @@ struct Nvfp4In : FormatOf<spec_number("NVFP4")>, LaneRuns {
     return two_scales<T>(permute_bytes(low, high, selector));
   }
 
-  template <class T>
-  __device__ __forceinline__ static e2m1::Pairs dequantize(uint32_t codes, T scale) {
+  template <class Word, class T>
+  __device__ __forceinline__ static e2m1::Pairs dequantize(Word codes, T scale) {
     return e2m1::dequantize(codes, scale);
   }
 

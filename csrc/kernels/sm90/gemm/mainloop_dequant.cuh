@@ -100,7 +100,8 @@ struct DequantMainloop : Block<S> {
         if (chunk >= 2) cute::warpgroup_wait<1>();
         e2m1::Pairs a[4];
 #pragma unroll
-        for (int r = 0; r < 4; ++r) a[r] = scales.dequantize(r, codes[r], chunk), pin(a[r].pair);
+        for (int r = 0; r < 4; ++r)
+          a[r] = scales.dequantize(r, MultipliedWord{codes[r]}, chunk), pin(a[r].pair);
         if (chunk + 1 < kChunks) codes = load_matrices(stage + (weights ^ 16 * (chunk + 1)));
         cute::warpgroup_arrive();
 #pragma unroll
