@@ -56,7 +56,7 @@ class DeviceScope {
 
 class Call {
  public:
-  static constexpr size_t kMaxArguments = 40;
+  static constexpr size_t kMaxArguments = 44;
 
   Call(const Operator& op, std::span<Argument> arguments, bool needs_workspace);
 

@@ -57,7 +57,8 @@ using namespace gmg;
 PYBIND11_MODULE(_C, module) {
   define_ops();
   module.attr("LAYOUT_REFUSAL") = kLayoutRefusal;
-  module.attr("PATHS") = py::make_tuple(kDecode, kPrefill, kGatheredRows, kCopiedRows);
+  module.attr("PATHS") =
+      py::make_tuple(kDecode, kPrefill, kGatheredRows, kCopiedRows, kUnfused, kExpanded);
   module.def("direct", direct);
   module.def("explain", explain);
   // Returns whether the one before ran.
@@ -84,7 +85,9 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("forget_described_gpu", [] { described_gpu.reset(); });
   module.def("saving_workspace_bytes", saving_workspace_bytes);
-  module.def("backward_workspace_bytes", backward_workspace_bytes);
+  module.def("backward_workspace_bytes", [](const BackwardSizes::Tuple& sizes) {
+    return backward_workspace_bytes(std::make_from_tuple<BackwardSizes>(sizes));
+  });
 
   py::class_<Kernel>(module, "Kernel")
       .def_readonly("name", &Kernel::name)
@@ -102,6 +105,11 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly("fuses", &GemmKernel::fuses)
       .def_property_readonly("takes_strips",
                              [](const GemmKernel& k) { return k.producer == Producer::kStrips; })
+      .def_property_readonly("serves_backward_only",
+                             [](const GemmKernel& k) {
+                               return k.producer == Producer::kTransposed ||
+                                      k.producer == Producer::kRuns;
+                             })
       .def_property_readonly("dequantizes", &GemmKernel::dequantizes)
       .def_property_readonly(
           "unswapped", [](const GemmKernel& k) { return k.consumers == Consumers::kUnswapped; })

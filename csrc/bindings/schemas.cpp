@@ -24,7 +24,9 @@ constexpr const char* kLayer =
 constexpr const char* kBlock =
     ", Tensor? shared_w13=None, Tensor? shared_w13_scale=None, Tensor? shared_w13_row_scale=None, "
     "Tensor? shared_w2=None, Tensor? shared_w2_scale=None, Tensor? shared_w2_row_scale=None, "
-    "Tensor? shared_gate=None, bool batch_invariant=False";
+    "Tensor? shared_gate=None, bool batch_invariant=False, "
+    "Tensor? lora_a13=None, Tensor? lora_b13=None, Tensor? lora_a2=None, Tensor? lora_b2=None, "
+    "float lora_scale=1.";
 
 }  // namespace
 
@@ -43,6 +45,8 @@ void define_ops() {
       "Tensor x, int? block, Tensor(a!) data, Tensor(b!) scales, bool saturate=True");
   define_op<validate_round_through_fp8, add_quantize_fp8>(
       "_round_through_fp8_out", "Tensor input, int block, Tensor(a!) out");
+  define_op<validate_quantize_blocks, add_block_quantize>(
+      "_quantize_blocks_out", "Tensor weight, Tensor(a!) data, Tensor(b!) scales");
   define_op<validate_router, plan_router>(
       "dsv3_router_gemm_out",
       "Tensor hidden_states, Tensor router_weights, Tensor(a!) out, bool batch_invariant=False");
@@ -54,7 +58,8 @@ void define_ops() {
                           "Tensor(a!) logits, Tensor(b!) topk_weights, Tensor(c!) topk_ids, ",
                           "bool batch_invariant=False"));
   define_op<validate_grouped_mm, plan_gemm>(
-      "grouped_mm_out", "Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor(a!) out");
+      "grouped_mm_out",
+      "Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor(a!) out, bool accumulate=False");
   define_op<validate_scaled_grouped_mm, plan_gemm>(
       "scaled_grouped_mm_out",
       "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? offs, Tensor? bias, "
@@ -86,14 +91,19 @@ void define_ops() {
       concat("Tensor hidden, ", weight("w13"), weight("w2"), "Tensor expert_counts, ", kLayer,
              "Tensor(b!) out, bool batch_invariant=False, Tensor? hidden_scale=None"));
   define_op<validate_saving_layer, plan_layer>(
-      "_fused_experts_saving_out", concat(experts, "Tensor(b!) out, Tensor(c!) preactivation",
-                                          kBlock, ", Tensor(d!)? shared_preactivation=None"));
+      "_fused_experts_saving_out",
+      concat(experts, "Tensor(b!) out, Tensor(c!) preactivation", kBlock,
+             ", Tensor(d!)? shared_preactivation=None, "
+             "Tensor(e!)? projections=None"));
   define_op<validate_backward, plan_backward>(
       "_fused_experts_backward_out",
       concat("Tensor gradient, Tensor preactivation, ", experts,
              "Tensor(b!)? hidden_gradient, Tensor(c!)? w13_gradient, Tensor(d!)? w2_gradient, "
              "Tensor(e!)? topk_weights_gradient, Tensor(f!)? w13_bias_gradient, "
-             "Tensor(g!)? w2_bias_gradient"));
+             "Tensor(g!)? w2_bias_gradient, Tensor(h!)? lora_a13_gradient, "
+             "Tensor(i!)? lora_b13_gradient, Tensor(j!)? lora_a2_gradient, "
+             "Tensor(k!)? lora_b2_gradient, Tensor? lora_a13, Tensor? lora_b13, Tensor? lora_a2, "
+             "Tensor? lora_b2, float lora_scale, bool fp8, Tensor? projections"));
 }
 
 }  // namespace gmg

@@ -68,7 +68,7 @@ struct Operand {
             .spec = spec_of(tensor.dtype)};
   }
 
-  // For values without scales.
+  // The scales are left as they are.
   Operand transposed() const {
     Operand turned = *this;
     std::swap(turned.rows, turned.k), std::swap(turned.row_stride, turned.k_stride);

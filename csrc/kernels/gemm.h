@@ -39,9 +39,17 @@ struct SiluGradient {
   float* dots;  // [rows, ceil(n / 64)]: parts of the dot product of dh and h
 };
 
-// All but the bias need a fused problem.
+// An adapter's term: z[row, n] += the sum over j of x[row, j] * w[g, n, j], all in 16 bits.
+struct LowRank {
+  const void *x, *w;                    // each group of w is contiguous, in either order
+  int rank;                             // a multiple of 8; 0 for no term
+  int x_stride, n_stride, rank_stride;  // elements
+};
+
+// The first two are for any problem, and the others need a fused one.
 struct EpilogueArgs {
   Array bias;
+  bool accumulates;  // the result is added to what `out` holds; for plain 16-bit or FP32 operands
   const float* row_weight;  // null for ones
   Activation activation;
   void* preactivation;  // receives z as [rows, n], unless it is null
@@ -49,6 +57,7 @@ struct EpilogueArgs {
   bool permutes_out;    // the result is K-permuted; see formats/fragment.cuh
   float* out_scales;    // for a result in E4M3: one for each 128 values of a row
   SiluGradient silu_gradient;
+  LowRank low_rank;
 };
 
 struct GemmProblem {
@@ -72,13 +81,16 @@ struct GemmProblem {
   int64_t out_row_stride, out_n_stride;  // elements
   // x's scales, and the result, have a row for each row of each group in turn. x's block scales
   // serve one row each, and in a fused problem their group stride adds to that. A K-permuted x has
-  // its own k, padded with zeros to a multiple of 32.
+  // its own k, padded with zeros to a multiple of 32. A quantised w with its rows contiguous has
+  // ScaleBlocks as its scales.
   Operand x, w;
   EpilogueArgs epilogue;
   Dependency dependency;
   Prefetch next;  // by each block that has loaded its last tile
 
   bool dequantizes() const { return w.spec.bits < x.spec.bits; }
+  // Then both operands are Fp8Rows by column.
+  bool has_runs() const { return split == Split::kK && x.scale; }
   int likely_rows() const { return expected_rows > 0 ? expected_rows : rows; }
   GMG_HOST_DEVICE int64_t out_rows() const {
     return int64_t{rows} * (split == Split::kRows ? 1 : groups);
@@ -95,9 +107,11 @@ enum class Producer : int {
   kTma,
   kElements,     // one by one, for any alignment
   kDequantized,  // x by TMA; w through registers
-  kCopies,       // by cp.async; this and the next three serve fused problems
+  kRuns,         // by TMA, with a scale for each row of both
+  kCopies,       // by cp.async; this and all that follow serve fused problems
   kGather,       // w by TMA, and x's rows by cp.async
   kGatherK,      // where the groups split k: one operand by TMA, and the other's lines by cp.async
+  kTransposed,   // as kGather, for a quantised w whose rows are contiguous
   kStrips,       // each warp copies 16 rows of w, and a few of x
 };
 
@@ -123,6 +137,7 @@ struct GemmSchedule {
   bool loads_scales;  // w's scale bytes suit TMA
   bool copies_w;      // w's rows do not, and come by cp.async
   bool stores_boxes;  // the result suits TMA
+  bool stores_fours;  // it is FP32, in aligned vectors of four
 };
 
 struct GemmEstimate {
@@ -150,10 +165,11 @@ struct GemmKernel : Kernel {
   bool fuses() const { return producer >= Producer::kCopies; }
   bool dequantizes() const { return spec.is_quantized() && spec.bits < 8 * size_of(dtype); }
   bool has_long_lines() const { return stage_k * spec.bits == 8 * 128 && spec.bits == 4; }
-  bool needs_permuted_x() const { return producer == Producer::kGather && dequantizes(); }
-  bool takes_silu_gradient(const Operand& w) const {
-    return producer == Producer::kGather && !w.k_major;
+  bool gathers_rows() const {
+    return producer == Producer::kGather || producer == Producer::kTransposed;
   }
+  bool needs_permuted_x() const { return producer == Producer::kGather && dequantizes(); }
+  bool takes_silu_gradient(const Operand& w) const { return gathers_rows() && !w.k_major; }
 };
 
 // The cost models, which lie beside the kernels.

@@ -19,7 +19,7 @@ struct ActivationGradient {
   // In: dy * w2, without the routing weight. Out: the activation, times the routing weight unless
   // that is on the input.
   void* activation_rows;
-  void* out;
+  void* out;  // null for a forward pass, which only writes the activation, without the weight
   int64_t activation_stride, out_stride;
   // With the weight on the input, the bias's gradient lacks that factor. This writes `out` without
   // it, and nothing else.

@@ -1,8 +1,7 @@
 // The MoE layer, and the small kernels between its two GEMMs.
 #pragma once
 
-#include "kernels/live_rows.h"
-#include "kernels/skinny_gemm.h"
+#include "kernels/adapter.h"
 
 namespace gmg {
 
@@ -19,19 +18,28 @@ struct LayerProblem {
   Operand x;
   LiveRows live;
   std::optional<SharedExpert> shared;
+  Adapter up_adapter, down_adapter;
   std::optional<bool> quantizes;  // the activations; absent for the faster with FP8 weights
   bool masked, batch_invariant;
   Array out;
-  void* preactivation;  // for the backward pass, or null
+  // For the backward pass, or null. The second is [slots, both ranks]: x and h, projected.
+  void *preactivation, *projections;
 
   // A batch runs in chunks, each a problem of its own. `batch` has the tokens of all.
   int batch, chunk;
   bool prefill, quantizes_x;  // the path, and whether prefill multiplies quantised activations
+  bool unfused;               // prefill adds the adapters' terms in steps of their own
   void* workspace;
   int64_t workspace_bytes;  // negative where the plan is to get its own
 
   // Whether a GEMM that multiplies 16-bit activations must round them through FP8.
   bool rounds(const Operand& w) const { return quantizes == true && w.spec.takes_quantized_x(); }
+  int ranks() const { return up_adapter.rank() + down_adapter.rank(); }
+  // That of the input of w13's adapter, or of w2's.
+  RowView projection(bool second) const {
+    return {static_cast<uint16_t*>(projections) + second * up_adapter.rank(), ranks()};
+  }
+  int rank() const { return std::max(up_adapter.rank(), down_adapter.rank()); }
   bool quantizes_input() const { return rounds(up.weights) && !x.spec.is_quantized(); }
   // The shared expert's, where its slots are among this problem's.
   Array gate() const { return up.slots.shared ? shared->gate : Array(); }

@@ -5,13 +5,14 @@
 // other results, and computes those again in FP32. That is slow, but most calls have none.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/adapter.h"
 
 namespace gmg {
 
 // Mends `out`, the layer's result for the tokens of `up.slots`.
 struct ResultRepair {
   SkinnyGemm up, down, shared_up, shared_down;
+  Adapter up_adapter, down_adapter;
   bool shared;
   Array gate;
   Operand x;
@@ -24,6 +25,8 @@ void add_overflow_repair(const ResultRepair& problem, Plan& plan);
 // those rows in BF16, and says for every row whether it did.
 struct GradientRepair {
   SkinnyGemm up, down;
+  Adapter up_adapter, down_adapter;
+  RowView projected;  // all of a row's projections, which may overflow too
   const void *dy, *preactivation;
   const int* row;  // of each slot
   void *dz, *h;
@@ -34,14 +37,16 @@ struct GradientRepair {
 };
 void add_gradient_repair(const GradientRepair& problem, Plan& plan);
 
+// Projects such rows again, to BF16.
+void add_projection_repair(const Projection& problem, const bool* in_bf16, Plan& plan);
+
 // For each expert with such a row: out[expert, i, j] = the sum over its rows of
-// sorted[row, i] * tokens[token[row], j].
+// left[row, i] * right[row, j]. The rows of tokens are always in FP16.
 struct WeightGradientRepair {
-  SortedRows rows;
+  const int* ends;
   const bool* in_bf16;
-  const void *sorted, *tokens;  // null tokens are ones
-  int64_t sorted_stride;
-  int experts, sorted_width, token_width;
+  RowView left, right;  // without data, the right rows are ones
+  int experts, left_width, right_width;
   Array out;
   bool transposed;  // out is [expert, j, i]
 };

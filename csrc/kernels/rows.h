@@ -18,6 +18,19 @@ struct SortedRows {
   int* zeros = nullptr;  // [1 + experts], if a later kernel wants counters
 };
 
+// Rows of 16-bit values in that order.
+struct RowView {
+  const void* data;
+  int64_t stride;         // elements
+  const int* token;       // for each row, its index in memory; null for the row's own number
+  bool permuted = false;  // see kernels/shared/formats/fragment.cuh
+
+  void* values() const { return const_cast<void*>(data); }  // of scratch memory, to write
+  bool is_aligned(int width) const {
+    return (reinterpret_cast<uintptr_t>(data) / 2 | stride | width) % 8 == 0;
+  }
+};
+
 inline constexpr int kSortSection = 4096;
 
 // Whether the sort takes them in one block, which can also select from logits.

@@ -27,6 +27,7 @@ class GemmKernel(Kernel):
     promotes: bool
     fuses: bool
     takes_strips: bool
+    serves_backward_only: bool
     dequantizes: bool
     unswapped: bool
 
@@ -58,12 +59,5 @@ def saving_workspace_bytes(
     tokens: int, top_k: int, hidden_size: int, intermediate_size: int, local_experts: int, /
 ) -> int: ...
 def backward_workspace_bytes(
-    tokens: int,
-    top_k: int,
-    hidden_size: int,
-    intermediate_size: int,
-    w13_rows: int,
-    local_experts: int,
-    quantized: bool,
-    /,
+    sizes: tuple[int, int, int, int, int, int, bool, bool, bool], /
 ) -> int: ...

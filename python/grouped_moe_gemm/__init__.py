@@ -9,6 +9,7 @@ from ._gemm.experts import moe_group_gemm
 from ._gemm.grouped import grouped_mm
 from ._gemm.scaled import scaled_grouped_mm
 from ._gemm.tiles import grouped_nvfp4_gemm_bf16
+from ._lora import LoRA
 from ._masked import masked_experts
 from ._module import MoE
 from ._moe import fused_experts, fused_moe
@@ -24,13 +25,24 @@ __version__ = "0.1.0"
 
 # They hold only tensors and numbers, so `torch.load` may open them by default.
 _torch.serialization.add_safe_globals(
-    [*_FORMATS.values(), _PackedParameter, MoE, Routing, SharedExpert, SiTU, SwiGLU, SwiGLUStep]
+    [
+        *_FORMATS.values(),
+        _PackedParameter,
+        LoRA,
+        MoE,
+        Routing,
+        SharedExpert,
+        SiTU,
+        SwiGLU,
+        SwiGLUStep,
+    ]
 )
 
 __all__ = [
     "Explanation",
     "Fp8Weight",
     "Int4Weight",
+    "LoRA",
     "MoE",
     "Mxfp4Weight",
     "Nvfp4Weight",

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from . import _C, _masked, _moe
 from ._activations import activation_arguments
-from ._autograd.common import autocast
+from ._autograd.common import any_autocast
 from ._gemm import experts, grouped, scaled
+from ._precision import narrowed, new_blocks
 from ._quantize import new_fp8
 from ._routing import arguments_of
-from ._runtime.arguments import Block, Rule
+from ._runtime.arguments import WEIGHTS, Block, Rule
 from ._runtime.library import _operator, pack_one, refused_layout, require_tensor
-from ._shared import autocast_block, block_of, check_interleavable
+from ._shared import block_of, check_interleavable
 from ._weights import Fp8Weight, Weight, operand_of
 
 _RUNNERS_UP = 3
@@ -132,8 +133,9 @@ def plan_of(
 
 def _conversions(names: Sequence[str], given: Sequence[Any], cast: Sequence[Any]) -> list[str]:
     changes = zip(names, given, cast, strict=True)
+    cause = "autocast" if any_autocast() else "the wrapper"
     return [
-        f"autocast converts {name} to {new.dtype}" for name, old, new in changes if new is not old
+        f"{cause} converts {name} to {new.dtype}" for name, old, new in changes if new is not old
     ]
 
 
@@ -145,7 +147,9 @@ def _plan_grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    accumulate: bool = False,
 ) -> Explanation:
+    grouped.check_accumulate(accumulate, out)
     steps = []
     if out is None:
         given = a, b, bias
@@ -154,7 +158,7 @@ def _plan_grouped_mm(
         out = grouped.new_result(a, b, offs, grouped.result_dtype(a, out_dtype))
     elif out_dtype is not None:
         grouped.require_out_dtype(out, out_dtype)
-    return plan_of("grouped_mm_out", (a, b, offs, bias, out), steps)
+    return plan_of("grouped_mm_out", (a, b, offs, bias, out, accumulate), steps)
 
 
 def _plan_scaled_grouped_mm(
@@ -205,15 +209,15 @@ def _plan_moe_group_gemm(
 def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Explanation:
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
-    given, name, steps = call.arguments, f"{function.__name__}_out", []
-    block = block_of(given.get("shared"), given["batch_invariant"], given["interleaved"])
-    given |= zip(Block._fields, block, strict=True)
-    if given["out"] is None:
-        operands = "hidden", "w13", "w2", *Block._fields
-        before = [given[key] for key in operands]
-        after = *autocast(*before[:3]), *autocast_block(block)
-        steps = _conversions(operands, before, after)
-        given |= zip(operands, after, strict=True)
+    given, name = call.arguments, f"{function.__name__}_out"
+    block = block_of(
+        given.get("shared"), given["batch_invariant"], given["interleaved"], given.get("lora")
+    )
+    operands, precision = ("hidden", "w13", "w2", *Block._fields), given.get("precision")
+    before = given["hidden"], given["w13"], given["w2"]
+    *three, cast, _ = narrowed(*before, block, precision, given["out"] is None)
+    steps = _conversions(operands, (*before, *block), (*three, *cast))
+    given |= zip(operands, (*three, *cast), strict=True)
     hidden, scale, out = given["hidden"], given.get("hidden_scale"), given["out"]
     dtype = _moe.result_dtype(hidden, scale, given.get("out_dtype"), out)
     if out is None:
@@ -224,6 +228,11 @@ def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> E
     for key in ("w13", "w2"):
         parts = key, f"{key}_scale", f"{key}_row_scale"
         given |= zip(parts, operand_of(key, given[key]), strict=True)
+    if precision:
+        given["quantize_activations"] = True
+        for key in (key for key in WEIGHTS if given[key] is not None):
+            given[key], given[f"{key}_scale"] = new_blocks(given[key])
+            steps.append(f"{key} is quantised to FP8, with a scale for each 128 by 128 values")
     fields = "activation", "limit", "alpha", "up_offset"
     given |= zip(fields, activation_arguments(given["activation"]), strict=True)
     if "routing" in given:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from ._activations import ACTIVATIONS, ActivationLike, activation_arguments
 from ._casting import Conversion, sparing
 from ._moe import moe, moe_and_logits
+from ._precision import Precision, check_precision
 from ._routing import Routing, arguments_of, check_batch_invariant
+from ._runtime.arguments import NO_LORA
 from ._shared import SharedExpert
 
 _NEUTRAL = {"expert_scale": 1.0, "selection_bias": 0.0, "logit_bias": 0.0}
@@ -69,6 +71,7 @@ class MoE(nn.Module):
         shared_intermediate_size: int = 0,
         shared_gate: bool = False,
         batch_invariant: bool = False,
+        precision: Precision = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -87,6 +90,7 @@ class MoE(nn.Module):
         if shared_gate and not shared:
             raise ValueError("shared_gate: needs a positive shared_intermediate_size; got 0")
         check_batch_invariant(batch_invariant)
+        check_precision(precision)
         gated = ACTIVATIONS[activation_arguments(activation)[0]].gated
         _, _, _, scale, expert_scale, _, _, selection_bias, logit_bias = arguments_of(routing)
         vectors = dict(zip(_NEUTRAL, (expert_scale, selection_bias, logit_bias), strict=True))
@@ -94,6 +98,7 @@ class MoE(nn.Module):
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.num_experts, self.activation = num_experts, activation
         self.shared_intermediate_size, self.batch_invariant = shared, batch_invariant
+        self.precision = precision
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -148,11 +153,11 @@ class MoE(nn.Module):
                     vector.fill_(neutral)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A module that version 0.1.0 saved has no shared expert."""
+        """A module that version 0.1.0 saved has no shared expert and no precision."""
         if "shared_intermediate_size" not in state:
             state = state | {"shared_intermediate_size": 0, "batch_invariant": False}
             state["_parameters"] = state["_parameters"] | dict.fromkeys(_SHARED)
-        super().__setstate__(state)
+        super().__setstate__({"precision": None} | state)
 
     def _block(self) -> tuple[Any, ...]:
         """The fields of a `Block`."""
@@ -160,7 +165,7 @@ class MoE(nn.Module):
             w13, w2, gate = (self._parameters[name] for name in _SHARED)
         except KeyError:
             w13, w2, gate = (getattr(self, name) for name in _SHARED)
-        return w13, None, None, w2, None, None, gate, self.batch_invariant
+        return w13, None, None, w2, None, None, gate, self.batch_invariant, *NO_LORA
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> "MoE":
         return super()._apply(sparing(fn, (getattr(self, name) for name in _NEUTRAL)), recurse)
@@ -202,25 +207,31 @@ class MoE(nn.Module):
                 hidden, router_weight, w13, w2, self.routing, return_router_logits,
                 activation=self.activation, w13_bias=w13_bias, w2_bias=w2_bias,
                 shared=SharedExpert(*shared) if self.shared_intermediate_size else None,
-                batch_invariant=self.batch_invariant,
+                batch_invariant=self.batch_invariant, precision=self.precision,
             )  # fmt: skip
         activation = activation_arguments(self.activation)
         options = *activation, w13_bias, w2_bias, False, False, None, False
         block = self._block() if self.shared_intermediate_size or self.batch_invariant else ()
         if return_router_logits:
-            return moe_and_logits(hidden, router_weight, w13, w2, self.routing, options, block)
+            return moe_and_logits(
+                hidden, router_weight, w13, w2, self.routing, options, block, self.precision
+            )
         top_k, scoring, renormalize, scale, _, groups, top_groups, _, _ = self._rule._arguments
         rule = (
             top_k, scoring, renormalize, scale if expert_scale is None else 1.0, expert_scale,
             groups, top_groups, selection_bias, logit_bias,
         )  # fmt: skip
-        return moe(hidden, router_weight, w13, w2, rule, options, block)
+        return moe(hidden, router_weight, w13, w2, rule, options, block, None, None, self.precision)
 
     def extra_repr(self) -> str:
         size, gated = self.shared_intermediate_size, self.shared_gate is not None
         shared = f", shared_intermediate_size={size}, shared_gate={gated}" if size else ""
         return (
-            f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
-            f"num_experts={self.num_experts}, top_k={self._rule.top_k}, "
-            f"activation={self.activation!r}, bias={self.w2_bias is not None}{shared}"
-        ) + ", batch_invariant=True" * self.batch_invariant
+            (
+                f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
+                f"num_experts={self.num_experts}, top_k={self._rule.top_k}, "
+                f"activation={self.activation!r}, bias={self.w2_bias is not None}{shared}"
+            )
+            + ", batch_invariant=True" * self.batch_invariant
+            + ", precision='fp8'" * bool(self.precision)
+        )

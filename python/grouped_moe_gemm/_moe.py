@@ -10,15 +10,25 @@ from torch.compiler import is_dynamo_compiling
 from . import ops
 from ._activations import ActivationLike, SwiGLU, activation_arguments
 from ._autograd.block import GATE_RULE, WholeBlock
-from ._autograd.common import any_autocast, autocast, wants_gradient
-from ._autograd.function import apply, sample
+from ._autograd.common import any_autocast, wants_gradient
+from ._autograd.function import apply, refuse_tangents, sample
 from ._autograd.layer import Experts
 from ._autograd.no_gradient import without_gradient
 from ._autograd.routing import Route
 from ._autograd.shares import SharingExperts, SharingRoute, SharingRouterGemm, has_fp16_shares
 from ._gemm.grouped import require_out_dtype
+from ._lora import LoRA
+from ._precision import Precision, Training, block_in_fp8, in_fp8, narrowed
 from ._routing import Routing, arguments_of, dsv3_router_gemm, select_experts
-from ._runtime.arguments import BATCH_INVARIANT, EXPERT_SCALE, LOGIT_BIAS, SHARED_GATE
+from ._runtime.arguments import (
+    BATCH_INVARIANT,
+    EXPERT_SCALE,
+    LOGIT_BIAS,
+    LORA,
+    SHARED_GATE,
+    Block,
+    lora_ranks,
+)
 from ._runtime.library import (
     _operator,
     any_layout,
@@ -30,17 +40,17 @@ from ._runtime.library import (
 from ._runtime.limits import is_large, require_layer
 from ._shared import (
     SharedExpert,
-    autocast_block,
     block_of,
     check_interleavable,
     require_shared_limits,
     shared_width,
 )
-from ._weights import Weight, operand_of
+from ._weights import Fp8Weight, Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
 _fused_moe = any_layout(ops.fused_moe_out)
 _BIASES = slice(4, 6)  # among the options, after the activation
+_A13, _A2 = map(Block._fields.index, ("lora_a13", "lora_a2"))
 # These allocate a `workspace` or an `out` that is None.
 _direct_experts, _direct_moe = direct_call(ops.fused_experts_out), direct_call(ops.fused_moe_out)
 _validate_experts = _operator("_validate_fused_experts_out")
@@ -79,8 +89,9 @@ def _new_workspace(
     # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
     *leading, width = hidden.shape or (0,)
     experts = 0 if router_rows is None else router_rows
+    rank = max(lora_ranks(block[LORA])) if block else 0
     size = ops.moe_workspace_bytes(
-        math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts, shared_width(block)
+        math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts, shared_width(block), rank
     )
     if is_large(size):  # as it is wherever the result is large
         require_layer(hidden, w13, w2, top_k, router_rows)
@@ -119,17 +130,45 @@ def _check_moe(
     options: tuple[Any, ...],
     workspace: Tensor | None,
     block: tuple[Any, ...],
+    out: Tensor | None = None,
 ) -> None:
     """A whole call's checks, for one in steps, whose later checks would follow a launch."""
     if torch.compiler.is_compiling():
         return
     _require_limits(hidden, w13, w2, block, router_weight, rule[0])
-    out = new_result(hidden)
+    out = new_result(hidden) if out is None else out
     require_tensor("router_weight", router_weight)
     weights = *operand_of("w13", w13), *operand_of("w2", w2)
     check_but_layouts(
         _validate_moe, hidden, router_weight, *weights, *rule, *options, workspace, out, *block
     )
+
+
+def _for_fp8_forward(
+    w13: Any, w2: Any, options: tuple[Any, ...], block: tuple[Any, ...]
+) -> tuple[Fp8Weight, Fp8Weight, tuple[Any, ...], tuple[Any, ...]]:
+    """The same checked arguments, as `precision="fp8"` runs them without a gradient."""
+    first: Any = in_fp8(w13)
+    second: Any = in_fp8(w2)
+    return Fp8Weight(first), Fp8Weight(second), (*options[:-1], True), block_in_fp8(block)
+
+
+def _check_experts(
+    hidden: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    options: tuple[Any, ...],
+    workspace: Tensor | None,
+    out: Tensor | None,
+    block: tuple[Any, ...],
+) -> None:
+    """As `_check_moe`."""
+    if not torch.compiler.is_compiling():
+        weights = *operand_of("w13", w13), *operand_of("w2", w2)
+        rest = *options, workspace, new_result(hidden) if out is None else out, *block
+        check_but_layouts(_validate_experts, hidden, *weights, topk_weights, topk_ids, *rest)
 
 
 def _wide(hidden: Tensor) -> tuple[Tensor, ...]:
@@ -146,6 +185,7 @@ def _experts_with_gradients(
     options: tuple[Any, ...],
     workspace: Tensor | None,
     block: tuple[Any, ...],
+    training: Training | None,
     *wide: Tensor,
 ) -> Tensor:
     """`wide` is `hidden` in FP32, if that takes its gradient."""
@@ -157,16 +197,18 @@ def _experts_with_gradients(
     layer = hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids, *options
     if torch.compiler.is_compiling():
         workspace = None  # a compiled graph owns its memory
-    elif block:
-        check_but_layouts(_validate_experts, *layer, workspace, new_result(hidden), *block)
-    if not block:
+    if not block and training is None:
         return apply(SharingExperts if wide else Experts, workspace, *layer, *wide)
+    block, (masters, fp8) = block or tuple(Block()), training or Training()
+    _check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, None, block)
     wide, gates = wide or _wide(hidden), None
     if (gate := block[SHARED_GATE]) is not None:
         gates, _ = apply(
             SharingRoute if wide else Route, hidden, gate[None], *GATE_RULE, False, *wide
         )
-    return apply(WholeBlock, workspace, wide[0] if wide else None, gates, *layer, *block)
+    return apply(
+        WholeBlock, workspace, fp8, wide[0] if wide else None, gates, *layer, *block, *masters
+    )
 
 
 def fused_experts(
@@ -187,6 +229,8 @@ def fused_experts(
     batch_invariant: bool = False,
     hidden_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    lora: LoRA | None = None,
+    precision: Precision = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
@@ -213,6 +257,8 @@ def fused_experts(
         batch_invariant: a token's bits depend on no other token, nor on their number.
         hidden_scale: FP32 [..., ceil(H / 128)] or [..., 1]. Such a call has no gradient.
         out_dtype: with `hidden_scale`, BF16 (the default) or FP16. It stands for `hidden`'s type.
+        lora: adapters on the routed experts' weights.
+        precision: "fp8" multiplies tensor weights in FP8, forward and backward.
         out: like `hidden`, to write into. The call is then outside autograd and autocast.
         workspace: uint8 scratch memory of at least `ops.moe_workspace_bytes`, to use instead of
             allocating.
@@ -226,7 +272,7 @@ def fused_experts(
             apply_router_weight_on_input=apply_router_weight_on_input, expert_map=expert_map,
             quantize_activations=quantize_activations, shared=shared,
             batch_invariant=batch_invariant, hidden_scale=hidden_scale, out_dtype=out_dtype,
-            out=out, workspace=workspace,
+            lora=lora, precision=precision, out=out, workspace=workspace,
         )  # fmt: skip
     options = (
         *activation_arguments(activation), w13_bias, w2_bias, interleaved,
@@ -235,16 +281,24 @@ def fused_experts(
     if interleaved:
         check_interleavable(w13)
     block: tuple[Any, ...] = ()
-    if shared is not None or batch_invariant is not False or hidden_scale is not None:
-        block = block_of(shared, batch_invariant, interleaved)
-    if out is None and any_autocast():
-        (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
+    if (
+        shared is not None
+        or batch_invariant is not False
+        or hidden_scale is not None
+        or lora is not None
+    ):
+        block = block_of(shared, batch_invariant, interleaved, lora)
+    autocasts, training = out is None and any_autocast(), None
+    if autocasts or lora is not None or precision is not None:
+        if hidden_scale is not None and precision is not None:
+            raise ValueError(f"precision: must be None with a hidden_scale; got {precision!r}")
+        hidden, w13, w2, block, training = narrowed(hidden, w13, w2, block, precision, autocasts)
     arguments = hidden, w13, w2, topk_weights, topk_ids, options, workspace, out
     if hidden_scale is None and out_dtype is None:
-        return _experts(*arguments, block)
+        return _experts(*arguments, block, training)
     dtype = result_dtype(hidden, hidden_scale, out_dtype, out)
     if hidden_scale is None:
-        return _experts(*arguments, block)
+        return _experts(*arguments, block, training)
     result = _forward_only(*arguments, (*block, hidden_scale), dtype)
     inputs = hidden, hidden_scale, w13, w2, topk_weights, w13_bias, w2_bias, *block
     return without_gradient(result, *inputs) if out is None else result
@@ -260,6 +314,7 @@ def _experts(
     workspace: Tensor | None,
     out: Tensor | None,
     block: tuple[Any, ...],
+    training: Training | None,
 ) -> Tensor:
     """`block` is empty, or the fields of a `Block`."""
     if (
@@ -269,8 +324,13 @@ def _experts(
     ):
         _require_limits(hidden, w13, w2, block, topk_ids)
         return _experts_with_gradients(
-            hidden, w13, w2, topk_weights, topk_ids, options, workspace, block
+            hidden, w13, w2, topk_weights, topk_ids, options, workspace, block, training
         )
+    if training is not None and training.fp8:
+        _require_limits(hidden, w13, w2, block, topk_ids)
+        _check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, out, block)
+        refuse_tangents(w13, w2, *block)
+        w13, w2, options, block = _for_fp8_forward(w13, w2, options, block)
     return _forward_only(
         hidden, w13, w2, topk_weights, topk_ids, options, workspace, out, block and (*block, None)
     )
@@ -326,6 +386,8 @@ def fused_moe(
     quantize_activations: bool | None = False,
     shared: SharedExpert | None = None,
     batch_invariant: bool = False,
+    lora: LoRA | None = None,
+    precision: Precision = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
@@ -342,7 +404,8 @@ def fused_moe(
             w2_bias=w2_bias, interleaved=interleaved,
             apply_router_weight_on_input=apply_router_weight_on_input, expert_map=expert_map,
             quantize_activations=quantize_activations, shared=shared,
-            batch_invariant=batch_invariant, out=out, workspace=workspace,
+            batch_invariant=batch_invariant, lora=lora, precision=precision, out=out,
+            workspace=workspace,
         )  # fmt: skip
     options = (
         *activation_arguments(activation), w13_bias, w2_bias, interleaved,
@@ -351,10 +414,19 @@ def fused_moe(
     if interleaved:
         check_interleavable(w13)
     block: tuple[Any, ...] = ()
-    if shared is not None or batch_invariant is not False:
-        block = block_of(shared, batch_invariant, interleaved)
+    if shared is not None or batch_invariant is not False or lora is not None:
+        block = block_of(shared, batch_invariant, interleaved, lora)
     return moe(
-        hidden, router_weight, w13, w2, arguments_of(routing), options, block, workspace, out
+        hidden,
+        router_weight,
+        w13,
+        w2,
+        arguments_of(routing),
+        options,
+        block,
+        workspace,
+        out,
+        precision,
     )
 
 
@@ -368,10 +440,16 @@ def moe(
     block: tuple[Any, ...],
     workspace: Tensor | None = None,
     out: Tensor | None = None,
+    precision: Precision = None,
 ) -> Tensor:
     """`fused_moe`, with the routing and the options as the raw op takes them."""
-    if out is None and any_autocast():
-        (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
+    autocasts, training = out is None and any_autocast(), None
+    if (
+        autocasts
+        or precision is not None
+        or (block and (block[_A13] is not None or block[_A2] is not None))
+    ):
+        hidden, w13, w2, block, training = narrowed(hidden, w13, w2, block, precision, autocasts)
     first, second = operand_of("w13", w13), operand_of("w2", w2)
     if (
         out is None
@@ -393,8 +471,13 @@ def moe(
             SharingRoute if wide else Route, hidden, router_weight, *rule, invariant, *wide
         )
         return _experts_with_gradients(
-            hidden, w13, w2, weights, ids, options, workspace, block, *wide
+            hidden, w13, w2, weights, ids, options, workspace, block, training, *wide
         )
+    if precision is not None:
+        _check_moe(hidden, router_weight, w13, w2, rule, options, workspace, block, out)
+        refuse_tangents(w13, w2, *block)
+        w13, w2, options, block = _for_fp8_forward(w13, w2, options, block)
+        first, second = w13.raw_arguments, w2.raw_arguments
     if not is_dynamo_compiling():
         result = _direct_moe(
             hidden, router_weight, first, second, rule, options, workspace, out, *block
@@ -432,17 +515,18 @@ def moe_and_logits(
     routing: Routing,
     options: tuple[Any, ...],
     block: tuple[Any, ...],
+    precision: Precision = None,
 ) -> tuple[Tensor, Tensor]:
     """`moe`'s result, and its FP32 logits, which have a gradient too."""
-    (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
+    hidden, w13, w2, block, training = narrowed(hidden, w13, w2, block, precision, any_autocast())
     _check_moe(hidden, router_weight, w13, w2, routing._arguments, options, None, block)
     invariant = bool(block and block[BATCH_INVARIANT])
     if wide := _wide(hidden):
         logits = apply(SharingRouterGemm, hidden, router_weight, torch.float32, invariant, *wide)
         choice = select_experts(logits, routing)
         return _experts_with_gradients(
-            hidden, w13, w2, *choice, options, None, block, *wide
+            hidden, w13, w2, *choice, options, None, block, training, *wide
         ), logits
     logits = dsv3_router_gemm(hidden, router_weight, torch.float32, batch_invariant=invariant)
     choice = select_experts(logits, routing)
-    return _experts(hidden, w13, w2, *choice, options, None, None, block), logits
+    return _experts(hidden, w13, w2, *choice, options, None, None, block, training), logits

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ._autograd.common import autocast
+from ._lora import LoRA
 from ._routing import check_batch_invariant
-from ._runtime.arguments import SHARED_GATE, SHARED_W2, SHARED_W13
+from ._runtime.arguments import NO_LORA, SHARED_GATE, SHARED_W2, SHARED_W13
 from ._runtime.limits import require_size, require_weight
 from ._weights import Weight, operand_of
 
@@ -51,22 +51,23 @@ def check_interleavable(w13: Weight) -> None:
 
 
 def block_of(
-    shared: SharedExpert | None, batch_invariant: bool, interleaved: bool = False
+    shared: SharedExpert | None,
+    batch_invariant: bool,
+    interleaved: bool = False,
+    lora: LoRA | None = None,
 ) -> tuple[Any, ...]:
     """The fields of a `Block`."""
     check_batch_invariant(batch_invariant)
+    if lora is not None and not isinstance(lora, LoRA):
+        raise ValueError(f"lora: must be a LoRA or None; got {type(lora).__name__}")
+    adapters = NO_LORA if lora is None else lora.raw_arguments
     if shared is None:
-        return *_ABSENT, batch_invariant
+        return *_ABSENT, batch_invariant, *adapters
     if not isinstance(shared, SharedExpert):
         raise ValueError(f"shared: must be a SharedExpert or None; got {type(shared).__name__}")
     if interleaved:
         check_interleavable(shared.w13)
-    return *shared.raw_arguments, batch_invariant
-
-
-def autocast_block(block: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The gate is not rounded, like a router's weight."""
-    return tuple(autocast(x)[0] if i in (SHARED_W13, SHARED_W2) else x for i, x in enumerate(block))
+    return *shared.raw_arguments, batch_invariant, *adapters
 
 
 def shared_width(block: tuple[Any, ...]) -> int | None:

@@ -30,6 +30,7 @@ quantize_fp8_out = _raw_op("quantize_fp8_out", _cpu.quantize_fp8)
 _moe_group_gemm_fp8_out = _raw_op("_moe_group_gemm_fp8_out", _cpu.moe_group_gemm_fp8)
 _matmul_out = _raw_op("_matmul_out", _cpu.matmul)
 _round_through_fp8_out = _raw_op("_round_through_fp8_out", _cpu.round_through_fp8)
+_quantize_blocks_out = _raw_op("_quantize_blocks_out", _cpu.quantize_blocks)
 _fused_experts_saving_out = _raw_op("_fused_experts_saving_out", _cpu.fused_experts_saving)
 _fused_experts_backward_out = _raw_op("_fused_experts_backward_out", _cpu.fused_experts_backward)
 _select_experts_backward_out = _raw_op("_select_experts_backward_out", _cpu.select_experts_backward)
@@ -43,11 +44,12 @@ def moe_workspace_bytes(
     intermediate_size: int,
     num_experts: int,
     shared_intermediate_size: int | None = None,
+    lora_rank: int = 0,
 ) -> int:
     """Enough scratch memory for `fused_experts_out` and `fused_moe_out`, with any options.
 
     `num_experts` is the number of the router's rows. The result also serves fewer tokens, and stops
-    growing at 32,768 tokens, since more go in chunks.
+    growing at 32,768 tokens, since more go in chunks. `lora_rank` is the larger of the two ranks.
     """
     h, i = hidden_size, intermediate_size
     token = 2 * h + 4 * num_experts
@@ -57,6 +59,8 @@ def moe_workspace_bytes(
         top_k * (4 * h + 2 * i + 44) + token,
         top_k * (2 * h + 3 * i + i // 32 + 192) + token,
     )
+    if lora_rank:
+        many += top_k * (4 * i + 4 * lora_rank + 32)
     # Comparing a symbolic size would put a guard on it, and calls are slow for a decoding step.
     if type(tokens + few) is int and not _is_dynamo_compiling():
         few = (tokens if tokens < 1024 else 1024) * few + h // 8 + 2048

@@ -40,12 +40,15 @@ def local_ids(ids, experts, expert_map=None):
 def exact_experts(
     hidden, w13, w2, topk_weights, topk_ids, *, activation="silu", w13_bias=None, w2_bias=None,
     interleaved=False, apply_router_weight_on_input=False, expert_map=None,
-    quantize_activations=None, preactivation=None,
+    quantize_activations=None, preactivation=None, lora_a13=None, lora_b13=None, lora_a2=None,
+    lora_b2=None, lora_scale=1.0,
 ):  # fmt: skip
     """`fused_experts` without any rounding, and each non-empty slot's w13 @ x, sorted by expert.
 
     Given a `preactivation`, the layer goes on from those values, and gradients pass straight by.
     """
+    w13 = w13 if lora_a13 is None else w13 + lora_scale * lora_b13 @ lora_a13
+    w2 = w2 if lora_a2 is None else w2 + lora_scale * lora_b2 @ lora_a2
     top_k, x = topk_ids.shape[-1], hidden.reshape(-1, hidden.shape[-1])
     ids, slots = local_ids(topk_ids, len(w13), expert_map).flatten().sort(stable=True)
     empty, *counts = (ids + 1).bincount(minlength=len(w13) + 1).tolist()

@@ -9,9 +9,11 @@ from layer_cases import Layer
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
 from grouped_moe_gemm._activations import activation_arguments
+from grouped_moe_gemm._runtime.arguments import ADAPTERS, LORA, Block, lora_ranks
 
 LIMIT, FP8_LIMIT, GRADIENT_LIMIT = 0.01, 0.1, 0.025
 DIFFERENTIABLE = ("hidden", "w13", "w2", "topk_weights", "w13_bias", "w2_bias")
+TRAINABLE = (*DIFFERENTIABLE, *ADAPTERS)
 
 # "16-bit" stands for biases of the layer's type, and `...` for a map of nine ids onto its experts.
 # No 16-bit number equals a limit, so it does not matter to which side a limit itself belongs.
@@ -57,16 +59,34 @@ def named(layer, hidden, weights, ids):
     return given | dict(zip(("w13", "w2"), layer.weights, strict=True)) | layer.options
 
 
+def with_adapters(layer, given, ranks=(16, 16), scale=0.75, dtype=None):
+    """`given` with the raw ops' arguments for adapters whose terms are half of the weights' own."""
+    found = {"lora_scale": scale}
+    for suffix, weight, rank in zip(("13", "2"), layer.weights, ranks, strict=True):
+        experts, n, k = weight.shape
+        if rank:
+            a, b = torch.randn(experts, rank, k) / max(k, 1) ** 0.5, torch.randn(experts, n, rank)
+            found[f"lora_a{suffix}"] = a.to(layer.device, dtype or layer.dtype)
+            found[f"lora_b{suffix}"] = (b / rank**0.5 / 2).to(layer.device, dtype or layer.dtype)
+    return given | found
+
+
+def public_call(given):
+    """`fused_experts`, where `given` may have those arguments."""
+    if "lora_scale" not in given:
+        return gmg.fused_experts(**given)
+    lora = gmg.LoRA(*(given.get(name) for name in ADAPTERS), given["lora_scale"])
+    return gmg.fused_experts(**{n: v for n, v in given.items() if "lora" not in n}, lora=lora)
+
+
 def in_float64(layer, given):
-    floats = {
-        n: given[n].detach().double() for n in DIFFERENTIABLE if torch.is_tensor(given.get(n))
-    }
+    floats = {n: given[n].detach().double() for n in TRAINABLE if torch.is_tensor(given.get(n))}
     for name in {"w13", "w2"} - floats.keys():
         floats[name] = exact_values(getattr(layer, name), layer.device)
     return given | floats
 
 
-def trained(given, names=DIFFERENTIABLE):
+def trained(given, names=TRAINABLE):
     """New leaves for those of `names` that are tensors."""
     return {n: given[n].detach().requires_grad_() for n in names if torch.is_tensor(given.get(n))}
 
@@ -118,8 +138,13 @@ def raw_layer(given):
     )  # fmt: skip
 
 
-def guarded_step(given, dy, names):
-    """The result, preactivation and gradients, from the raw ops on poisoned memory."""
+def guarded_step(given, dy, names, fp8=False):
+    """The result, preactivation and gradients, from the raw ops on poisoned memory.
+
+    With `fp8` only the backward pass is in FP8.
+    """
+    lora = [*(given.get(name) for name in ADAPTERS), given.get("lora_scale", 1.0)]
+    ranks = lora_ranks(lora)
     hidden, ids, guards = given["hidden"], given["topk_ids"], []
     (experts, rows, h), i, top_k = given["w13"].shape, given["w2"].shape[2], ids.shape[-1]
     sizes = ids.numel() // top_k, top_k, h, i
@@ -138,28 +163,37 @@ def guarded_step(given, dy, names):
 
     out, saved = new(hidden), new(hidden, (ids.numel(), rows))
     scratch = workspace(_C.saving_workspace_bytes(*sizes, experts))
-    gmg.ops._fused_experts_saving_out(*raw_layer(given), scratch, out, saved)
+    projections = new(hidden, (ids.numel(), sum(ranks)))
+    block = *Block()[: LORA.start], *lora
+    gmg.ops._fused_experts_saving_out(
+        *raw_layer(given), scratch, out, saved, *block, None, projections
+    )
     quantized = not (torch.is_tensor(given["w13"]) and torch.is_tensor(given["w2"]))
-    scratch = workspace(_C.backward_workspace_bytes(*sizes, rows, experts, quantized))
+    needs = ids.numel(), h, i, rows, experts, sum(ranks), fp8, quantized, False
+    scratch = workspace(_C.backward_workspace_bytes(needs))
     gradients = {name: new(given[name]) for name in names}
-    results = [gradients.get(name) for name in DIFFERENTIABLE]
-    gmg.ops._fused_experts_backward_out(dy, saved, *raw_layer(given), scratch, *results)
+    results = [gradients.get(name) for name in TRAINABLE]
+    gmg.ops._fused_experts_backward_out(
+        dy, saved, *raw_layer(given), scratch, *results, *lora, fp8, projections
+    )
     for assert_guards_intact in guards:
         assert_guards_intact()
     return out, saved, gradients
 
 
-def gradients_of(given, dy, names=DIFFERENTIABLE):
+def gradients_of(given, dy, names=TRAINABLE):
     """(result, gradients by name). Backward runs on this thread, where kernels can be forced."""
     leaves = trained(given, names)
-    out = gmg.fused_experts(**given | leaves)
+    out = public_call(given | leaves)
     with torch.autograd.set_multithreading_enabled(False):
         found = torch.autograd.grad(out, list(leaves.values()), dy)
     return out, dict(zip(leaves, found, strict=True))
 
 
-def check_gradients(layer, hidden, weights, ids, names=DIFFERENTIABLE):
+def check_gradients(layer, hidden, weights, ids, names=TRAINABLE, ranks=None):
+    """`ranks` are those of adapters on w13 and w2."""
     given, dy = named(layer, hidden, weights, ids), layer.hidden(*hidden.shape[:-1])
+    given = with_adapters(layer, given, ranks) if ranks else given
     names = list(trained(given, names))
     raw_out, saved, raw = guarded_step(given, dy, names)
 
@@ -185,7 +219,7 @@ def check_gradients(layer, hidden, weights, ids, names=DIFFERENTIABLE):
     dirty_allocator(layer.device)
     out, gradients = gradients_of(given, dy, names)
     assert_same_bits(out, raw_out)
-    assert_same_bits(out, gmg.fused_experts(**given))
+    assert_same_bits(out, public_call(given))
     for name in names:
         assert_same_bits(gradients[name], raw[name])
     return gradients

@@ -101,7 +101,8 @@ __global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
   };
   float for_weight = 0.f;
   const float weight = p.rows.weight[row];
-  const float before = p.weight_on_input ? weight : 1.f, after = p.weight_on_input ? 1.f : weight;
+  const float before = p.weight_on_input ? weight : 1.f,
+              after = p.weight_on_input || !p.out ? 1.f : weight;
   const int64_t n = p.width << p.activation.gated();
   int64_t expert = 0;
   if (p.bias.data || p.down_bias.data) {
@@ -112,7 +113,7 @@ __global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
   const bool interleaved = !Plain && p.activation.interleaved;
   Vector<T> next_dh, next_z[2];
   const auto request = [&](int at) {
-    next_dh = Vector<T>::template read<Plain>(h_row + at, p.width - at);
+    next_dh = Vector<T>::template read<Plain>(h_row + at, p.out ? p.width - at : 0);
     Columns(p, at, interleaved)
         .read<Plain>(static_cast<const T*>(p.preactivation) + row * n, next_z);
   };
@@ -144,7 +145,7 @@ __global__ void __launch_bounds__(32 * kWarps, Plain ? 6 : 4)
       const float factor = p.for_bias ? 1.f : weight;
       dz[i] = for_gate * factor, dz[kVector + i] = for_up * factor, h[i] = f.value * after;
     }
-    columns.write<Plain>(static_cast<T*>(p.out) + row * p.out_stride, dz);
+    if (p.out) columns.write<Plain>(static_cast<T*>(p.out) + row * p.out_stride, dz);
     if (!p.for_bias) Vector<T>::rounded(h).template write<Plain>(h_row + at, p.width - at);
   }
   if (p.weight_gradient.data && p.down_bias.data && !p.weight_on_input)

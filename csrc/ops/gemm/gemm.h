@@ -8,7 +8,7 @@
 namespace gmg {
 
 GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const OptionalTensor& offs,
-                                const OptionalTensor& bias, const Tensor& out);
+                                const OptionalTensor& bias, const Tensor& out, bool accumulate);
 GemmProblem validate_scaled_grouped_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a,
                                        const Tensor& scale_b, const OptionalTensor& offs,
                                        const OptionalTensor& bias, bool use_fast_accum,

@@ -75,9 +75,9 @@ GemmProblem gemm_of(const SkinnyGemm& gemm) {
   const bool padded = gemm.source == RowSource::kPaddedCounts;
   Operand x = Operand::matrix(gemm.x, gemm.dtype, gemm.rows, w.k, w.k);
   if (padded) x.groups = w.groups, x.group_stride = x.rows * x.row_stride;
-  GemmProblem p = gemm_of(x, w, gemm.dtype, gemm.out, w.rows);
+  GemmProblem p = gemm_of(x, w, gemm.dtype, gemm.out, gemm.out_stride);
   p.split = !padded ? Split::kRows : gemm.counts.data ? Split::kPadded : Split::kNone;
-  p.sizes = gemm.counts;
+  p.sizes = gemm.counts, p.epilogue.bias = gemm.bias;
   return p;
 }
 

@@ -110,12 +110,13 @@ SkinnyGemm check_group_gemm(const Tensor& input, const WeightArguments& weight,
 }  // namespace
 
 GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const OptionalTensor& offs,
-                                const OptionalTensor& bias, const Tensor& out) {
+                                const OptionalTensor& bias, const Tensor& out, bool accumulate) {
   require_float(a);
   require_dtype(b, {a.dtype});
   if (bias) require_dtype(*bias, {a.dtype, DType::kFloat32});
   require_dtype(out, {a.dtype, DType::kFloat32});
-  const GemmProblem p = check_shapes(a, b, offs, bias, out);
+  GemmProblem p = check_shapes(a, b, offs, bias, out);
+  p.epilogue.accumulates = p.leaves_rest = accumulate;
 
   for (const Tensor* operand : {&a, &b}) {
     require_layout(operand->is_contiguous_along(-1) || operand->is_contiguous_along(-2), *operand,

@@ -3,55 +3,22 @@
 //   dh = dy[token] * w2      dz, weight * h and the routing weights' gradient from dh and z
 //   dw2 = dy[token]^T * (weight * h)      dw13 = dz^T * x[token]      dx = sum of dz * w13
 //
-// For the common layer, a fused GEMM may do all of the first line.
+// For the common layer, a fused GEMM may do all of the first line. An adapter's b has the gradient
+// of a weight whose input is projected, and its a that of one whose result's gradient is.
 
-#include "common/registry.h"
+#include "ops/moe/backward.h"
+
 #include "kernels/gradient.h"
 #include "kernels/overflow.h"
-#include "ops/moe/moe.h"
 
 namespace gmg {
 namespace {
 
-// Quantised experts are expanded to 16 bits a few at a time, but at least one.
-constexpr int64_t kMaxExpandedBytes = 512 << 20;
-
-// With fewer rows an expert, a sorted copy costs more than the plain GEMM's wider tiles save.
-constexpr int kRowsForCopy = 1024;
-
-int64_t padded(int64_t values) { return round_up(values, 8); }
-
-// Rows of 16-bit values.
-struct Matrix {
-  uint8_t* data;
-  int64_t stride;
-};
-
-struct Scratch {
-  SortedRows rows;
-  Matrix wide;  // sorted copies of dy and of x, and at last each slot's dx
-  Matrix h, dz;
-  float* dots;
-  bool* in_bf16;
-  uint8_t* expanded;
-  int64_t expanded_bytes, bytes;
-
-  Scratch(void* memory, int64_t slots, int64_t hidden, int64_t intermediate, int64_t w13_rows,
-          int experts, bool quantized) {
-    Arena arena(memory);
-    const auto matrix = [&](int64_t columns) {
-      return Matrix{arena.take<uint8_t>(2 * slots * padded(columns)), padded(columns)};
-    };
-    rows = arena.sorted_rows(slots, experts);
-    wide = matrix(hidden), h = matrix(intermediate), dz = matrix(w13_rows);
-    dots = arena.take<float>(slots * ceil_div(intermediate, 64));
-    in_bf16 = arena.take<bool>(slots);
-    const int64_t expert = 2 * padded(w13_rows) * padded(hidden);
-    expanded_bytes =
-        quantized ? std::min(experts * expert, std::max(expert, kMaxExpandedBytes)) : 0;
-    expanded = arena.take<uint8_t>(expanded_bytes);
-    bytes = arena.used();
-  }
+// One of the two weights with its adapter, and the sorted rows on either side.
+struct Adapted {
+  const Adapter& adapter;
+  RowView input, gradient, projected_input, projected_gradient;
+  Array for_a, for_b;
 };
 
 class Backward {
@@ -59,22 +26,23 @@ class Backward {
   Backward(const BackwardProblem& p, Plan& plan) : p_(p), plan_(plan) {}
 
   void plan() {
+    const bool has_work = slots_ > 0 && experts_ > 0 && hidden_ > 0 && width_ > 0;
+    const auto products =
+        (p_.fp8 && has_work ? products_in_fp8 : products_in_16_bits)(p_, scratch_, plan_);
     add_sort(up_.slots, rows_, false, plan_);
-    const bool differentiated =
-        times_weights(p_.dy, {}, down_.weights, scratch_.h, silu_gradient());
-    const float* weight = up_.weight_on_input ? nullptr : rows_.weight;
+    const int parts = products->through_down(project_gradient(second_), silu_gradient());
     if (up_.weight_on_input && p_.for_w13_bias.data) {
       through_activation(true), sum_dz(), repair_overflow(true);
     }
-    if (!differentiated) {
+    if (parts == 0) {
       through_activation(false);
     } else if (p_.for_weights.data) {
-      add_slot_totals(
-          {scratch_.dots, rows_.row, slots_, ceil_div(down_.weights.k, 64), p_.for_weights}, plan_);
+      add_slot_totals({scratch_.dots, rows_.row, slots_, parts, p_.for_weights}, plan_);
     }
     if (!up_.weight_on_input) sum_dz();
+    const float* weight = up_.weight_on_input ? nullptr : rows_.weight;
     if (p_.for_w2_bias.data) {
-      add_sums({{const_cast<void*>(p_.dy), dtype_},
+      add_sums({{dy_.values(), dtype_},
                 hidden_,
                 rows_.token,
                 weight,
@@ -85,10 +53,12 @@ class Backward {
                 p_.for_w2_bias},
                plan_);
     }
-    weight_gradient(p_.for_w2, p_.dy, scratch_.h, down_.weights.k, p_.for_w2.transposed);
-    weight_gradient(p_.for_w13, up_.x, scratch_.dz, up_.weights.rows, !p_.for_w13.transposed);
+    const LowRank term = project_gradient(first_);
+    adapter_gradients(first_, p_.layer.projection(false), nullptr);
+    adapter_gradients(second_, p_.layer.projection(true), weight);
+    products->weight_gradients();
     if (p_.for_hidden.data) {
-      times_weights(nullptr, scratch_.dz, up_.weights, scratch_.wide);
+      products->through_up(term);
       add_combine({scratch_.wide.data, scratch_.wide.stride, rows_.row, nullptr, up_.slots.tokens,
                    up_.slots.rule.top_k, hidden_, p_.for_hidden},
                   plan_);
@@ -97,94 +67,18 @@ class Backward {
   }
 
  private:
-  Operand operand(const void* data, int width, int64_t stride) const {
-    return Operand::matrix(data, dtype_, slots_, width, stride);
-  }
-
-  // Gives `of`, an operand of `gemm`, the rows of `tokens` in sorted order: by gathering them in a
-  // fused kernel, or else from a sorted copy.
-  void take_rows(const void* tokens, Operand& of, GemmProblem& gemm,
-                 const SiluGradient& through = {}) {
-    const auto view = [&](const void* data, int64_t stride) {
-      const Operand rows = operand(data, hidden_, stride);
-      return gemm.split == Split::kK ? rows.transposed() : rows;
-    };
-    of = view(tokens, hidden_), of.gather = rows_.token;
-    gemm.fused = true, gemm.epilogue.dtype = dtype_;
-    const GemmKernel* kernel =
-        plan_.forces(kCopiedRows) ? nullptr : select_gemm_kernel(gemm, plan_);
-    if (kernel && kernel->takes_silu_gradient(gemm.w)) gemm.epilogue.silu_gradient = through;
-    gemm.fused =
-        kernel && (gemm.epilogue.silu_gradient.dz || p_.layer.rows_of_expert() < kRowsForCopy ||
-                   plan_.forces(kGatheredRows) || plan_.forces(kernel->name));
-    plan_.note(kGatheredRows, gemm.fused), plan_.note(kCopiedRows, !gemm.fused);
-    if (gemm.fused) return;
-    if (std::exchange(copied_, tokens) != tokens) {
-      add_gather({tokens, scratch_.wide.data, rows_.token, rows_.ends + experts_ - 1, slots_,
-                  hidden_, scratch_.wide.stride},
-                 plan_);
-    }
-    of = view(scratch_.wide.data, scratch_.wide.stride);
-  }
-
   // For the common layer, where dh's GEMM may apply it. Otherwise `dz` is null.
   SiluGradient silu_gradient() const {
     const bool common = up_.activation.is_silu() && up_.activation.halves() &&
                         !up_.weight_on_input && !up_.bias.data && !down_.bias.data;
     if (!common) return {};
-    return {p_.layer.preactivation, rows_.weight, scratch_.dz.data, scratch_.dots};
-  }
-
-  // out = x * w, where x is the rows of `tokens`, or else `sorted`. Returns whether it went on
-  // `through` the activation.
-  bool times_weights(const void* tokens, const Matrix& sorted, const Operand& w, const Matrix& out,
-                     const SiluGradient& through = {}) {
-    if (slots_ == 0 || w.k == 0) return false;
-    bool went_through = false;
-    const bool expands = w.spec.is_quantized() && w.rows > 0;
-    Operand plain = w;
-    if (w.spec.is_quantized()) {
-      plain = Operand::matrix(scratch_.expanded, dtype_, w.rows, w.k, padded(w.k));
-      plain.group_stride = w.rows * plain.row_stride;
-    }
-    const int step = expands
-                         ? std::min<int64_t>(scratch_.expanded_bytes / plain.group_stride, experts_)
-                         : experts_;
-    for (int first = 0; first < experts_; first += step) {
-      plain.groups = std::min(step, experts_ - first);
-      if (expands)
-        add_dequantize(
-            {w, first, plain.groups, rows_.counts, {scratch_.expanded, dtype_}, padded(w.k)},
-            plan_);
-      SortedRows part = rows_;
-      part.ends += first;
-      GemmProblem gemm = gemm_over(part, operand(sorted.data, w.rows, sorted.stride),
-                                   plain.transposed(), dtype_, {out.data, dtype_}, out.stride);
-      if (first > 0) gemm.first_row = part.ends - 1;
-      if (tokens) take_rows(tokens, gemm.x, gemm, through);
-      went_through = gemm.epilogue.silu_gradient.dz;
-      plan_gemm(gemm, plan_);
-    }
-    return went_through;
-  }
-
-  // Each expert's sum of the outer products of the rows of `tokens` and of `sorted`.
-  void weight_gradient(const WeightGradient& out, const void* tokens, const Matrix& sorted,
-                       int width, bool hidden_is_contiguous) {
-    if (!out.matrices.data || experts_ == 0) return;
-    Operand x = operand(tokens, hidden_, hidden_).transposed(),
-            w = operand(sorted.data, width, sorted.stride).transposed();
-    if (hidden_is_contiguous) std::swap(x, w);
-    GemmProblem gemm = gemm_over(rows_, x, w, dtype_, out.matrices, w.rows);
-    gemm.groups = experts_, gemm.split = Split::kK, gemm.leaves_rest = false;
-    take_rows(tokens, hidden_is_contiguous ? gemm.w : gemm.x, gemm);
-    plan_gemm(gemm, plan_);
+    return {p_.layer.preactivation, rows_.weight, scratch_.dz.values(), scratch_.dots};
   }
 
   void through_activation(bool for_bias) const {
     add_activation_gradient(
-        {up_.activation, dtype_, slots_, up_.slots.rule.top_k, down_.weights.k, up_.weight_on_input,
-         rows_, up_.slots, p_.layer.preactivation, up_.bias, scratch_.h.data, scratch_.dz.data,
+        {up_.activation, dtype_, slots_, up_.slots.rule.top_k, width_, up_.weight_on_input, rows_,
+         up_.slots, p_.layer.preactivation, up_.bias, scratch_.h.values(), scratch_.dz.values(),
          scratch_.h.stride, scratch_.dz.stride, for_bias, p_.for_weights, p_.dy, down_.bias,
          hidden_},
         plan_);
@@ -192,7 +86,7 @@ class Backward {
 
   void sum_dz() const {
     if (!p_.for_w13_bias.data) return;
-    add_sums({{scratch_.dz.data, dtype_},
+    add_sums({{scratch_.dz.values(), dtype_},
               scratch_.dz.stride,
               nullptr,
               nullptr,
@@ -204,49 +98,122 @@ class Backward {
              plan_);
   }
 
+  RowView projected_from(int column) const {
+    return {static_cast<const uint16_t*>(scratch_.projected.data) + column,
+            scratch_.projected.stride};
+  }
+
+  LowRank project_gradient(const Adapted& of) const {
+    return plan_projection(of.adapter.transposed(), of.gradient, of.projected_gradient, p_.layer,
+                           rows_, plan_);
+  }
+
+  // Calls visit(projected, rows, width, out, transposed) for the gradients of b and of a.
+  static void for_gradients(const Adapted& of, auto visit) {
+    visit(of.projected_input, of.gradient, of.adapter.b.rows, of.for_b, true);
+    visit(of.projected_gradient, of.input, of.adapter.a.k, of.for_a, false);
+  }
+
+  // `saved` is the forward pass's projection of the input, which lacks the factor `weight`.
+  void adapter_gradients(Adapted of, const RowView& saved, const float* weight) const {
+    if (dtype_ == DType::kFloat16) {  // whose repair changes the projection
+      plan_projection(of.adapter, of.input, of.projected_input, p_.layer, rows_, plan_);
+      weight = nullptr;
+    } else {
+      of.projected_input = saved;
+    }
+    for_gradients(of, [&](RowView projected, RowView rows, int width, Array out, bool of_b) {
+      add_adapter_gradient({dtype_, projected, rows, of_b ? weight : nullptr, rows_.ends, experts_,
+                            of.adapter.rank(), width, out, of_b},
+                           plan_);
+    });
+  }
+
+  void sum_again(RowView left, int left_width, RowView right, int right_width, Array out,
+                 bool transposed) const {
+    add_weight_gradient_repair({rows_.ends, scratch_.in_bf16, left, right, experts_, left_width,
+                                right_width, out, transposed},
+                               plan_);
+  }
+
+  void repair_adapter(const Adapted& of) const {
+    if (!of.for_a.data && !of.for_b.data) return;
+    const auto project = [&](const Operand& a, const RowView& x, const RowView& out) {
+      add_projection_repair(
+          {dtype_, x, a, of.adapter.scale, rows_.ends, slots_, out.values(), out.stride},
+          scratch_.in_bf16, plan_);
+    };
+    project(of.adapter.a, of.input, of.projected_input);
+    project(of.adapter.transposed().a, of.gradient, of.projected_gradient);
+    for_gradients(of, [&](RowView projected, RowView rows, int width, Array out, bool transposed) {
+      sum_again(projected, of.adapter.rank(), rows, width, out, transposed);
+    });
+  }
+
   // Follows the sums over dz and h, whose rows it may change. `for_bias` is through_activation's.
   void repair_overflow(bool for_bias) const {
     if (dtype_ != DType::kFloat16 || slots_ == 0) return;
-    const Matrix &dz = scratch_.dz, &h = scratch_.h;
-    add_gradient_repair({up_, down_, p_.dy, p_.layer.preactivation, rows_.row, dz.data, h.data,
-                         dz.stride, h.stride, scratch_.in_bf16, for_bias ? Array() : p_.for_hidden,
+    const RowView &dz = scratch_.dz, &h = scratch_.h;
+    add_gradient_repair({up_, down_, first_.adapter, second_.adapter, scratch_.projected, p_.dy,
+                         p_.layer.preactivation, rows_.row, dz.values(), h.values(), dz.stride,
+                         h.stride, scratch_.in_bf16, for_bias ? Array() : p_.for_hidden,
                          for_bias ? Array() : p_.for_weights, for_bias},
                         plan_);
-    const auto sum_again = [&](const Matrix& sorted, int width, const void* tokens, Array out,
-                               bool transposed) {
-      add_weight_gradient_repair({rows_, scratch_.in_bf16, sorted.data, tokens, sorted.stride,
-                                  experts_, width, tokens ? hidden_ : 1, out, transposed},
-                                 plan_);
-    };
     if (for_bias == up_.weight_on_input)
-      sum_again(dz, up_.weights.rows, nullptr, p_.for_w13_bias, false);
+      sum_again(dz, up_.weights.rows, {}, 1, p_.for_w13_bias, false);
     if (for_bias) return;
-    sum_again(dz, up_.weights.rows, up_.x, p_.for_w13.matrices, p_.for_w13.transposed);
-    sum_again(h, down_.weights.k, p_.dy, p_.for_w2.matrices, !p_.for_w2.transposed);
+    sum_again(dz, up_.weights.rows, x_, hidden_, p_.for_w13.matrices, p_.for_w13.transposed);
+    sum_again(h, width_, dy_, hidden_, p_.for_w2.matrices, !p_.for_w2.transposed);
+    repair_adapter(first_), repair_adapter(second_);
   }
 
   const BackwardProblem& p_;
   Plan& plan_;
   const SkinnyGemm &up_ = p_.layer.up, &down_ = p_.layer.down;
   const DType dtype_ = up_.dtype;
-  const int slots_ = p_.layer.slots(), experts_ = up_.weights.groups, hidden_ = up_.weights.k;
-  const Scratch scratch_{p_.layer.workspace,
-                         slots_,
-                         hidden_,
-                         down_.weights.k,
-                         up_.weights.rows,
-                         experts_,
-                         up_.weights.spec.is_quantized() || down_.weights.spec.is_quantized()};
+  const int slots_ = p_.layer.slots(), experts_ = up_.weights.groups, hidden_ = up_.weights.k,
+            width_ = down_.weights.k, up_rank_ = p_.layer.up_adapter.rank();
+  const BackwardScratch scratch_{p_.layer.workspace, sizes_of(p_)};
   const SortedRows& rows_ = scratch_.rows;
-  const void* copied_ = nullptr;
+  const RowView x_{up_.x, hidden_, rows_.token}, dy_{p_.dy, hidden_, rows_.token};
+  const Adapted first_{p_.layer.up_adapter,      x_,         scratch_.dz, projected_from(0),
+                       projected_from(up_rank_), p_.for_a13, p_.for_b13},
+      second_{p_.layer.down_adapter,
+              scratch_.h,
+              dy_,
+              projected_from(2 * up_rank_),
+              projected_from(2 * up_rank_ + p_.layer.down_adapter.rank()),
+              p_.for_a2,
+              p_.for_b2};
 };
 
 }  // namespace
 
-int64_t backward_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden,
-                                 int64_t intermediate, int64_t w13_rows, int experts,
-                                 bool quantized) {
-  return Scratch(nullptr, tokens * top_k, hidden, intermediate, w13_rows, experts, quantized).bytes;
+BackwardScratch::BackwardScratch(void* memory, const BackwardSizes& s) {
+  Arena arena(memory);
+  const auto matrix = [&](int64_t columns) {
+    return RowView{arena.take<uint16_t>(s.slots * round_up(columns, 8)), round_up(columns, 8)};
+  };
+  rows = arena.sorted_rows(s.slots, s.experts);
+  wide = matrix(s.hidden), h = matrix(s.intermediate), dz = matrix(s.w13_rows);
+  projected = matrix(2 * s.ranks);
+  dots = arena.take<float>(s.slots * ceil_div(s.intermediate, 64));
+  in_bf16 = arena.take<bool>(s.slots);
+  rest = arena.take<uint8_t>(0), bytes = arena.used();
+}
+
+BackwardSizes sizes_of(const BackwardProblem& problem) {
+  const LayerProblem& p = problem.layer;
+  const Operand &first = p.up.weights, &second = p.down.weights;
+  return {p.slots(),    first.k,
+          second.k,     first.rows,
+          first.groups, p.ranks(),
+          problem.fp8,  first.spec.is_quantized() || second.spec.is_quantized()};
+}
+
+int64_t backward_workspace_bytes(const BackwardSizes& sizes) {
+  return BackwardScratch(nullptr, sizes).bytes +
+         (sizes.fp8 ? bytes_in_fp8 : bytes_in_16_bits)(sizes);
 }
 
 void plan_backward(const BackwardProblem& problem, Plan& plan) { Backward(problem, plan).plan(); }

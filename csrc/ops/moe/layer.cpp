@@ -32,7 +32,13 @@ Array offset(const Array& array, int64_t elements) {
 }
 
 void repair_overflow(const LayerProblem& p, Plan& plan) {
-  ResultRepair repair{.up = p.up, .down = p.down, .x = p.x, .counts = p.live.counts, .out = p.out};
+  ResultRepair repair{.up = p.up,
+                      .down = p.down,
+                      .up_adapter = p.up_adapter,
+                      .down_adapter = p.down_adapter,
+                      .x = p.x,
+                      .counts = p.live.counts,
+                      .out = p.out};
   if (p.shared) {
     const LayerProblem alone = shared_expert_alone(p);
     repair.shared_up = alone.up, repair.shared_down = alone.down;
@@ -87,6 +93,7 @@ std::string describe(const LayerProblem& layer, const std::vector<LayerProblem>&
   return concat(rows, w.groups, " ", w.spec.name, " experts with H = ", w.k,
                 " and I = ", p.down.weights.k, ", by the ", p.prefill ? kPrefill : kDecode, " path",
                 p.quantizes_x ? " with FP8 activations" : "",
+                p.rank() > 0 ? concat(", with adapters of rank ", p.rank()) : "",
                 !p.shared            ? ""
                 : passes.size() == 1 ? "; the shared expert joins them"
                                      : "; the shared expert runs before them");

@@ -9,9 +9,11 @@
 
 namespace gmg {
 
-// What can be forced beside kernels. The last two say how the backward pass gets a token's row.
+// What can be forced beside kernels: the layer's path; how the backward pass gets a token's row;
+// steps of their own for adapters and for FP8's quantising; and backward on expanded weights.
 inline constexpr const char *kDecode = "decode", *kPrefill = "prefill",
-                            *kGatheredRows = "gathered_rows", *kCopiedRows = "copied_rows";
+                            *kGatheredRows = "gathered_rows", *kCopiedRows = "copied_rows",
+                            *kUnfused = "unfused", *kExpanded = "expanded";
 
 // Ten arguments of the layer's raw ops, and the workspace. Only a direct call may lack that.
 struct LayerOptions {
@@ -29,15 +31,23 @@ struct LayerOptions {
   }
 };
 
+struct AdapterArguments {
+  OptionalTensor a13, b13, a2, b2;
+  double scale;
+
+  auto fields() { return std::tie(a13, b13, a2, b2, scale); }
+};
+
 // What the layer's raw ops take after `out`.
 struct BlockArguments {
   OptionalTensor w13, w13_scale, w13_row_scale, w2, w2_scale, w2_row_scale,
       gate;  // the shared expert
   bool batch_invariant;
+  AdapterArguments lora;
 
   auto fields() {
     return std::tie(w13, w13_scale, w13_row_scale, w2, w2_scale, w2_row_scale, gate,
-                    batch_invariant);
+                    batch_invariant, lora);
   }
 };
 
@@ -53,9 +63,9 @@ struct ExpertsArguments {
 
 // The gradients to write. The work for an absent one is skipped.
 struct GradientArguments {
-  OptionalTensor hidden, w13, w2, weights, w13_bias, w2_bias;
+  OptionalTensor hidden, w13, w2, weights, w13_bias, w2_bias, a13, b13, a2, b2;
 
-  auto fields() { return std::tie(hidden, w13, w2, weights, w13_bias, w2_bias); }
+  auto fields() { return std::tie(hidden, w13, w2, weights, w13_bias, w2_bias, a13, b13, a2, b2); }
 };
 
 struct WeightGradient {
@@ -68,7 +78,22 @@ struct BackwardProblem {
   const void* dy;
   Array for_hidden, for_weights, for_w13_bias, for_w2_bias;
   WeightGradient for_w13, for_w2;
+  Array for_a13, for_b13, for_a2, for_b2;
+  bool fp8;  // the four products are in FP8
 };
+
+// All that the backward pass's workspace depends on.
+struct BackwardSizes {
+  int64_t slots, hidden, intermediate, w13_rows, experts;
+  int64_t ranks;  // of both adapters together
+  bool fp8, quantized;
+  // Quantised weights take room for their scales or for their expanded values, a few experts at a
+  // time. This asks for enough for the second, although less will do.
+  bool expands;
+
+  using Tuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, bool, bool>;
+};
+BackwardSizes sizes_of(const BackwardProblem& problem);
 
 LayerProblem validate_fused_experts(const ExpertsArguments& arguments, const Tensor& out,
                                     const BlockArguments& block,
@@ -82,30 +107,31 @@ LayerProblem validate_masked_experts(const Tensor& hidden, const WeightArguments
                                      const LayerOptions& options, const Tensor& out,
                                      bool batch_invariant, const OptionalTensor& hidden_scale);
 // For training, the forward pass keeps the preactivation, with a row for each slot that is not
-// empty, in the order of the stable sort. The backward pass sorts again, and needs nothing else.
+// empty, in the order of the stable sort. The backward pass sorts again, and needs nothing else but
+// the adapters' projections, in that order too.
 LayerProblem validate_saving_layer(const ExpertsArguments& arguments, const Tensor& out,
                                    const Tensor& preactivation, const BlockArguments& block,
-                                   const OptionalTensor& shared_preactivation);
+                                   const OptionalTensor& shared_preactivation,
+                                   const OptionalTensor& projections);
 BackwardProblem validate_backward(const Tensor& gradient, const Tensor& preactivation,
                                   const ExpertsArguments& arguments,
-                                  const GradientArguments& gradients);
+                                  const GradientArguments& gradients, const AdapterArguments& lora,
+                                  bool fp8, const OptionalTensor& projections);
 
 void plan_layer(LayerProblem problem, Plan& plan);
 void plan_backward(const BackwardProblem& problem, Plan& plan);
 
 int64_t saving_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden, int64_t intermediate,
                                int experts);
-int64_t backward_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden,
-                                 int64_t intermediate, int64_t w13_rows, int experts,
-                                 bool quantized);
+int64_t backward_workspace_bytes(const BackwardSizes& sizes);
 
 // The two paths. `ops.moe_workspace_bytes` bounds their bytes, and their planners return where
 // later kernels find the routing.
 int64_t decode_bytes(LayerProblem problem, int tokens);
 int64_t prefill_bytes(const LayerProblem& problem, int tokens);
 SlotSource plan_decode(LayerProblem problem, Plan& plan);
-SlotSource plan_prefill(const LayerProblem& problem, Plan& plan);
-// Sets `prefill` and `quantizes_x`.
+SlotSource plan_prefill(LayerProblem problem, Plan& plan);
+// Sets `prefill`, `quantizes_x` and `unfused`.
 void choose_path(LayerProblem& problem, Plan& plan, bool prefers_prefill = false);
 
 // The layer as one or two problems with their paths, to run in order. A shared expert joins the
@@ -121,6 +147,21 @@ Fp8QuantizeProblem quantizing(const LayerProblem& problem, const Operand& w, con
 // A layer's GEMM over its sorted rows.
 GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,
                       Array out, int64_t out_stride);
+
+// Projects `x` by the adapter, if there is one, and returns the term that a GEMM is then to add.
+LowRank plan_projection(const Adapter& adapter, const RowView& x, const RowView& projected,
+                        const LayerProblem& layer, const SortedRows& sorted, Plan& plan);
+// Adds that term, if there is one, to `out` in a GEMM of its own.
+void plan_low_rank(const Adapter& adapter, const LowRank& term, const RowView& out,
+                   const LayerProblem& layer, const SortedRows& sorted, Plan& plan);
+
+// What prefill's two GEMMs are for adapters that no fused kernel serves. It takes any shape.
+struct UnfusedRows {
+  SortedRows sorted;
+  RowView z, h, y;
+};
+void plan_unfused(const LayerProblem& problem, const SlotSource& slots, const UnfusedRows& rows,
+                  Plan& plan);
 
 // Hands out parts of a workspace, each at a multiple of 128 bytes from its start. Without memory it
 // only counts.

@@ -25,6 +25,8 @@ GemmProblem fused_gemm(const LayerProblem& layer, const SkinnyGemm& gemm,
       fused_gemm(gemm, sorted, layer.slots(), layer.quantizes_x ? DType::kE4M3 : gemm.dtype);
   p.expected_rows = layer.expected_rows(), p.max_group_rows = layer.x.rows;
   p.batch_invariant = layer.batch_invariant;
+  // Kernels are chosen by the rank, before the term has its addresses.
+  p.epilogue.low_rank.rank = (&gemm == &layer.up ? layer.up_adapter : layer.down_adapter).rank();
   if (layer.masked) p.sizes = layer.live.counts, p.cumulative = false, p.capacity = layer.x.rows;
   return p;
 }
@@ -33,8 +35,10 @@ GemmProblem fused_gemm(const LayerProblem& layer, const SkinnyGemm& gemm,
 int padded(int k) { return round_up(k, 32); }
 void pad(Operand& x) { x.k = padded(x.k), x.row_stride = x.row_bytes(); }
 
-bool has_kernel(const SkinnyGemm& gemm, DType operand, Plan& plan) {
-  return select_gemm_kernel(fused_gemm(gemm, {}, 1, operand), plan);
+bool has_kernel(const SkinnyGemm& gemm, DType operand, Plan& plan, int rank = 0) {
+  GemmProblem p = fused_gemm(gemm, {}, 1, operand);
+  p.epilogue.low_rank.rank = rank;
+  return select_gemm_kernel(p, plan);
 }
 
 // With FP8 weights, each 128 weight rows of a tile must lie in one block of scales. Those of 4 bits
@@ -70,6 +74,8 @@ struct Scratch {
   uint8_t *x, *h_fp8;  // x is quantised, dequantised or K-permuted
   float *x_scales, *h_scales;
   uint8_t *h, *y;
+  RowView z;  // where it is unfused
+  void* projections;
   int64_t bytes;
 
   Scratch(const LayerProblem& p, int64_t tokens) {
@@ -89,7 +95,11 @@ struct Scratch {
     h_fp8 = arena.take<uint8_t>(fp8 * slots * second.k);
     h_scales = arena.take<float>(fp8 * slots * ceil_div(second.k, kFp8Block));
     h = arena.take<uint8_t>(fp8 && second.has_block_scales() ? 0 : 2 * slots * padded(second.k));
-    y = p.masked ? static_cast<uint8_t*>(p.out.data) : arena.take<uint8_t>(2 * slots * second.rows);
+    y = p.masked ? static_cast<uint8_t*>(p.out.data)
+                 : arena.take<uint8_t>(2 * slots * round_up(second.rows, 8));
+    z = {p.preactivation ? p.preactivation : arena.take<uint16_t>(p.unfused * slots * first.rows),
+         first.rows};
+    projections = p.projections ? p.projections : arena.take<uint16_t>(slots * p.ranks());
     bytes = arena.used();
   }
 };
@@ -102,7 +112,7 @@ SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, Plan& plan)
     router.out = {scratch.logits, DType::kFloat32};
     plan_router(router, plan);
   }
-  if (routes && are_few(slots)) {
+  if (routes && are_few(slots) && !p.unfused) {
     slots.logits = scratch.logits;
   } else if (routes) {
     add_select({slots.rule,
@@ -172,7 +182,8 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProb
   up.epilogue.permutes_out = second.needs_permuted_x();
   if (second.needs_permuted_x()) pad(down.x), up.out_row_stride = down.x.k;
   const GemmKernel& first = found(select_gemm_kernel(up, plan));
-  const bool overlaps = !p.rounds(down.w) && first.serves_dependency &&
+  const bool adapts_down = p.down_adapter.rank() > 0;
+  const bool overlaps = !p.rounds(down.w) && !adapts_down && first.serves_dependency &&
                         second.estimate(second, down, plan.gpu).gains_by_overlap;
 
   up.x.data = p.x.data;
@@ -185,12 +196,17 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProb
     add_quantize_fp8(quantizing(p, up.w, up.x.data, scratch.x, nullptr, p.x.rows, up.x.k), plan);
     up.x.data = scratch.x;
   }
+  up.epilogue.low_rank = plan_projection(p.up_adapter, {p.x.data, p.x.k, scratch.rows.token},
+                                         p.projection(false), p, scratch.rows, plan);
   plan_up(p, scratch, up, down, overlaps, plan);
+  down.epilogue.low_rank =
+      plan_projection(p.down_adapter, {scratch.h, down.x.k, nullptr, second.needs_permuted_x()},
+                      p.projection(true), p, scratch.rows, plan);
   if (p.rounds(down.w))
     add_quantize_fp8(quantizing(p, down.w, scratch.h, scratch.h, nullptr, up.rows, down.x.k), plan);
   // With a short k the stores set the pace, and the fused kernel's are the faster.
-  down.fused = overlaps || down.dequantizes() || second.producer == Producer::kStrips ||
-               (down.k <= 512 && p.rows_of_expert() >= 160);
+  down.fused = overlaps || adapts_down || down.dequantizes() ||
+               second.producer == Producer::kStrips || (down.k <= 512 && p.rows_of_expert() >= 160);
   plan_gemm(down, plan);
 }
 
@@ -219,8 +235,14 @@ void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
       plan.forces(kDecode) || is_forced<SkinnyKernel>(plan) || is_forced<SingleKernel>(plan);
   const bool wanted = plan.forces(kPrefill) || is_forced<GemmKernel>(plan) || prefers_prefill ||
                       p.masked || p.batch_invariant || outgrows_skinny_gemms(p, plan.gpu);
-  p.prefill = p.quantizes_x = false;
-  if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
+  p.prefill = p.quantizes_x = p.unfused = false;
+  if (p.rank() > 0) {
+    p.prefill = true;
+    p.unfused = plan.forces(kUnfused) || is_forced<SkinnyKernel>(plan) ||
+                p.down.weights.k % 8 > 0 || !has_kernel(p.up, p.up.dtype, plan, p.rank()) ||
+                !has_kernel(p.down, p.up.dtype, plan, p.rank());
+    plan.note(kUnfused, p.unfused);
+  } else if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
     p.quantizes_x = p.quantizes.value_or(prefers_quantized_x(p)) &&
                     takes_quantized_x(p, p.up, plan) && takes_quantized_x(p, p.down, plan);
     p.prefill = p.quantizes_x ||
@@ -231,8 +253,9 @@ void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
 
 int64_t prefill_bytes(const LayerProblem& p, int tokens) { return Scratch(p, tokens).bytes; }
 
-SlotSource plan_prefill(const LayerProblem& p, Plan& plan) {
+SlotSource plan_prefill(LayerProblem p, Plan& plan) {
   const Scratch scratch(p, p.up.slots.tokens);
+  p.projections = scratch.projections;
   const SlotSource slots = p.masked ? p.up.slots : sort_slots(p, scratch, plan);
   if (scratch.gates) add_gates({p.x, p.up.dtype, p.gate(), scratch.gates, true}, plan);
   const bool on_input = p.up.weight_on_input;
@@ -240,10 +263,15 @@ SlotSource plan_prefill(const LayerProblem& p, Plan& plan) {
   up.x.gather = scratch.rows.token, up.out.data = scratch.h, down.out.data = scratch.y;
   up.epilogue.row_weight = on_input ? scratch.rows.weight : nullptr;
   up.epilogue.preactivation = p.preactivation, up.next = start_of(down.w, p);
-  (p.quantizes_x ? multiply_quantized : multiply_in_16_bits)(p, scratch, up, down, plan);
+  const RowView y{scratch.y, round_up(down.n, 8)};
+  if (p.unfused) {
+    plan_unfused(p, slots, {scratch.rows, scratch.z, {scratch.h, down.k}, y}, plan);
+  } else {
+    (p.quantizes_x ? multiply_quantized : multiply_in_16_bits)(p, scratch, up, down, plan);
+  }
   if (p.masked) return slots;
   add_combine(
-      {scratch.y, down.n, scratch.rows.row, on_input ? nullptr : scratch.rows.weight, slots.tokens,
+      {y.data, y.stride, scratch.rows.row, on_input ? nullptr : scratch.rows.weight, slots.tokens,
        slots.rule.top_k, down.n, p.out, slots.shared, p.down.accumulates, scratch.gates,
        slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens},
       plan);

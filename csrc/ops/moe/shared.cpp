@@ -12,7 +12,7 @@ bool has_experts_form(const LayerProblem& p) {
 // A shared expert has no bias to append.
 std::optional<LayerProblem> joined(LayerProblem p, const Plan& plan) {
   const SharedExpert& shared = *p.shared;
-  if (!has_experts_form(p) || p.up.bias.data || p.down.bias.data ||
+  if (!has_experts_form(p) || p.up.bias.data || p.down.bias.data || p.rank() > 0 ||
       p.up.slots.rule.top_k == kMaxTopK)
     return {};
   Plan trial{plan.gpu, plan.policy};
@@ -33,6 +33,7 @@ LayerProblem shared_expert_alone(const LayerProblem& layer) {
   p.router = {}, p.preactivation = layer.shared->preactivation;
   p.up.weights = layer.shared->w13, p.down.weights = layer.shared->w2;
   p.up.bias = p.down.bias = {}, p.up.weight_on_input = p.down.weight_on_input = false;
+  p.up_adapter = p.down_adapter = {}, p.projections = nullptr;
   p.up.slots = {.tokens = layer.up.slots.tokens, .shared = true};
   return p;
 }

@@ -143,6 +143,34 @@ std::optional<SharedExpert> check_shared(const Input& input, const BlockArgument
   return SharedExpert{w13, w2, Array(a.gate)};
 }
 
+// `suffix` is that of the weight `w`.
+Adapter check_adapter(const OptionalTensor& a, const OptionalTensor& b, double scale,
+                      const Operand& w, DType dtype, const char* suffix) {
+  if (!a && !b) return {};
+  require(a && b, concat(a ? "lora_b" : "lora_a", suffix).c_str(), "must be a tensor where ",
+          (a ? a : b)->name, " is one; got None");
+  require_dtype(*a, {dtype}), require_dtype(*b, {dtype});
+  require_dim(*a, 3, "[E, rank, columns of its weight]");
+  const int64_t rank = a->size(1);
+  require(rank >= 1 && rank <= kMaxRank && rank % kRankStep == 0, a->name,
+          "the rank must be a multiple of ", kRankStep, " up to ", kMaxRank, "; got ", rank);
+  require_shape(*a, {w.groups, rank, w.k}, "[E, rank, columns of its weight]");
+  require_shape(*b, {w.groups, w.rows, rank}, "[E, rows of its weight, rank]");
+  require(std::isfinite(float(scale)), "lora_scale", "must be finite; got ", scale);
+  require_contiguous(*a), require_contiguous(*b);
+  return {Operand::of(*a, 1, 2), Operand::of(*b, 1, 2), float(scale)};
+}
+
+void check_adapters(const AdapterArguments& a, LayerProblem& p) {
+  p.up_adapter = check_adapter(a.a13, a.b13, a.scale, p.up.weights, p.up.dtype, "13");
+  p.down_adapter = check_adapter(a.a2, a.b2, a.scale, p.down.weights, p.up.dtype, "2");
+  if (p.rank() == 0) return;
+  require(p.quantizes != true, "quantize_activations", "must not be True with lora; got True");
+  require(!p.batch_invariant, "batch_invariant", "must be False with lora; got True");
+  require(!p.x.spec.is_quantized(), "hidden_scale", "must be None with lora; got a tensor");
+  p.quantizes = false;
+}
+
 // Checks the inputs and the workspace. `router` is empty if `slots` has ids and weights.
 LayerProblem check_layer(Input input, const WeightArguments& w13, const WeightArguments& w2,
                          SlotSource slots, const RouterProblem& router, const LayerOptions& a,
@@ -164,6 +192,7 @@ LayerProblem check_layer(Input input, const WeightArguments& w13, const WeightAr
   require(p.quantizes != true || first.spec.allows_fp8_x() || second.spec.allows_fp8_x(),
           "quantize_activations", "True needs ", kFormatsForFp8X,
           " weights; others always multiply 16-bit activations");
+  check_adapters(block.lora, p);
 
   if (a.expert_map) {
     require_dtype(*a.expert_map, {DType::kInt32, DType::kInt64});
@@ -228,20 +257,35 @@ void* check_preactivation(const Tensor& preactivation, const LayerProblem& p) {
   return preactivation.data;
 }
 
+void* check_projections(const OptionalTensor& projections, const LayerProblem& p) {
+  if (p.ranks() == 0) return nullptr;
+  require(projections.has_value(), "projections", "must be a tensor with lora; got None");
+  require_dtype(*projections, {p.up.dtype});
+  require_shape(*projections, {p.slots(), p.ranks()}, "[slots, both ranks]");
+  require_contiguous(*projections);
+  return projections->data;
+}
+
 void require_bytes(const LayerProblem& p, int64_t bytes) {
   require(p.workspace_bytes >= bytes, "workspace", "must hold at least ", bytes, " bytes; got ",
           p.workspace_bytes);
 }
 
+// A weight's gradient may be FP32.
 Array check_gradient(const OptionalTensor& gradient, const OptionalTensor& input,
                      bool is_weight = false) {
   if (!gradient) return {};
   require(input && size_of(input->dtype) > 1 && input->dtype != DType::kInt32, gradient->name,
           "must be None where its input is absent or quantised; got a tensor");
-  require_dtype(*gradient, {input->dtype});
+  require_dtype(*gradient, {input->dtype, is_weight ? DType::kFloat32 : input->dtype});
   require_shape(*gradient, input->sizes, "that of its input");
   if (!is_weight) require_contiguous(*gradient, 1);
   return Array(gradient);
+}
+
+Array adapter_gradient(const OptionalTensor& gradient, const OptionalTensor& matrices) {
+  const Array checked = check_gradient(gradient, matrices, true);
+  return require_contiguous(gradient, 1), checked;
 }
 
 WeightGradient weight_gradient(const OptionalTensor& gradient, const Tensor& weight) {
@@ -306,7 +350,8 @@ LayerProblem validate_masked_experts(const Tensor& hidden, const WeightArguments
 
 LayerProblem validate_saving_layer(const ExpertsArguments& a, const Tensor& out,
                                    const Tensor& preactivation, const BlockArguments& block,
-                                   const OptionalTensor& shared_preactivation) {
+                                   const OptionalTensor& shared_preactivation,
+                                   const OptionalTensor& projections) {
   LayerProblem p = validate_fused_experts(a, out, block, {});
   // Prefill takes such a batch whole. That also covers the sorted copy that decode makes.
   const auto check = [](const LayerProblem& pass, const Tensor& saved) {
@@ -314,7 +359,7 @@ LayerProblem validate_saving_layer(const ExpertsArguments& a, const Tensor& out,
                                                pass.down.weights.k, pass.up.weights.groups));
     return check_preactivation(saved, pass);
   };
-  p.preactivation = check(p, preactivation);
+  p.preactivation = check(p, preactivation), p.projections = check_projections(projections, p);
   require(p.shared.has_value() == shared_preactivation.has_value(), "shared_preactivation",
           "must be a tensor exactly where there is a shared expert");
   if (p.shared) p.shared->preactivation = check(shared_expert_alone(p), *shared_preactivation);
@@ -322,23 +367,33 @@ LayerProblem validate_saving_layer(const ExpertsArguments& a, const Tensor& out,
 }
 
 BackwardProblem validate_backward(const Tensor& gradient, const Tensor& preactivation,
-                                  const ExpertsArguments& a, const GradientArguments& g) {
+                                  const ExpertsArguments& a, const GradientArguments& g,
+                                  const AdapterArguments& lora, bool fp8,
+                                  const OptionalTensor& projections) {
   const Input input = check_input(a.hidden, {}, gradient);
-  LayerProblem p = check_experts(a, input);
+  LayerProblem p = check_experts(a, input, {.lora = lora});
   check_like_hidden(gradient, input, kAlignment);
   p.preactivation = check_preactivation(preactivation, p);
-  const Operand &first = p.up.weights, &second = p.down.weights;
-  require_bytes(p, backward_workspace_bytes(
-                       p.batch, p.up.slots.rule.top_k, first.k, second.k, first.rows, first.groups,
-                       first.spec.is_quantized() || second.spec.is_quantized()));
-  return {p,
-          gradient.data,
-          check_gradient(g.hidden, a.hidden),
-          check_gradient(g.weights, a.weights),
-          check_gradient(g.w13_bias, a.options.w13_bias),
-          check_gradient(g.w2_bias, a.options.w2_bias),
-          weight_gradient(g.w13, a.w13.data),
-          weight_gradient(g.w2, a.w2.data)};
+  p.projections = check_projections(projections, p);
+  const BackwardProblem backward{p,
+                                 gradient.data,
+                                 check_gradient(g.hidden, a.hidden),
+                                 check_gradient(g.weights, a.weights),
+                                 check_gradient(g.w13_bias, a.options.w13_bias),
+                                 check_gradient(g.w2_bias, a.options.w2_bias),
+                                 weight_gradient(g.w13, a.w13.data),
+                                 weight_gradient(g.w2, a.w2.data),
+                                 adapter_gradient(g.a13, lora.a13),
+                                 adapter_gradient(g.b13, lora.b13),
+                                 adapter_gradient(g.a2, lora.a2),
+                                 adapter_gradient(g.b2, lora.b2),
+                                 fp8};
+  const BackwardSizes sizes = sizes_of(backward);
+  require(!fp8 || (!sizes.quantized && sizes.ranks == 0), "fp8",
+          "needs 16-bit weights without adapters");
+  if (fp8) require_int(sizes.slots + kFp8Block * sizes.experts, "hidden", "the padded slots");
+  require_bytes(p, backward_workspace_bytes(sizes));
+  return backward;
 }
 
 }  // namespace gmg

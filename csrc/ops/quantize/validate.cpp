@@ -1,5 +1,6 @@
 #include "kernels/nvfp4_layout.h"
 #include "ops/quantize/quantize.h"
+#include "ops/weights.h"
 
 namespace gmg {
 
@@ -71,6 +72,19 @@ Fp8QuantizeProblem validate_round_through_fp8(const Tensor& x, int64_t block, co
   require_contiguous(out, 1);
   const int k = require_int(x.size(-1), x.name, "K");
   return {x.data, x.dtype, out.data, nullptr, rows, k, int(std::min<int64_t>(block, k))};
+}
+
+BlockQuantize validate_quantize_blocks(const Tensor& weight, const Tensor& data,
+                                       const Tensor& scales) {
+  require_dtype(weight, {DType::kBFloat16, DType::kFloat16});
+  const Operand w = WeightArguments{weight}.check(weight.dtype);
+  require_dtype(data, {DType::kE4M3});
+  require_dtype(scales, {DType::kFloat32});
+  require_shape(data, weight.sizes, "that of weight");
+  require_shape(scales, {w.groups, 1, ceil_div(w.rows, kFp8Block), ceil_div(w.k, kFp8Block)},
+                "[E, 1, ceil(N / 128), ceil(K / 128)]");
+  require_contiguous(data), require_contiguous(scales, 4);
+  return {w, weight.dtype, data.as<uint8_t>(), w.k, scales.as<float>()};
 }
 
 }  // namespace gmg

@@ -5,17 +5,17 @@
 
 import math
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _C, ops
 from .._activations import ACTIVATIONS
-from .._fp16 import Term, term_of
-from .._runtime.arguments import DIFFERENTIABLE, Layer
+from .._precision import has_hopper_kernels
+from .._runtime.arguments import DIFFERENTIABLE, LORA, NO_LORA, Block, Layer, lora_ranks
 from .._runtime.library import copying, declarations, opaque_op, packed
-from .common import in_places, new_gradient, present, refuse_second_order
+from .common import in_places, present, refuse_second_order
 
 saving_op = copying(ops._fused_experts_saving_out)
 _backward = copying(ops._fused_experts_backward_out)
@@ -24,7 +24,8 @@ LAYER = declarations(ops.fused_experts_out, Layer._fields)
 _HIDDEN, _W13, _W2, _IDS, _ACTIVATION = map(
     Layer._fields.index, ("hidden", "w13", "w2", "topk_ids", "activation")
 )
-_DIFFERENTIABLE = tuple(map(Layer._fields.index, DIFFERENTIABLE))
+_COUNT, _NAMES = len(Layer._fields), (*Layer._fields, *Block._fields[LORA], "fp8", "projections")
+_DIFFERENTIABLE = tuple(map(_NAMES.index, DIFFERENTIABLE))
 
 
 def sizes_of(layer: tuple[Any, ...]) -> tuple[int, int, int, int, int, int]:
@@ -67,27 +68,49 @@ def saving_forward(*layer: Any, workspace: Tensor | None = None) -> tuple[Tensor
     return results
 
 
-def _new_gradients(wanted: list[bool], layer: tuple[Any, ...]) -> list[Tensor | None]:
+class Recipe(NamedTuple):
+    """What the backward pass knows beside the layer."""
+
+    lora: Sequence[Any] = NO_LORA
+    projections: Tensor | None = None  # which the forward pass saved for those adapters
+    fp8: bool = False
+    in_fp32: Container[str] = ()  # the weights whose gradients are FP32
+
+
+PLAIN = Recipe()
+
+
+def _new_gradients(
+    wanted: list[bool], in_fp32: list[bool], arguments: tuple[Any, ...]
+) -> list[Tensor | None]:
     """A weight's gradient has that weight's order, so that autograd has no cause to copy it."""
 
-    def new(place: int, want: bool) -> Tensor | None:
-        like = layer[place]
-        if want and place in (_W13, _W2) and like.stride(1) == 1 and like.stride(2) != 1:
-            return like.new_empty(like.mT.shape).mT
-        return new_gradient(like, want)
+    def new(place: int, want: bool, wide: bool) -> Tensor | None:
+        if not want or (like := arguments[place]) is None:
+            return None
+        dtype = torch.float32 if wide else like.dtype
+        if place in (_W13, _W2) and like.stride(1) == 1 and like.stride(2) != 1:
+            return like.new_empty(like.mT.shape, dtype=dtype).mT
+        return like.new_empty(like.shape, dtype=dtype)
 
-    return [new(place, want) for place, want in zip(_DIFFERENTIABLE, wanted, strict=True)]
+    return [new(*each) for each in zip(_DIFFERENTIABLE, wanted, in_fp32, strict=True)]
 
 
 def layer_gradients(
-    wanted: list[bool], gradient: Tensor, preactivation: Tensor, *layer: Any
+    wanted: list[bool], in_fp32: list[bool], gradient: Tensor, preactivation: Tensor, *rest: Any
 ) -> list[Tensor]:
-    """Those that are wanted of hidden's, w13's, w2's, topk_weights' and the two biases'."""
-    hidden = layer[_HIDDEN]
+    """Those that are wanted of `DIFFERENTIABLE`. `rest` has the arguments of `_NAMES`."""
+    layer, (*lora, fp8, projections) = rest[:_COUNT], rest[_COUNT:]
+    hidden, (tokens, top_k, *sizes) = layer[_HIDDEN], sizes_of(layer)
+    width, intermediate, rows, experts = sizes
     quantized = any(layer[place].dtype != hidden.dtype for place in (_W13, _W2))
-    size = _C.backward_workspace_bytes(*sizes_of(layer), quantized)
-    results, workspace = _new_gradients(wanted, layer), hidden.new_empty(size, dtype=torch.uint8)
-    _backward(packed(gradient), preactivation, *layer, workspace, *results)
+    size = _C.backward_workspace_bytes((
+        tokens * top_k, width, intermediate, rows, experts, sum(lora_ranks(lora)), fp8, quantized,
+        quantized and not has_hopper_kernels(hidden.device),
+    ))  # fmt: skip
+    results = _new_gradients(wanted, in_fp32, rest)
+    workspace = hidden.new_empty(size, dtype=torch.uint8)
+    _backward(packed(gradient), preactivation, *layer, workspace, *results, *lora, fp8, projections)
     return present(results)
 
 
@@ -95,10 +118,10 @@ _experts_forward = opaque_op(
     f"_fused_experts_saving({LAYER}) -> (Tensor, Tensor)", saving_forward, new_results
 )
 _experts_backward = opaque_op(
-    f"_fused_experts_gradients(bool[] wanted, Tensor gradient, Tensor preactivation, {LAYER}) "
-    "-> Tensor[]",
+    "_fused_experts_gradients(bool[] wanted, bool[] in_fp32, Tensor gradient, "
+    f"Tensor preactivation, {declarations(ops._fused_experts_backward_out, _NAMES)}) -> Tensor[]",
     layer_gradients,
-    lambda wanted, gradient, preactivation, *layer: present(_new_gradients(wanted, layer)),
+    lambda wanted, in_fp32, gradient, saved, *rest: present(_new_gradients(wanted, in_fp32, rest)),
 )
 
 
@@ -113,11 +136,17 @@ def saved_layer(ctx: Any) -> tuple[Tensor, list[Any]]:
 
 
 def named_gradients(
-    names: Container[str], gradient: Tensor, preactivation: Tensor, layer: Sequence[Any]
+    names: Container[str],
+    gradient: Tensor,
+    preactivation: Tensor,
+    layer: Sequence[Any],
+    recipe: Recipe = PLAIN,
 ) -> dict[str, Any]:
     """For each name of `DIFFERENTIABLE`; None unless it is among `names`."""
     wanted = [name in names for name in DIFFERENTIABLE]
-    found = in_places(_experts_backward(wanted, gradient, preactivation, *layer), wanted)
+    in_fp32 = [name in recipe.in_fp32 for name in DIFFERENTIABLE]
+    rest = *layer, *recipe.lora, recipe.fp8, recipe.projections
+    found = in_places(_experts_backward(wanted, in_fp32, gradient, preactivation, *rest), wanted)
     return dict(zip(DIFFERENTIABLE, found, strict=True))
 
 
@@ -128,18 +157,6 @@ def input_gradients(
     names = [name for name, need in zip(Layer._fields, needs, strict=False) if need]
     found = named_gradients(names, gradient, preactivation, layer)
     return [found.get(name) for name in Layer._fields]
-
-
-def hidden_term(for_hidden: Tensor, gradient: Tensor, layer: Layer) -> Term:
-    """An FP16 `hidden`'s gradient as a term of a sum, for which it need not fit."""
-
-    def again(ids: Tensor, scale: float) -> Tensor:
-        few = layer._replace(topk_ids=ids)
-        _, preactivation = _experts_forward(*few)  # the saved rows are in the order of all slots
-        found: Tensor = named_gradients(["hidden"], gradient * scale, preactivation, few)["hidden"]
-        return found
-
-    return term_of(for_hidden, layer.topk_ids, again)
 
 
 class Experts(torch.autograd.Function):

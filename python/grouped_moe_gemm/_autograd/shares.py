@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .._runtime.arguments import Layer
+from .block import hidden_term
 from .common import refuse_second_order, wants_gradient
-from .layer import Experts, hidden_term, input_gradients, saved_layer
+from .layer import Experts, input_gradients, saved_layer
 from .routing import Route, RouterGemm
 
 

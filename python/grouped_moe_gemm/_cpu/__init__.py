@@ -11,7 +11,7 @@ from .experts import (
 )
 from .gradients import fused_experts_backward, select_experts_backward
 from .grouped import grouped_mm, scaled_grouped_mm
-from .quantize import quantize_fp8, quantize_nvfp4, round_through_fp8
+from .quantize import quantize_blocks, quantize_fp8, quantize_nvfp4, round_through_fp8
 from .routing import route, router_gemm, select_experts
 from .tiles import grouped_nvfp4_gemm_bf16
 
@@ -26,6 +26,7 @@ __all__ = [
     "matmul",
     "moe_group_gemm",
     "moe_group_gemm_fp8",
+    "quantize_blocks",
     "quantize_fp8",
     "quantize_nvfp4",
     "round_through_fp8",

@@ -1,13 +1,13 @@
 """The expert GEMM and the MoE layer on the CPU."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._activations import ACTIVATIONS
-from .._runtime.arguments import Block, Layer, Rule, shared_layer
+from .._runtime.arguments import LORA, NO_LORA, Block, Layer, Rule, shared_layer
 from .._weights import RawWeight, activation_block, expert_values, format_of
 from .._weights.fp8 import FP8_BLOCK
 from .quantize import rounded_through_fp8
@@ -47,6 +47,26 @@ def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """FP32 values as the GPU hands them from GEMM to GEMM: in 16 bits, unless they overflow."""
     narrow = values.to(dtype).float()
     return torch.where(narrow.isinf(), values, narrow)
+
+
+class Adapter(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+
+    def projected(self, x: Tensor, expert: int) -> Tensor:
+        return rounded(x.float() @ self.a[expert].float().T * self.scale, self.a.dtype)
+
+    def term(self, x: Tensor, expert: int) -> Tensor:
+        return self.projected(x, expert) @ self.b[expert].float().T
+
+    def transposed(self) -> "Adapter":
+        return Adapter(self.b.mT, self.a.mT, self.scale)
+
+
+def adapters_of(lora: Sequence[Any]) -> list[Adapter | None]:
+    """w13's and w2's, from the `LORA` of a `Block`."""
+    return [None if lora[i] is None else Adapter(lora[i], lora[i + 1], lora[-1]) for i in (0, 2)]
 
 
 def activation_inputs(y: Tensor, layer: Layer) -> tuple[Tensor, ...]:
@@ -90,6 +110,7 @@ def _sum_of_slots(
     invariant: bool,
     fp8_input: bool,
     preactivation: Tensor | None = None,
+    lora: Sequence[Any] = NO_LORA,
 ) -> Tensor:
     """FP32 [T, H].
 
@@ -97,6 +118,7 @@ def _sum_of_slots(
     FP64, whose differences do not survive the rounding to FP32.
     """
     _, w13, w2, _ = split_layer(layer)
+    up, down = adapters_of(lora)
     wide = torch.float64 if invariant else torch.float32
 
     def product(x: Tensor, weight: RawWeight, expert: int, rounds: bool = True) -> Tensor:
@@ -112,11 +134,14 @@ def _sum_of_slots(
     for expert, slots, rows in slots_by_expert(layer.topk_ids, layer.expert_map, len(layer.w13)):
         token, weight = slots // top_k, weights[slots, None].float()
         y = product(x[token], w13, expert, not fp8_input)
+        y = y if up is None else y + up.term(x[token], expert)
         if preactivation is not None:
             preactivation[rows] = y
         y = y * weight if layer.apply_router_weight_on_input else y
         y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
-        y = product(rounded(activate(y.to(wide), layer).float(), dtype), w2, expert)
+        active = rounded(activate(y.to(wide), layer).float(), dtype)
+        y = product(active, w2, expert)
+        y = y if down is None else y + down.term(active, expert)
         y = y if layer.w2_bias is None else y + layer.w2_bias[expert]
         total.index_add_(0, token, y if layer.apply_router_weight_on_input else y * weight)
     return total
@@ -132,7 +157,7 @@ def _whole_block(
     if hidden_scale is not None:
         layer = layer._replace(hidden=_scaled(layer.hidden, hidden_scale).contiguous())
     how = out.dtype, block.batch_invariant, hidden_scale is not None
-    total = _sum_of_slots(layer, *how, saved[0])
+    total = _sum_of_slots(layer, *how, saved[0], block[LORA])
     if block.shared_w13 is not None:
         gates = torch.ones(len(total), 1)
         if (gate := block.shared_gate) is not None:
@@ -158,7 +183,7 @@ def fused_experts(*arguments: Any) -> None:
 
 
 def fused_experts_saving(*arguments: Any) -> None:
-    """Also keeps each slot's w13 @ x for the backward pass."""
+    """Also keeps each slot's w13 @ x for the backward pass, which projects its inputs again."""
     layer, _, _, (out, preactivation, *rest) = split_layer(arguments)
     block, shared_preactivation = _split_block(rest)
     _whole_block(layer, block, out, saved=(preactivation, shared_preactivation))

@@ -1,14 +1,23 @@
 """The backward passes of the layer and of selection on the CPU."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._activations import ACTIVATIONS
-from .._runtime.arguments import Layer, Rule
-from .._weights import expert_values
-from .experts import activate, activation_inputs, rounded, slots_by_expert, split_layer
+from .._runtime.arguments import DIFFERENTIABLE, Layer, Rule
+from .._weights import FP8_BLOCK, RawWeight, expert_values
+from .experts import (
+    Adapter,
+    activate,
+    activation_inputs,
+    adapters_of,
+    rounded,
+    slots_by_expert,
+    split_layer,
+)
+from .quantize import rounded_in_tiles
 from .routing import biased, scores_of
 
 
@@ -20,10 +29,48 @@ def _through_activation(gradient: Tensor, y: Tensor, layer: Layer) -> Tensor:
     return result
 
 
+class _Linear(NamedTuple):
+    """One of the two weights, with its adapter and the gradients to write."""
+
+    weight: RawWeight
+    adapter: Adapter | None
+    fp8: bool
+    for_weight: Tensor | None
+    for_a: Tensor | None
+    for_b: Tensor | None
+
+    def forward(self, x: Tensor, expert: int) -> Tensor:
+        y = x @ expert_values(self.weight, expert).T
+        return y if self.adapter is None else y + self.adapter.term(x, expert)
+
+    def input_gradient(self, dy: Tensor, expert: int) -> Tensor:
+        values = expert_values(self.weight, expert)
+        if self.fp8:
+            values = rounded_in_tiles(values, FP8_BLOCK, FP8_BLOCK)
+            return rounded_in_tiles(dy, 1, FP8_BLOCK) @ values
+        dx = dy @ values
+        return dx if self.adapter is None else dx + self.adapter.transposed().term(dy, expert)
+
+    def write_gradients(self, x: Tensor, dy: Tensor, expert: int) -> None:
+        if self.for_weight is not None:
+            left, right = (rounded_in_tiles(t, FP8_BLOCK, 1) if self.fp8 else t for t in (dy, x))
+            self.for_weight[expert] = left.T @ right
+        if self.adapter is not None and self.for_a is not None:
+            self.for_a[expert] = self.adapter.transposed().projected(dy, expert).T @ x
+        if self.adapter is not None and self.for_b is not None:
+            self.for_b[expert] = dy.T @ self.adapter.projected(x, expert)
+
+
 def fused_experts_backward(gradient: Tensor, preactivation: Tensor, *rest: Any) -> None:
-    layer, w13, w2, results = split_layer(rest)
+    layer, w13, w2, (*others, fp8, _projections) = split_layer(rest)
     hidden, topk_weights, topk_ids = layer.hidden, layer.topk_weights, layer.topk_ids
-    for_hidden, for_w13, for_w2, for_weights, for_w13_bias, for_w2_bias = results
+    results, (first, second) = (
+        others[: len(DIFFERENTIABLE)],
+        adapters_of(others[len(DIFFERENTIABLE) :]),
+    )
+    for_hidden, for_w13, for_w2, for_weights, for_w13_bias, for_w2_bias, *for_adapters = results
+    up = _Linear(w13, first, fp8, for_w13, *for_adapters[:2])
+    down = _Linear(w2, second, fp8, for_w2, *for_adapters[2:])
     for result in results:
         if result is not None:
             result.zero_()
@@ -35,22 +82,19 @@ def fused_experts_backward(gradient: Tensor, preactivation: Tensor, *rest: Any) 
         token, weight = slots // top_k, weights[slots, None].float()
         one, on_input = torch.ones_like(weight), layer.apply_router_weight_on_input
         before, after = (weight, one) if on_input else (one, weight)
-        product, d_out = preactivation[rows].float(), dy[token].float()
+        product, own, d_out = preactivation[rows].float(), x[token].float(), dy[token].float()
         if (overflowed := product.isinf()).any():
-            again = x[token].float() @ expert_values(w13, expert).T
-            product = torch.where(overflowed, again, product)
+            product = torch.where(overflowed, up.forward(own, expert), product)
         y = product * before
         y = y if layer.w13_bias is None else y + layer.w13_bias[expert]
-        active, d_active = activate(y, layer), d_out @ expert_values(w2, expert)
+        active, d_active = activate(y, layer), down.input_gradient(d_out, expert)
         d_y = _through_activation(d_active * after, y, layer)
         d_product = rounded(d_y * before, x.dtype)
 
         if for_hidden is not None:
-            total.index_add_(0, token, d_product @ expert_values(w13, expert))
-        if for_w13 is not None:
-            for_w13[expert] = d_product.T @ x[token].float()
-        if for_w2 is not None:
-            for_w2[expert] = d_out.T @ rounded(active * after, x.dtype)
+            total.index_add_(0, token, up.input_gradient(d_product, expert))
+        up.write_gradients(own, d_product, expert)
+        down.write_gradients(rounded(active * after, x.dtype), d_out, expert)
         if for_w13_bias is not None:
             for_w13_bias[expert] = d_y.sum(0)
         if for_w2_bias is not None:

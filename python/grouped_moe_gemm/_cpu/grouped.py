@@ -33,12 +33,21 @@ def _groups(a: Tensor, b: Tensor, offs: Tensor | None) -> list[tuple[Any, Any, A
     return [((..., s), s, g) for g, s in enumerate(_spans(offs, len(b)))]
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
-    out.zero_()
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    accumulate: bool = False,
+) -> None:
+    if not accumulate:
+        out.zero_()
     for group, (in_a, in_b, in_out) in enumerate(_groups(a, b, offs)):
         if out[in_out].numel():
             y = _fp32(a[in_a]) @ _fp32(b[in_b])
-            out[in_out] = y if bias is None else y + bias[group]
+            y = y if bias is None else y + bias[group]
+            out[in_out] = y + out[in_out] if accumulate else y
 
 
 def _spread(scale: Tensor, axis: int, size: int) -> Tensor:

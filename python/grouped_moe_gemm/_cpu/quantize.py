@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._weights.fp4 import MAX_E2M1, to_e2m1
-from .._weights.fp8 import MAX_E4M3, NAN_E4M3_BYTE
+from .._weights.fp8 import FP8_BLOCK, MAX_E4M3, NAN_E4M3_BYTE
 from .._weights.nvfp4 import NVFP4_BLOCK
 from .._weights.swizzle import swizzle
 
@@ -42,6 +42,32 @@ def quantize_fp8(
     codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
     data.view(torch.uint8).copy_(codes.masked_fill(values.isnan(), NAN_E4M3_BYTE))
     scales.copy_(scale.view(scales.shape))
+
+
+def _in_tiles(x: Tensor, down: int, across: int) -> tuple[Tensor, Tensor]:
+    """The codes of [N, K] in tiles [N / down, down, K / across, across], and their scales."""
+    tiles = F.pad(x.float(), (0, -x.shape[-1] % across, 0, -x.shape[-2] % down))
+    tiles = tiles.unflatten(-1, (tiles.shape[-1] // across, across))
+    tiles = tiles.unflatten(-3, (tiles.shape[-3] // down, down))
+    amax = tiles.abs().nan_to_num(0.0, torch.inf).amax((-3, -1), keepdim=True)
+    scale = (amax * (1 / MAX_E4M3)).clamp_min(_MIN_SCALE)
+    return (tiles * scale.reciprocal()).to(torch.float8_e4m3fn), scale
+
+
+def _untiled(tiles: Tensor, like: Tensor) -> Tensor:
+    return tiles.flatten(-2).flatten(-3, -2)[..., : like.shape[-2], : like.shape[-1]]
+
+
+def rounded_in_tiles(x: Tensor, down: int, across: int) -> Tensor:
+    """`x` as training in FP8 multiplies it, with a scale for each tile, in FP32."""
+    codes, scale = _in_tiles(x, down, across)
+    return _untiled(codes.float() * scale, x)
+
+
+def quantize_blocks(weight: Tensor, data: Tensor, scales: Tensor) -> None:
+    for expert, matrix in enumerate(weight):
+        codes, scale = _in_tiles(matrix, FP8_BLOCK, FP8_BLOCK)
+        data[expert], scales[expert] = _untiled(codes, matrix), scale.view(scales.shape[1:])
 
 
 def quantize_nvfp4(

@@ -52,6 +52,13 @@ def require_out_dtype(out: Tensor, out_dtype: torch.dtype) -> None:
         raise ValueError(f"out: dtype must be out_dtype, {out_dtype}; got {out.dtype}")
 
 
+def check_accumulate(accumulate: object, out: Tensor | None) -> None:
+    if not isinstance(accumulate, bool):
+        raise ValueError(f"accumulate: must be True or False; got {accumulate!r}")
+    if accumulate and out is None:
+        raise ValueError("out: must be a tensor where accumulate is True; got None")
+
+
 def result_dtype(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
     if out_dtype not in (None, a.dtype, torch.float32):
         raise ValueError(f"out_dtype: must be a's, {a.dtype}, or torch.float32; got {out_dtype}")
@@ -90,7 +97,7 @@ def _plain_product(
     a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     out = new_result(a, b, offs, dtype)
-    _multiply(False, a, b, offs, bias, out)
+    _multiply(False, a, b, offs, bias, out, False)
     return out
 
 
@@ -103,10 +110,20 @@ _savable_product = opaque_op(
 
 
 def _product(
-    a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *given: Tensor,
 ) -> Tensor:
+    """`given` is empty, or `a` and `b` as they were before autocast."""
     if is_grad_enabled() and (_wants_gradient(a, b, bias) or transforms_active()):
-        return apply(_GroupedMm, a, b, offs, bias, dtype)
+        masters = [
+            old if old is not new and old.dtype is torch.float32 else None
+            for old, new in zip(given or (a, b), (a, b), strict=True)
+        ]
+        return apply(_GroupedMm, a, b, offs, bias, dtype, *masters)
     return _plain_product(a, b, offs, bias, dtype)
 
 
@@ -114,28 +131,45 @@ def _is_column_major(matrix: Tensor) -> bool:
     return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
 
 
-def _in_order(left: Tensor, right: Tensor, offs: Tensor | None, column_major: bool) -> Tensor:
+def _in_order(
+    left: Tensor, right: Tensor, offs: Tensor | None, column_major: bool, in_fp32: bool
+) -> Tensor:
     """left x right. The operator writes rows, so columns come from the transposed product."""
+    dtype = torch.float32 if in_fp32 else left.dtype
     if column_major:
-        return _product(right.mT, left.mT, offs, None, left.dtype).mT
-    return _product(left, right, offs, None, left.dtype)
+        return _product(right.mT, left.mT, offs, None, dtype).mT
+    return _product(left, right, offs, None, dtype)
 
 
 class _GroupedMm(torch.autograd.Function):
-    """In every form the gradients are gradient x b^T and a^T x gradient, with the same offsets."""
+    """In every form the gradients are gradient x b^T and a^T x gradient, with the same offsets.
+
+    An operand that autocast rounded has a master in FP32, which takes its gradient from the sums.
+    """
 
     any_order = True
 
     @staticmethod
     def forward(
-        ctx: Any, a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+        ctx: Any,
+        a: Tensor,
+        b: Tensor,
+        offs: Tensor | None,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        a_master: Tensor | None,
+        b_master: Tensor | None,
     ) -> Tensor:
         savable = torch.compiler.is_compiling() or dispatch_modes()
         out = (_savable_product if savable else _plain_product)(a, b, offs, bias, dtype)
         wants_a, wants_b = ctx.needs_input_grad[:2]
         ctx.save_for_backward(a if wants_b else None, b if wants_a else None, offs)
         ctx.a_by_columns, ctx.b_by_columns = _is_column_major(a), _is_column_major(b)
-        ctx.dtype = a.dtype
+        ctx.dtype, ctx.a_in_fp32, ctx.b_in_fp32 = (
+            a.dtype,
+            a_master is not None,
+            b_master is not None,
+        )
         ctx.bias_dtype = None if bias is None else bias.dtype
         return out
 
@@ -145,13 +179,15 @@ class _GroupedMm(torch.autograd.Function):
         gradient = gradient.to(ctx.dtype)
         for_a = for_b = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_a = _in_order(gradient, b.mT, offs, ctx.a_by_columns)
+            for_a = _in_order(gradient, b.mT, offs, ctx.a_by_columns, ctx.a_in_fp32)
         if ctx.needs_input_grad[1]:
-            for_b = _in_order(a.mT, gradient, offs, ctx.b_by_columns)
+            for_b = _in_order(a.mT, gradient, offs, ctx.b_by_columns, ctx.b_in_fp32)
         if ctx.needs_input_grad[3]:
             ones = gradient.new_ones((*gradient.shape[:-2], 1, gradient.shape[-2]))
             for_bias = _product(ones, gradient, offs, None, ctx.bias_dtype).squeeze(1)
-        return for_a, for_b, None, for_bias, None
+        for_a, for_a_master = (None, for_a) if ctx.a_in_fp32 else (for_a, None)
+        for_b, for_b_master = (None, for_b) if ctx.b_in_fp32 else (for_b, None)
+        return for_a, for_b, None, for_bias, None, for_a_master, for_b_master
 
 
 def grouped_mm(
@@ -162,6 +198,7 @@ def grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    accumulate: bool = False,
 ) -> Tensor:
     """A matrix product for each group, as `torch._grouped_mm`. The operands' ranks tell the form.
 
@@ -179,19 +216,24 @@ def grouped_mm(
         bias: [G, N], of a's dtype or FP32, for the first and last forms.
         out_dtype: a's dtype, which is the default, or FP32.
         out: to write into. As in torch, that rules out gradients, and autocast does not apply.
+        accumulate: adds the FP32 sums to what `out` holds, and then rounds once.
     """
+    if accumulate is not False:
+        check_accumulate(accumulate, out)
     if hasattr(b, "placements"):
         from ..distributed._dtensor import sharded_grouped_mm
 
-        return sharded_grouped_mm(a, b, offs, bias, out_dtype=out_dtype, out=out)
+        return sharded_grouped_mm(
+            a, b, offs, bias, out_dtype=out_dtype, out=out, accumulate=accumulate
+        )
     if out is None:
-        a, b, bias = autocast(a, b, bias)
-        return _product(a, b, offs, bias, result_dtype(a, out_dtype))
+        left, right, bias = autocast(a, b, bias)
+        return _product(left, right, offs, bias, result_dtype(left, out_dtype), a, b)
     if is_grad_enabled() and _wants_gradient(a, b, bias, out):
         raise RuntimeError(
             "out: a call with out= has no gradient, but one of its arguments requires one"
         )
     if out_dtype is not None:
         require_out_dtype(out, out_dtype)
-    _multiply(True, a, b, offs, bias, out)
+    _multiply(True, a, b, offs, bias, out, accumulate)
     return out

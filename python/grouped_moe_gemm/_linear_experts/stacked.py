@@ -15,6 +15,7 @@ from .._autograd.common import in_places, refuse_second_order, wants_gradient
 from .._autograd.function import apply, refuse_tangents, transforms_active
 from .._autograd.layer import layer_gradients, saving_forward
 from .._moe import fused_experts
+from .._runtime.arguments import ADAPTERS, DIFFERENTIABLE, NO_LORA
 from .._runtime.library import opaque_op, unrecorded
 from .._storage import buffer_of, with_own_storage
 
@@ -111,7 +112,10 @@ def _gradients(
     _, hidden, weights, _, w13, w2, w13_bias, w2_bias = layer
     inputs = [hidden], w13, w2, [weights], w13_bias, w2_bias
     dtypes = [parts[0].dtype for parts, want in zip(inputs, wanted, strict=True) if want]
-    found = layer_gradients(wanted, gradient, preactivation, *_raw_layer(*layer))
+    in_fp32 = [name in ("w13", "w2") and w2[0].dtype is torch.float32 for name in DIFFERENTIABLE]
+    wanted = [*wanted, *[False] * len(ADAPTERS)]
+    rest = *_raw_layer(*layer), *NO_LORA, False, None
+    found = layer_gradients(wanted, in_fp32, gradient, preactivation, *rest)
     return [result.to(dtype) for result, dtype in zip(found, dtypes, strict=True)]
 
 

@@ -1,5 +1,6 @@
 """The groups of arguments that several raw ops share, by name and in the ops' order."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,8 +35,11 @@ class Layer(NamedTuple):
         return self.limit, self.alpha, self.up_offset
 
 
+ADAPTERS = "lora_a13", "lora_b13", "lora_a2", "lora_b2"
 # In the order of the backward op's results.
-DIFFERENTIABLE = "hidden", "w13", "w2", "topk_weights", "w13_bias", "w2_bias"
+DIFFERENTIABLE = "hidden", "w13", "w2", "topk_weights", "w13_bias", "w2_bias", *ADAPTERS
+# Those that may stand for an FP32 tensor, which then gets an FP32 gradient.
+WEIGHTS = "w13", "w2", "shared_w13", "shared_w2", *ADAPTERS
 
 
 class Block(NamedTuple):
@@ -49,12 +53,24 @@ class Block(NamedTuple):
     shared_w2_row_scale: Tensor | None = None
     shared_gate: Tensor | None = None
     batch_invariant: bool = False
+    lora_a13: Tensor | None = None
+    lora_b13: Tensor | None = None
+    lora_a2: Tensor | None = None
+    lora_b2: Tensor | None = None
+    lora_scale: float = 1.0
 
 
 SHARED_W13, SHARED_W2, SHARED_GATE, BATCH_INVARIANT = (
     Block._fields.index(name)
     for name in ("shared_w13", "shared_w2", "shared_gate", "batch_invariant")
 )
+LORA = slice(BATCH_INVARIANT + 1, len(Block._fields))
+NO_LORA: tuple[Any, ...] = Block()[LORA]
+
+
+def lora_ranks(lora: Sequence[Any]) -> list[int]:
+    """Of w13's adapter and of w2's, from the `LORA` of a `Block`. An absent axis counts as 0."""
+    return [0 if a is None else sum(a.shape[1:2]) for a in lora[0:4:2]]
 
 
 def shared_layer(layer: Layer, block: Any, weights: Tensor) -> Layer:

@@ -8,13 +8,14 @@ from torch.func import debug_unwrap
 
 from .. import ops
 from .._activations import ACTIVATIONS, activation_arguments
-from .._autograd.common import any_autocast, autocast
+from .._autograd.common import any_autocast
 from .._autograd.function import transforms_active
 from .._autograd.layer import offered_or_new, sizes_of
 from .._moe import fused_experts, result_dtype
+from .._precision import narrowed
 from .._runtime.arguments import Block, Layer
 from .._runtime.library import check_but_layouts, checks_of, require_tensor
-from .._shared import autocast_block, block_of, check_interleavable
+from .._shared import block_of, check_interleavable
 from .._weights import operand_of
 
 _check = checks_of("fused_experts_out")
@@ -75,7 +76,7 @@ def call_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
     out, scale = options["out"], options["hidden_scale"]
     block = block_of(options["shared"], options["batch_invariant"], options["interleaved"])
     if out is None and scale is None and any_autocast():
-        (hidden, w13, w2), block = autocast(hidden, w13, w2), autocast_block(block)
+        hidden, w13, w2, block, _ = narrowed(hidden, w13, w2, block, None, True)
     dtype = result_dtype(hidden, scale, options["out_dtype"], out)
     if scale is not None and (dtype if out is None else out.dtype) is torch.float16:
         raise ValueError(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd.block import GATE_RULE, _forward, shared_gradients
+from .._autograd.block import GATE_RULE, _forward, hidden_term, shared_gradients
 from .._autograd.common import in_places, refuse_second_order
-from .._autograd.layer import hidden_term, named_gradients, save_layer, saved_layer
+from .._autograd.layer import named_gradients, save_layer, saved_layer
 from .._autograd.routing import _route_backward
 from .._fp16 import Term
 from .._runtime.arguments import Block, Layer
@@ -67,10 +67,10 @@ class ParallelExperts(torch.autograd.Function):
         local = exchange.dispatch(main)
         if call.dtype is torch.float16:  # so that the parts of their gradient are FP32
             local = local.with_layer(topk_weights=local.layer.topk_weights.float())
-        part, routed, shared = _forward(*local.layer, *local.block, workspace=workspace)
+        part, routed, shared, _ = _forward(*local.layer, *local.block, workspace=workspace)
         terms, shared_terms = {"result": result_term(part, local)}, {}
         if apart is not None:
-            part, shared, _ = _forward(*apart.layer, *apart.block, workspace=workspace)
+            part, shared, *_ = _forward(*apart.layer, *apart.block, workspace=workspace)
             shared_terms["result"] = result_term(part, apart)
         # The shared expert has this rank's tokens, and the others have those that came here.
         kept = (None, None) if call.shared_width is None else (shared, given.hidden)

@@ -14,6 +14,7 @@ from .._casting import Conversion
 from .._linear_experts.stacked import stack_in_place
 from .._moe import moe, moe_and_logits
 from .._routing import Routing
+from .._runtime.arguments import NO_LORA
 from .._weights import operand_of
 from ._activation import activation_of
 from ._block_fit import Recipe, recipe_for
@@ -166,7 +167,7 @@ def _fused(block: Any, recipe: Recipe, activation: RawActivation, hidden: Tensor
             layer = hidden, weight, *operand_of("w13", w13), *operand_of("w2", w2)
             return moe_with_halves(*first, down, gate, *layer, *routing.raw_arguments, *options)
         whole = joined(*first) if len(first) == 2 else first[0][None]
-        shared = whole, None, None, down, None, None, gate, False
+        shared = whole, None, None, down, None, None, gate, False, *NO_LORA
     if not with_logits:
         return moe(hidden, weight, w13, w2, routing.raw_arguments, options, shared)
 

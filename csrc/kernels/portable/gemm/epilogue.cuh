@@ -12,6 +12,7 @@ template <class Loop>
 class Epilogue : Block {
   static constexpr int kRows = 64, kPitch = 4 * (kWeightRows + 4), kWarps = kThreads / 32;
   using Out = std::conditional_t<kIsHalf<typename Loop::Element>, __half, __nv_bfloat16>;
+  static constexpr bool kMayAccumulate = Loop::Format::kBits == 16;
   static_assert(kRows * kPitch <= kPipelineBytes);
 
  public:
@@ -36,7 +37,7 @@ class Epilogue : Block {
   __device__ __forceinline__ void write(const typename Loop::Accumulators& sum) const {
     const Activation& activation = epilogue.activation;
     const bool plain = p.out.dtype == kDTypeOf<Out> && p.out_n_stride == 1 &&
-                       !epilogue.preactivation &&
+                       !epilogue.preactivation && !(kMayAccumulate && epilogue.accumulates) &&
                        (activation.is_none() || activation.is_common()) &&
                        (reinterpret_cast<uintptr_t>(p.out.data) / 2 | p.out_row_stride |
                         p.n >> activation.gated()) %
@@ -172,6 +173,11 @@ class Epilogue : Block {
     if (epilogue.activation.ungated()) {
 #pragma unroll
       for (float& value : v) value = ungated(epilogue.activation, value);
+    }
+#pragma unroll
+    for (int i = 0; i < 8 && kMayAccumulate; ++i) {
+      if (const int n = weight_row(column(i / 4)) + i % 4; epilogue.accumulates && n < p.n)
+        v[i] += read_float(p.out, out_row * p.out_row_stride + n * p.out_n_stride);
     }
     store_both(p.out, out_row * p.out_row_stride, p.out_n_stride, v);
   }

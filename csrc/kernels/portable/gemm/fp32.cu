@@ -85,10 +85,11 @@ __device__ __forceinline__ void write(const GemmProblem& p, const GemmTile& tile
         tile.group < 0 ? 0.f : read_float_or(p.epilogue.bias, int64_t{tile.group} * p.n + n, 0.f);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (const int row = 8 * Block::warp() + i; row >= tile.head && row < tile.rows)
-        static_cast<float*>(
-            p.out.data)[(tile.out_row + row) * p.out_row_stride + n * p.out_n_stride] =
-            sum[i][j] + bias;
+      const int row = 8 * Block::warp() + i;
+      if (row < tile.head || row >= tile.rows) continue;
+      float* out = static_cast<float*>(p.out.data) + (tile.out_row + row) * p.out_row_stride +
+                   n * p.out_n_stride;
+      *out = sum[i][j] + bias + (p.epilogue.accumulates ? *out : -0.f);
     }
   }
 }

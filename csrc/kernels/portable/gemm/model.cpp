@@ -7,11 +7,13 @@ namespace {
 
 bool can_run(const GemmProblem& p) {
   const bool gathers_rows = p.split != Split::kK && size_of(p.dtype) == 2 &&
-                            !p.epilogue.permutes_out && !p.dependency.counters;
-  if (p.w.appends()) return false;
+                            !p.epilogue.permutes_out && !p.dependency.counters &&
+                            p.epilogue.low_rank.rank == 0;
+  if (p.w.appends() || p.has_runs()) return false;
   if (p.fused && !(gathers_rows && suits_fusion(p))) return false;
   if (!p.dequantizes()) return true;
   const Operand& w = p.w;
+  if (!w.k_major) return false;
   if (w.spec.has_wide_scales() && p.dtype == DType::kFloat16 && !p.fused) return false;
   // Scale bytes are copied in words, and block scales once for each eight rows.
   const bool scales_suit = w.spec.group_k() > 0

@@ -22,6 +22,8 @@ struct Repair : Block {
       if (searchers.thread == 0) p.in_bf16[row] = false;
       found |= searchers.finds_overflow(p.dz, row * p.dz_stride, up.weights.rows);
       found |= !p.for_bias && searchers.finds_overflow(p.h, row * p.h_stride, width);
+      found |= !p.for_bias && searchers.finds_overflow(p.projected.data, row * p.projected.stride,
+                                                       p.projected.stride);
     }
     return found;
   }
@@ -66,7 +68,8 @@ struct Repair : Block {
     float for_weight = 0.f;
     for_units(row_of(up.x, token), choice.expert, [&](const Units& units) {
       clear(memory.h, units.count);
-      add_product(memory.h, down.weights, choice.expert, {0, hidden}, units, true, dy);
+      add_product(memory.h, down.weights, down_adapter, choice.expert, {0, hidden}, units, true,
+                  dy);
       for (int i = threadIdx.x; i < units.count; i += kThreads) {
         take_saved(units, i, row);
         for_weight += differentiate(units, i, row, choice);
@@ -74,8 +77,8 @@ struct Repair : Block {
       __syncthreads();
 #pragma unroll 1
       for (int part = 0; part < units.parts(); ++part) {
-        add_product(memory.total, up.weights, choice.expert, units.rows(part), columns, true,
-                    PlainRow<float>{memory.z + part * kMaxUnits});
+        add_product(memory.total, up.weights, up_adapter, choice.expert, units.rows(part), columns,
+                    true, PlainRow<float>{memory.z + part * kMaxUnits});
       }
     });
     if (threadIdx.x == 0) p.in_bf16[row] = true;
@@ -103,10 +106,11 @@ struct Repair : Block {
   }
 };
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     repair_gradients(const __grid_constant__ GradientRepair p) {
   extern __shared__ __align__(16) uint8_t shared[];
-  const Repair block{{p.up, p.down, *reinterpret_cast<Memory*>(shared)}, p};
+  const Repair block{
+      {p.up, p.down, *reinterpret_cast<Memory*>(shared), &p.up_adapter, &p.down_adapter}, p};
   block.for_overflowed(
       [&](int token, const Searchers& searchers) { return block.finds_overflow(token, searchers); },
       [&](int token) { block.repair(token); });

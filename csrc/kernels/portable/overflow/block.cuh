@@ -26,7 +26,7 @@ struct Range {
 
 struct alignas(16) Memory {
   float total[kMaxColumns];  // over the token's slots
-  float z[2 * kMaxUnits], h[kMaxUnits];
+  float z[2 * kMaxUnits], h[kMaxUnits], projected[kMaxRank];
   float partial[kWarps][kStrip];
   Choice choices[kMaxTopK];
   bool overflowed[kWarps];
@@ -81,6 +81,7 @@ struct Units : Range {
 struct Block {
   const SkinnyGemm &up, &down;
   Memory& memory;
+  const Adapter *up_adapter, *down_adapter;  // or null
   const int hidden = up.weights.k, width = down.weights.k, top_k = up.slots.rule.top_k;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
 
@@ -119,15 +120,28 @@ struct Block {
     __syncthreads();
   }
 
-  // to += w * v or, if `back`, w^T * v, for those rows and columns of the expert's weights.
+  // to += w * v or, if `back`, w^T * v, for those rows and columns of the expert's weights, with
+  // their adapter.
   template <class V>
-  __device__ __forceinline__ void add_product(float* to, const Operand& w, int expert, Range rows,
-                                              Range columns, bool back, const V& v) const {
-    const bool transposed = !w.k_major;
-    const Range lines = transposed ? columns : rows, span = transposed ? rows : columns;
-    transposed == back ? add_along_lines(to, w, expert, lines, span, v)
-                       : add_across_lines(to, w, expert, lines, span, v);
+  __device__ __forceinline__ void add_product(float* to, const Operand& w, const Adapter* adapter,
+                                              int expert, Range rows, Range columns, bool back,
+                                              const V& v) const {
+    const Range ranks{0, adapter ? adapter->rank() : 0};
+    if (ranks.count > 0) clear(memory.projected, ranks.count);
+#pragma unroll 1
+    for (int projects = 0; projects <= (ranks.count > 0); ++projects) {
+      add_plain_product(projects ? memory.projected : to,
+                        !projects ? w
+                        : back    ? adapter->b
+                                  : adapter->a,
+                        expert, projects && !back ? ranks : rows,
+                        projects && back ? ranks : columns, back, v);
+    }
+    if (ranks.count == 0) return;
+    if (threadIdx.x < ranks.count) memory.projected[threadIdx.x] *= adapter->scale;
     __syncthreads();
+    add_plain_product(to, back ? adapter->a : adapter->b, expert, back ? ranks : rows,
+                      back ? columns : ranks, back, PlainRow<float>{memory.projected});
   }
 
   // Calls visit(columns) with `Memory::total` cleared, and stores what that leaves there as the
@@ -156,8 +170,8 @@ struct Block {
       clear(memory.z, 2 * kMaxUnits);
 #pragma unroll 1
       for (int part = 0; part < units.parts(); ++part) {
-        add_product(memory.z + part * kMaxUnits, up.weights, expert, units.rows(part), {0, hidden},
-                    false, x);
+        add_product(memory.z + part * kMaxUnits, up.weights, up_adapter, expert, units.rows(part),
+                    {0, hidden}, false, x);
       }
       visit(units);
     }
@@ -180,6 +194,17 @@ struct Block {
   }
 
  private:
+  template <class V>
+  __device__ __forceinline__ void add_plain_product(float* to, const Operand& w, int expert,
+                                                    Range rows, Range columns, bool back,
+                                                    const V& v) const {
+    const bool transposed = !w.k_major;
+    const Range lines = transposed ? columns : rows, span = transposed ? rows : columns;
+    transposed == back ? add_along_lines(to, w, expert, lines, span, v)
+                       : add_across_lines(to, w, expert, lines, span, v);
+    __syncthreads();
+  }
+
   template <class V>
   __device__ __forceinline__ void add_along_lines(float* to, const Operand& w, int expert,
                                                   Range lines, Range span, const V& v) const {

@@ -22,8 +22,8 @@ __device__ __forceinline__ void add_slot(const Block& block, const InputRow<__ha
                                       block.input(units, i, true, choice));
     }
     __syncthreads();
-    block.add_product(memory.total, block.down.weights, choice.expert, columns, units, false,
-                      PlainRow<float>{memory.h});
+    block.add_product(memory.total, block.down.weights, block.down_adapter, choice.expert, columns,
+                      units, false, PlainRow<float>{memory.h});
   });
   const int64_t first = int64_t{choice.expert} * block.hidden + columns.first;
   for (int i = threadIdx.x; i < columns.count; i += kThreads)
@@ -46,8 +46,9 @@ __device__ __forceinline__ void repair(const ResultRepair& p, const Block& block
       const bool shared = place == block.top_k;
       const Choice choice = shared ? Choice{0, gate} : block.memory.choices[place];
       if (choice.expert >= 0)
-        add_slot({shared ? p.shared_up : p.up, shared ? p.shared_down : p.down, block.memory}, x,
-                 choice, columns);
+        add_slot({shared ? p.shared_up : p.up, shared ? p.shared_down : p.down, block.memory,
+                  shared ? nullptr : block.up_adapter, shared ? nullptr : block.down_adapter},
+                 x, choice, columns);
     }
   });
 }
@@ -55,7 +56,8 @@ __device__ __forceinline__ void repair(const ResultRepair& p, const Block& block
 __global__ void __launch_bounds__(kThreads, 1)
     repair_results(const __grid_constant__ ResultRepair p) {
   extern __shared__ __align__(16) uint8_t shared[];
-  const Block block{p.up, p.down, *reinterpret_cast<Memory*>(shared)};
+  const Block block{p.up, p.down, *reinterpret_cast<Memory*>(shared), &p.up_adapter,
+                    &p.down_adapter};
   block.for_overflowed(
       [&](int token, const Searchers& searchers) {
         if (p.counts.data && token % p.x.rows >= read_integer(p.counts, token / p.x.rows))

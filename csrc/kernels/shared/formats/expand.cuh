@@ -24,9 +24,8 @@ class WeightLine {
       for (int i = 0; i < kVector; ++i) values[i] = run[i];
       return;
     }
-    float scale;
+    const float2 group = stored_group(at);
     if (w.spec.element == DType::kE4M3) {
-      scale = w.scale ? *w.block_scale(expert, line, at) : 1.f;
       const auto bytes = read_bytes<8>(start + at, end - at);
 #pragma unroll
       for (int i = 0; i < kVector; i += 2) {
@@ -34,16 +33,10 @@ class WeightLine {
         values[i] = two.x, values[i + 1] = two.y;
       }
     } else if (w.spec.element == DType::kInt32) {
-      const float2 group =
-          Int4::values_of(w.scale_groups, Int4::request(w.scale_groups, scale_of(at), true));
       const uint32_t codes = load<uint32_t>(start + at / 2);
-      scale = group.x;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) values[i] = float(codes >> 4 * i & 15) - (8.f + group.y);
     } else {
-      const uint32_t byte = *scale_of(at);
-      scale = w.spec.scale == DType::kE4M3 ? float(e2m1::scale_at(byte, 0))
-                                           : __uint_as_float(byte << 23);
       const e2m1::Pairs pairs =
           e2m1::dequantize_unscaled<__half>(read_bytes<4>(start + at / 2, 4)[0]);
 #pragma unroll
@@ -53,10 +46,36 @@ class WeightLine {
       }
     }
 #pragma unroll
-    for (float& value : values) value = value * scale * row_scale;
+    for (float& value : values) value = value * group.x * row_scale;
+  }
+
+  // The whole scale of a quantised value, and its zero point.
+  __device__ __forceinline__ float2 group_at(int at) const {
+    const float2 group = stored_group(at);
+    return {group.x * row_scale, group.y};
+  }
+
+  // Those of eight groups from value `at` on, where scales are bytes. Zeros follow the row's.
+  __device__ __forceinline__ void read_byte_scales(int at, float (&scales)[kVector]) const {
+    const auto bytes =
+        read_bytes<8>(scale_of(at), w.scale_groups.row_bytes - w.scale_groups.byte(at));
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) scales[i] = byte_scale(bytes[i / 4], i % 4) * row_scale;
   }
 
  private:
+  __device__ __forceinline__ float2 stored_group(int at) const {
+    if (w.spec.element == DType::kE4M3) return {w.scale ? *w.block_scale(expert, line, at) : 1.f};
+    if (w.spec.element == DType::kInt32)
+      return Int4::values_of(w.scale_groups, Int4::request(w.scale_groups, scale_of(at), true));
+    return {byte_scale(*scale_of(at), 0)};
+  }
+
+  __device__ __forceinline__ float byte_scale(uint32_t word, int index) const {
+    return w.spec.scale == DType::kE4M3 ? float(e2m1::scale_at(word, index))
+                                        : __uint_as_float((word >> 8 * index & 0xFF) << 23);
+  }
+
   __device__ const uint8_t* scale_of(int at) const {
     return w.scale + (int64_t{expert} * w.rows + line) * w.scale_groups.row_bytes +
            w.scale_groups.byte(at);

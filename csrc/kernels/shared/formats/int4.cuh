@@ -50,12 +50,18 @@ struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
   // number of that value's smallest steps: above 1,024 or 64 in FP16, and above zero in BF16.
   template <class T>
   __device__ __forceinline__ static e2m1::Pairs centered(uint32_t codes, T offset) {
+    return centered_pairs<T>(codes, {offset, offset});
+  }
+
+  // With an offset for each half of the word.
+  template <class T>
+  __device__ __forceinline__ static e2m1::Pairs centered_pairs(uint32_t codes, PairOf<T> offsets) {
     using Pair = PairOf<T>;
     e2m1::Pairs values;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const uint32_t word = codes >> j / 2 * 8, mask = j % 2 ? 0x00F000F0 : 0x000F000F;
-      Pair own{offset, offset};
+      Pair own = offsets;
       if constexpr (kIsHalf<T>) {
         if (j % 2 == 0) own = __hadd2(own, pair_of<T>(-960.f, -960.f));
         own =

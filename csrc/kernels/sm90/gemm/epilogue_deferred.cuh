@@ -62,6 +62,27 @@ struct DeferredEpilogue : Block<S> {
       cute::tma_store_arrive();
     }
   }
+
+  // Both steps at once, for a result of any type and alignment.
+  __device__ __forceinline__ void write(const Tile& tile, float (&sum)[kFp8Block / 2]) const {
+    if (this->s.stores_boxes) return stage(tile, sum), send(tile);
+    const int row = 16 * warp + thread_number() % 32 / 4, n = tile.n + thread_number() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kFp8Block / 2; i += 2) {
+      const int own_row = row + i / 2 % 2 * 8, own_n = n + i / 4 * 8;
+      const int64_t index = (tile.out_row + own_row) * p.out_row_stride + own_n;
+      if (own_row < tile.rows && own_n < p.n) {
+        if (this->s.stores_fours) {
+          store(static_cast<float*>(p.out.data) + index, float2{sum[i], sum[i + 1]});
+        } else {
+          write_float(p.out, index, sum[i]);
+          if (own_n + 1 < p.n) write_float(p.out, index + 1, sum[i + 1]);
+        }
+      }
+      sum[i] = sum[i + 1] = 0.f;
+    }
+    pin(sum);
+  }
 };
 
 }  // namespace gmg::sm90::gemm

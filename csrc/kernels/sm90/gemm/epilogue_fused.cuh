@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/shared/epilogue/activation.cuh"
-#include "kernels/sm90/gemm/gather.cuh"
+#include "kernels/sm90/gemm/low_rank.cuh"
 
 namespace gmg::sm90::gemm {
 
@@ -18,7 +18,8 @@ class FusedEpilogue : protected Block<S> {
   // For each of two boxes. Value 4b + 2h + i is row 8b + 2c + i and column 16 * warp + 8h + g.
   using Accumulators = float[2][S::kTokens / 2];
   static constexpr int kRows = kSubtileTokens, kValues = kRows / 2;
-  static constexpr bool kSplitsK = S::kProducer == Producer::kGatherK;
+  static constexpr bool kSplitsK = S::kProducer == Producer::kGatherK,
+                        kAdapts = !kSplitsK && !S::kFp8;
 
  public:
   __device__ __forceinline__ FusedEpilogue(const B& block, int warpgroup)
@@ -26,6 +27,10 @@ class FusedEpilogue : protected Block<S> {
 
   // Each warp fetches the scales of its weight rows, far ahead of their use.
   __device__ __forceinline__ void prepare(const Tile& tile) {
+    if constexpr (kAdapts) {
+      if (p.epilogue.low_rank.rank > 0 && tile.head == 0) [[unlikely]]
+        LowRankAdder<S>{*this, tile}.stage(0);
+    }
     if constexpr (S::kScaled) {
       if (!p.w.row_scale) return;
       renumber();
@@ -43,6 +48,7 @@ class FusedEpilogue : protected Block<S> {
     if constexpr (S::kScaled) scale(tile, sum);
     if (tile.head > 0) return;
     if constexpr (kSplitsK) return store_both(tile, sum, p.out.data, p.out_row_stride);
+    add_low_rank(tile, sum);
 
     const bool linear = activation.is_none();
     if (linear && p.epilogue.bias.data) add_bias(tile, sum);
@@ -85,7 +91,8 @@ class FusedEpilogue : protected Block<S> {
  protected:
   __device__ void renumber() {
     number = thread_number();
-    if (S::kFp8) warpgroup = number / 128;  // that main loop has no register to keep it in
+    // These main loops have no register to keep it in.
+    if (S::kFp8 || S::Format::kWideScales) warpgroup = number / 128;
   }
   __device__ bool is_half() const {
     return S::kFp8 ? p.epilogue.dtype == DType::kFloat16 : kIsHalf<T>;
@@ -126,6 +133,15 @@ class FusedEpilogue : protected Block<S> {
       set(sum[0][i], sum[0][i] * factors[0][i / 2 % 2]),
           set(sum[1][i], sum[1][i] * factors[1][i / 2 % 2]);
     });
+  }
+
+  __device__ __forceinline__ void add_low_rank(const Tile& tile, Accumulators& sum) const {
+    if constexpr (kAdapts) {
+      if (p.epilogue.low_rank.rank == 0) [[likely]]
+        return;
+      LowRankAdder<S>{*this, tile}.add(
+          sum, [&](int r) { return r / 2 * 64 + own_column() + r % 2 * 8; });
+    }
   }
 
   __device__ __forceinline__ void add_bias(const Tile& tile, Accumulators& sum) const {

@@ -20,6 +20,8 @@ class LinearEpilogue : Block<S> {
   // Fetches the tile's scales, far ahead of their use.
   __device__ __forceinline__ void prepare(const Tile& tile) {
     renumber();
+    if (!S::kScaled && p.epilogue.accumulates) [[unlikely]]
+      prefetch_result(tile);
     if constexpr (S::kScaled) {
       const auto fetch = [&](float& to, const float* from, bool real) {
         if (real && tile.k_end > tile.k_begin)
@@ -67,6 +69,15 @@ class LinearEpilogue : Block<S> {
   }
   __device__ uint32_t subtiles() const {
     return cute::cast_smem_ptr_to_uint(memory.subtiles[warpgroup]);
+  }
+
+  __device__ __forceinline__ void prefetch_result(const Tile& tile) const {
+    const int size = p.out.dtype == DType::kFloat32 ? 4 : 2, n = first_n(tile) + thread() % 8 * 16;
+    if (p.out_n_stride != 1 || thread() % 8 >= 4 * S::kRowTiles || n >= p.n) return;
+#pragma unroll 1
+    for (int row = thread() / 8; row < tile.rows; row += 16)
+      prefetch_l2(static_cast<char*>(p.out.data) +
+                  size * ((tile.out_row + row) * p.out_row_stride + n));
   }
 
   // Calls write_subtile(values, row, n). Value 4b + 2h + i is row 8b + 2c + i and column 16 * warp
@@ -132,18 +143,46 @@ class LinearEpilogue : Block<S> {
     if (!whole) this->template store_own_rows<kSubtileTokens, 128>(tile, subtile, row, n, thread());
   }
 
+  // In a subtile of FP32 values. Few banks conflict, whether lanes run along rows or columns.
+  __device__ uint32_t place(int r, int column) const {
+    return subtiles() + r * 256 + 4 * (column ^ (r % 8 * 4 + r / 8));
+  }
+
+  __device__ __forceinline__ void store_fours(const Tile& tile, int row, int n) {
+    const int r = thread() / 16, column = thread() % 16 * 4;
+    float* out =
+        static_cast<float*>(p.out.data) + (tile.out_row + row + r) * p.out_row_stride + n + column;
+    const auto is_real = [&](int i) {
+      return in_range(row + r + 8 * i - tile.head, tile.rows - tile.head) && n + column < p.n;
+    };
+    float4 before[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      before[i] = p.epilogue.accumulates && is_real(i)
+                      ? __ldcs(reinterpret_cast<const float4*>(out + 8 * i * p.out_row_stride))
+                      : float4{-0.f, -0.f, -0.f, -0.f};
+    }
+    sync();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto four = load_shared<Words<4>>(place(r, column) + 8 * i * 256);
+      const auto at = [&](int j) { return __uint_as_float(four[j ^ i]); };
+      const float4 total{at(0) + before[i].x, at(1) + before[i].y, at(2) + before[i].z,
+                         at(3) + before[i].w};
+      if (is_real(i)) store(out + 8 * i * p.out_row_stride, total);
+    }
+    sync();
+  }
+
   __device__ __forceinline__ void store_elements(const Tile& tile, const float (&values)[kValues],
                                                  int row, int n) {
-    // Few banks conflict, whether lanes run along rows or columns.
-    const auto place = [&](int r, int column) {
-      return subtiles() + r * 256 + 4 * (column ^ (r % 8 * 4 + r / 8));
-    };
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       store_shared(place(i / 4 * 8 + lane_id() % 4 * 2 + i % 2,
                          thread() / 32 * 16 + i / 2 % 2 * 8 + lane_id() / 4),
                    values[i]);
     }
+    if (this->s.stores_fours) return store_fours(tile, row, n);
     sync();
     const bool along_n = p.out_n_stride == 1;
     int r = along_n ? thread() / 64 : thread() % 32,
@@ -151,8 +190,11 @@ class LinearEpilogue : Block<S> {
     int64_t index = (tile.out_row + row + r) * p.out_row_stride + (n + column) * p.out_n_stride;
 #pragma unroll 1
     for (int i = 0; i < kValues; ++i) {
-      if (row + r >= tile.head && row + r < tile.rows && n + column < p.n)
-        write_float(p.out, index, load_shared<float>(place(r, column)));
+      if (row + r >= tile.head && row + r < tile.rows && n + column < p.n) {
+        const float value = load_shared<float>(place(r, column));
+        write_float(p.out, index,
+                    p.epilogue.accumulates ? value + read_float(p.out, index) : value);
+      }
       r += 2 * along_n, column += 4 * !along_n,
           index += along_n ? 2 * p.out_row_stride : 4 * p.out_n_stride;
     }

@@ -5,17 +5,17 @@
 #pragma once
 
 #include "kernels/shared/device/global_load.cuh"
-#include "kernels/shared/device/vector.cuh"
+#include "kernels/shared/epilogue/silu_backward.cuh"
 #include "kernels/sm90/gemm/epilogue_fused.cuh"
 
 namespace gmg::sm90::gemm {
 
 template <class S>
 class SiluGradientEpilogue : public FusedEpilogue<S> {
+ protected:
   using E = FusedEpilogue<S>;
   using E::memory, E::p, E::warpgroup, E::number, E::subtile, E::thread, E::kRows, typename E::T,
       typename E::Accumulators;
-  static constexpr int kSubtiles = S::kTokens / kRows;  // of a box
   static_assert(S::kTokens % kRows == 0);
 
  public:
@@ -24,28 +24,37 @@ class SiluGradientEpilogue : public FusedEpilogue<S> {
   __device__ __forceinline__ void write(const Tile& tile, Accumulators& sum) {
     if (!through().dz) return E::write(tile, sum);
     if (tile.head > 0) return;
+    this->renumber();
+    this->add_low_rank(tile, sum);
     uint32_t pairs[2][S::kTokens / 4];
 #pragma unroll
     for (int t = 0; t < 2; ++t) round_pairs(sum[t], pairs[t], kIsHalf<T>);
-    this->renumber();
-    prefetch(tile);
-
-    const uint32_t subtiles = cute::cast_smem_ptr_to_uint(memory.subtiles[warpgroup]);
-    const uint32_t written = subtiles + swizzled(number % 32 / 16 * 8 + number % 8,
-                                                 thread() / 32 * 32 + number / 8 % 2 * 16),
-                   read = subtiles + swizzled(thread() / 8, number % 8 * 16);
-    Row next[] = {request(tile, 0, 0), request(tile, 0, 1)};
-#pragma unroll 1
-    for (int index = 0; index / 2 * kRows < tile.rows; ++index) {  // the boxes take turns
-      subtile ^= kSubtileBytes;
+    const uint32_t written =
+        swizzled(number % 32 / 16 * 8 + number % 8, thread() / 32 * 32 + number / 8 % 2 * 16);
+    write_through(tile, [&](int index, uint32_t to) {
 #pragma unroll
-      for (int i = 0; i < 4 * kSubtiles; ++i) {
+      for (int i = 0; i < 4 * S::kTokens / kRows; ++i) {
         const uint32_t* four = pairs[i / 2 % 2] + i / 4 * 8 + i % 2 * 4;
         if (i / 2 != index) continue;
         cute::SM90_U16x8_STSM_T::copy(four[0], four[1], four[2], four[3],
                                       *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(
-                                          written + subtile + i % 2 * 16 * 128)));
+                                          to + written + i % 2 * 16 * 128)));
       }
+    });
+  }
+
+ protected:
+  // `stage(index, address)` stores the warpgroup's subtile of that index. The two boxes take turns.
+  template <class Stage>
+  __device__ __forceinline__ void write_through(const Tile& tile, Stage stage) {
+    prefetch(tile);
+    const uint32_t subtiles = cute::cast_smem_ptr_to_uint(memory.subtiles[warpgroup]);
+    const uint32_t read = subtiles + swizzled(thread() / 8, number % 8 * 16);
+    Row next[] = {request(tile, 0, 0), request(tile, 0, 1)};
+#pragma unroll 1
+    for (int index = 0; index / 2 * kRows < tile.rows; ++index) {
+      subtile ^= kSubtileBytes;
+      stage(index, subtiles + subtile);
       sync_threads<128>(1 + warpgroup);
       const Row own[] = {next[0], next[1]};
 #pragma unroll
@@ -96,24 +105,15 @@ class SiluGradientEpilogue : public FusedEpilogue<S> {
 
   __device__ __forceinline__ void differentiate(const Place& at, const Row& row,
                                                 const Vector<T>& dh) const {
-    const float weight = __uint_as_float(row.weight);
-    float for_gate[kVector], for_up[kVector], h[kVector], dot = 0.f;
-#pragma unroll
-    for (int j = 0; j < kVector; ++j) {
-      const float gate = bit_cast<Vector<T>>(row.gate)[j], up = bit_cast<Vector<T>>(row.up)[j];
-      const SigmoidSilu silu(gate);
-      const float value = silu.value * up, given = dh[j] * weight;
-      for_gate[j] = given * up * silu.slope, for_up[j] = given * silu.value;
-      h[j] = value * weight, dot = fmaf(dh[j], value, dot);
-    }
-    const auto store_vector = [&](T* to, const float (&values)[kVector]) {
-      this->store_if(at.exists, to, rounded<4>(values, kIsHalf<T>));
-    };
+    const SiluBackward<T> found(dh, bit_cast<Vector<T>>(row.gate), bit_cast<Vector<T>>(row.up),
+                                __uint_as_float(row.weight));
     T* dz = static_cast<T*>(through().dz) + uint64_t{at.row} * (2 * p.n) + at.column;
-    store_vector(dz, for_gate), store_vector(dz + p.n, for_up);
-    store_vector(static_cast<T*>(p.out.data) + uint64_t{at.row} * uint32_t(p.n) + at.column, h);
+    T* h = static_cast<T*>(p.out.data) + uint64_t{at.row} * uint32_t(p.n) + at.column;
+    this->store_if(at.exists, dz, found.for_gate),
+        this->store_if(at.exists, dz + p.n, found.for_up);
+    this->store_if(at.exists, h, found.h);
 
-    if (!at.exists) dot = 0.f;
+    float dot = at.exists ? found.dot : 0.f;
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2) dot += __shfl_xor_sync(~0u, dot, distance);
     if (at.exists && number % 8 == 0) {

@@ -105,7 +105,7 @@ struct DenseMainloop : Block<S> {
       const int stages = B::stages_of(tile);
       if (S::kPingPong && i % 2 != warpgroup) return this->skip(at, stages);
       Accumulators sum = {};
-      if constexpr (!S::kGathers || S::kPingPong) pin_all(sum);  // the other would spill
+      pin_all(sum);
       epilogue.prepare(tile);
       if constexpr (S::kPingPong) memory.turn[warpgroup].wait((i / 2 + !warpgroup) % 2);
       if (stages == 0) {

@@ -12,15 +12,25 @@ bool suits_tma(const Operand& of) {
   return of.has_aligned_lines() && (of.line_stride() > 0 || (of.k_major ? of.rows : of.k) <= 1);
 }
 
+bool has_aligned_result(const GemmProblem& p) {
+  const int64_t stride = size_of(p.out.dtype) * p.out_row_stride;
+  return p.out_n_stride == 1 && (reinterpret_cast<uintptr_t>(p.out.data) | stride) % 16 == 0;
+}
+
 bool stores_boxes(const GemmProblem& p) {
-  return size_of(p.out.dtype) == 2 && p.out_n_stride == 1 &&
-         (reinterpret_cast<uintptr_t>(p.out.data) | 2 * p.out_row_stride) % 16 == 0;
+  return size_of(p.out.dtype) == 2 && has_aligned_result(p) && !p.epilogue.accumulates;
 }
 
 bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
   if (kernel.fuses() != p.fused || (p.dependency.counters && !kernel.serves_dependency))
     return false;
+  if ((kernel.producer == Producer::kRuns) != p.has_runs() ||
+      (kernel.producer == Producer::kTransposed) != (p.dequantizes() && !p.w.k_major))
+    return false;
+  if (p.has_runs()) return true;
   if (p.fused) {
+    if (p.out.dtype == DType::kFloat32) return false;
+    if (kernel.producer == Producer::kTransposed) return suits_fusion(p);
     // FP8 sums move to FP32 after 128 values, which must have one float scale.
     if (size_of(p.dtype) == 1 && p.w.spec.has_float_scales() && p.w.scale_groups.log_values < 7)
       return false;
@@ -76,7 +86,7 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
   if (kernel.producer == Producer::kGatherK) {
     tokens = round_up(p.rows, 64);
     pairs = p.w.gather ? n_tiles % 2 == 0 || n_tiles > 8 : p.rows > kernel.tokens;
-  } else if (kernel.producer == Producer::kGather) {
+  } else if (kernel.gathers_rows()) {
     const int wanted = kernel.has_long_lines() ? 2 * load.rows : load.likely_max_rows * 5 / 4;
     // Routing may be skewed, and a group that is cut up reads its weights again for each tile.
     tokens = round_up(std::max(wanted, p.max_group_rows), kernel.step);
@@ -124,6 +134,7 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
   s.stage_bytes = kernel.w_bytes + s.tokens * kernel.token_bytes;
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMaxStages);
   s.stores_boxes = !p.fused && stores_boxes(p), s.copies_w = !p.w.has_aligned_lines();
+  s.stores_fours = p.out.dtype == DType::kFloat32 && has_aligned_result(p) && p.n % 4 == 0;
   s.loads_scales = p.w.has_aligned_scales() && !s.copies_w;
   s.streams_w = streams_weights(p, s.tokens);
   s.cluster_group = cluster_group_for(p, s, kernel.step);

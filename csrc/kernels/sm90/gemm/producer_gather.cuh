@@ -99,7 +99,9 @@ struct GatherProducer : Block<S> {
     for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
       memory.empty[at.stage].wait(at.phase ^ 1);
       if constexpr (S::kDequantizes) fence_proxy_async();  // after the consumers' loads
-      if (S::kFourBit && !S::kLongLines && s.copies_w) [[unlikely]] {
+      if constexpr (S::kProducer == Producer::kTransposed) {
+        if (cute::elect_one_sync()) S::template Loads<S>::load_weights(*this, tile, at, i);
+      } else if (S::kFourBit && !S::kLongLines && s.copies_w) [[unlikely]] {
         copy_weights(tile, at, i);
       } else if (cute::elect_one_sync()) {
         load(i);

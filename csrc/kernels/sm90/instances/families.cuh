@@ -6,16 +6,20 @@
 #include "kernels/sm90/gemm/epilogue_deferred.cuh"
 #include "kernels/sm90/gemm/epilogue_fp8.cuh"
 #include "kernels/sm90/gemm/epilogue_linear.cuh"
-#include "kernels/sm90/gemm/epilogue_silu_gradient.cuh"
+#include "kernels/sm90/gemm/epilogue_transposed.cuh"
 #include "kernels/sm90/gemm/kernel.cuh"
 #include "kernels/sm90/gemm/mainloop_dense.cuh"
 #include "kernels/sm90/gemm/mainloop_dequant.cuh"
 #include "kernels/sm90/gemm/mainloop_fp8_block.cuh"
 #include "kernels/sm90/gemm/mainloop_fp8_gather.cuh"
+#include "kernels/sm90/gemm/mainloop_fp8_runs.cuh"
+#include "kernels/sm90/gemm/mainloop_transposed.cuh"
 #include "kernels/sm90/gemm/mainloop_w4a8.cuh"
 #include "kernels/sm90/gemm/producer_convert.cuh"
 #include "kernels/sm90/gemm/producer_gather.cuh"
 #include "kernels/sm90/gemm/producer_gather_k.cuh"
+#include "kernels/sm90/gemm/producer_runs.cuh"
+#include "kernels/sm90/gemm/producer_transposed.cuh"
 #include "kernels/sm90/gemm/scheduler_dependent.cuh"
 
 namespace gmg::sm90::gemm {
@@ -48,6 +52,13 @@ using FusedW4a8 =
     Gemm<TileShape<E4m3, F, 96, 256, kCooperative>, GatherProducer, W4a8Mainloop, FusedEpilogue>;
 using FusedFp8 = Gemm<TileShape<E4m3, Fp8, 128, 256, kUnswapped>, GatherProducer, Fp8GatherMainloop,
                       Fp8Epilogue, DependentScheduler>;
+
+// The backward pass's own.
+template <class T, class F, int Tokens>
+using Transposed = Gemm<TileShape<T, F, Tokens, 256, kCooperative>, TransposedProducer,
+                        TransposedMainloop, TransposedEpilogue>;
+using Fp8WeightGradient = Gemm<TileShape<E4m3, Fp8, 192, 128, kUnswapped, true>, RunProducer,
+                               Fp8RunMainloop, DeferredEpilogue>;
 template <class T>
 using WeightGradient =
     Gemm<TileShape<T, Dense, 192, 128, kPingPong>, GatherKProducer, DenseMainloop, FusedEpilogue>;

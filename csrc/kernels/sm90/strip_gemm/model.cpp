@@ -12,7 +12,8 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
   const int columns = p.n >> p.epilogue.activation.gated();
   return p.fused && p.split == Split::kRows && p.capacity == 0 && !p.first_row &&
          !p.dependency.counters && p.rows <= kMaxRows && suits_fusion(p) && w.k_major &&
-         p.n % kernel.weight_rows == 0 && (!p.epilogue.permutes_out || columns % 32 == 0);
+         p.epilogue.low_rank.rank == 0 && p.n % kernel.weight_rows == 0 &&
+         (!p.epilogue.permutes_out || columns % 32 == 0);
 }
 
 }  // namespace
