@@ -21,7 +21,9 @@ from distributed_numerics import (
     batch_invariant,
     fp8_input,
     fp16_parts_overflow_and_cancel,
+    fp32_weights_get_the_unrounded_sums,
     invariant_sums_follow_the_order_of_the_ranks,
+    trains_in_fp8,
 )
 from distributed_problem import (
     BY_TOKEN,
@@ -31,7 +33,7 @@ from distributed_problem import (
     SHARED,
     Problem,
     is_last,
-    with_shared,
+    with_options,
 )
 from exact_layer import assert_near
 from ranks import run_rank
@@ -67,9 +69,10 @@ def same_bits_again_and_without_gradients(mode, device, **layer):
 def ranks_want_different_gradients(mode, device, **layer):
     problem, rank = Problem.random(mode, device, bias=torch.float32, **layer), dist.get_rank()
     plans = [[(), ("hidden",)], [("w2_bias",), ()], [("topk_weights",), ("w13",)], [("w2",), ()]]
-    plans += [[("shared_gate",), ()], [("hidden",), ("shared_w2",)], [(), ("shared_w13",)]] * bool(
-        layer
-    )
+    if "shared" in layer:
+        plans += [[("shared_gate",), ()], [("hidden",), ("shared_w2",)], [(), ("shared_w13",)]]
+    if "lora" in layer:
+        plans += [[("lora_a13",), ()], [("lora_b13",), ("lora_a2", "lora_b2")]]
     steps = [problem.step(plan[rank % 2]) for plan in plans]
     # Asking for one gradient must not prune the collectives that others wait in.
     own = problem.share_of(problem.whole)
@@ -85,7 +88,8 @@ def views_buffers_and_batch_axes(mode, device, **layer):
     own = problem.share_of(problem.whole)
     views = {n: strided(own[n]).unflatten(0, (len(own[n]) // 2, 2)) for n in BY_TOKEN}
     views["topk_ids"] = views["topk_ids"].long()
-    size = gmg.ops.moe_workspace_bytes(len(own["hidden"]), 3, 64, 96, 0, layer.get("s"))
+    rank = max(layer.get("lora", [0]))
+    size = gmg.ops.moe_workspace_bytes(len(own["hidden"]), 3, 64, 96, 0, layer.get("s"), rank)
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
     out = strided(torch.full_like(views["hidden"], torch.nan))
     returned = problem.run(**own | views, out=out, workspace=workspace)
@@ -123,7 +127,7 @@ def after_an_fp32_router(mode, device):
         given = given | leaves
         with torch.autocast(device, torch.bfloat16):
             slots = gmg.route(given["hidden"], given.pop("router"), gmg.Routing(3))
-            y = layer(**with_shared(given | dict(zip(BY_TOKEN[1:], slots, strict=True))))
+            y = layer(**with_options(given | dict(zip(BY_TOKEN[1:], slots, strict=True))))
         return torch.autograd.grad(y, list(leaves.values()), dy)
 
     found = gradients(problem.run, problem.share_of(whole), problem.own_rows(problem.dy))
@@ -288,6 +292,59 @@ def shared_layers(ranks):
     return {f"shared-{name}": layer for name, layer in layers.items()}
 
 
+def adapter_cases(ranks, device):
+    lora, fp16 = {"lora": (8, 16)}, {"dtype": torch.float16}
+    shared = {"shared": "dense", "s": 64}
+    layers = {format: {"format": format} for format in ("dense", "fp8", "nvfp4", "int4")} | {
+        "gpt_oss": OPTIONS["gpt_oss"] | {"format": "mxfp4"},
+        "mapped": OPTIONS["gelu_mapped"],
+        "on_input": OPTIONS["on_input"] | fp16,
+        "one_pair": {"lora": (0, 5)},
+        "shared": shared,
+        "shared-fp16": shared | fp16,
+        "no_tokens": {"counts": (0, 0, 0, 0)},
+        "a_rank_without_weights": shared | {"format": "nvfp4", "experts": ranks - 1},
+    }
+    overflows, unrounded = fp16_parts_overflow_and_cancel, fp32_weights_get_the_unrounded_sums
+    found = {
+        n: partial(same_bits_again_and_without_gradients, **lora | v) for n, v in layers.items()
+    }
+    checks = [views_buffers_and_batch_axes, ranks_want_different_gradients, unrounded]
+    checks += [transformed, selectively_checkpointed] * (ranks == 2 and device == "cpu")
+    found |= {check.__name__: partial(check, **lora | shared) for check in checks}
+    return found | {
+        "fp32": partial(unrounded, **lora, autocasts=False),
+        "cancelling": partial(overflows, **lora),
+        "cancelling-on_input": partial(overflows, **lora, apply_router_weight_on_input=True),
+        "cancelling-shared": partial(overflows, **lora, shared="dense"),
+    }
+
+
+def precision_cases(ranks, device):
+    fp8, fp16, shared = {"precision": "fp8"}, {"dtype": torch.float16}, {"shared": "dense"}
+    layers = {
+        "plain": {},
+        "transposed": {"format": "transposed", "bias": torch.float32},
+        "on_input": OPTIONS["on_input"] | fp16,
+        "shared": shared,
+        "shared-fp16": shared | fp16,
+        "invariant": shared | {"batch_invariant": True},
+        "no_tokens": shared | {"counts": (0, 0, 0, 0)},
+        "a_rank_without_weights": shared | {"experts": ranks - 1, "i": 8},
+    }
+    unrounded = fp32_weights_get_the_unrounded_sums
+    found = {f"fp8-{name}": partial(trains_in_fp8, **layer) for name, layer in layers.items()}
+    if ranks == 2 and device == "cpu":
+        found["fp8-checkpointed"] = partial(selectively_checkpointed, **fp8 | shared)
+        found["fp8-transformed"] = partial(transformed, **fp8, i=256)
+    return found | {
+        "fp32": partial(unrounded, **shared),
+        "fp32-fp16": partial(unrounded, **shared | fp16),
+        "fp32-a_rank_without_weights": partial(unrounded, **layers["a_rank_without_weights"]),
+        "fp32-fp8": partial(unrounded, **fp8 | shared, autocasts=False),
+    }
+
+
 def cases(ranks, device, backend):
     """By name, each as a function of the device."""
     batches = {
@@ -332,6 +389,15 @@ def cases(ranks, device, backend):
             found |= {
                 f"fp8_input-{n}-{mode}": partial(fp8_input, mode, **v)
                 for n, v in FP8_INPUTS.items()
+            }
+            found |= {
+                f"precision-{n}-{mode}": partial(case, mode)
+                for n, case in precision_cases(ranks, device).items()
+            }
+        for mode in MODES[:2]:
+            found |= {
+                f"lora-{n}-{mode}": partial(case, mode)
+                for n, case in adapter_cases(ranks, device).items()
             }
         checks += [
             ranks_want_different_gradients,

@@ -18,6 +18,8 @@ def one_ranks_fault_raises_on_all(mode, device):
     hidden, w13, out = own["hidden"], own["w13"], torch.ones_like(own["hidden"])
     narrow = {n: own[n][:, :2] for n in ("topk_weights", "topk_ids")}
     expert = [slice_experts(problem.whole[name], [0]) for name in ("w13", "w2")]
+    a13, b13 = w13[:, :8], w13[..., :8]
+    lora = gmg.LoRA(a13, b13, None, None)
     faults = [
         ({"hidden": None}, "hidden: must be a tensor; got NoneType"),
         ({"hidden": hidden.float()}, "hidden: dtype"),
@@ -37,6 +39,10 @@ def one_ranks_fault_raises_on_all(mode, device):
         ({"batch_invariant": 1}, "batch_invariant: must be True or False"),
         ({"batch_invariant": True}, "batch_invariant: must be alike on every rank"),
         ({"hidden_scale": hidden[:, :1].float()}, "hidden: dtype must be"),
+        ({"precision": "fp4"}, 'precision: must be None or "fp8"'),
+        ({"precision": "fp8"}, "precision: must be alike on every rank; got None on rank 0"),
+        ({"precision": "fp8", "hidden_scale": hidden}, "precision: must be None with a hidden_s"),
+        ({"precision": "fp8", "w13": gmg.Fp8Weight.quantize(w13)}, "w13: must be a tensor to"),
         ({"out_dtype": torch.float16, "out": None}, "out_dtype: must be hidden's"),
         ({"activation": "gelu_tanh"}, f"on rank 0 and gelu_tanh on rank {last}"),
         (
@@ -46,10 +52,15 @@ def one_ranks_fault_raises_on_all(mode, device):
     ]
     if mode == "tensor":
         faults.append(({"w2_bias": hidden.new_zeros(5, 64)}, "w2_bias: must be None except on"))
+        faults.append(({"lora": lora}, "lora: must be None in tensor_parallel"))
     else:
         other = {"sharded": "replicated", "replicated": "sharded"}[mode]
         faults += [
             ({"w13": torch.cat([w13, w13])}, "w13: must hold the"),
+            ({"lora": (a13, b13)}, "lora: must be a LoRA or None"),
+            ({"lora": gmg.LoRA(a13[:0], b13[:0], None, None)}, "lora_a13: shape must be"),
+            ({"lora": lora, "precision": "fp8"}, "precision: must be None with lora"),
+            ({"lora": lora, "batch_invariant": True}, "batch_invariant: must be False with lora"),
             ({"num_experts": 5.0}, "num_experts: must be an integer"),
             ({"tokens": "mine"}, 'tokens: must be "replicated" or "sharded"'),
             ({"tokens": other}, f"tokens: must be alike on every rank; got {mode} on rank 0"),

@@ -1,4 +1,4 @@
-"""Each rank's checks of FP16's range, batch invariance and FP8 input."""
+"""Each rank's checks of FP16's range, batch invariance, FP8 and FP32 gradients."""
 
 from functools import partial
 from unittest import mock
@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from block_cases import fp8_rows
-from checking import assert_same_bits, dirty_allocator
+from checking import assert_same_bits, dirty_allocator, relative_error
 from distributed_problem import (
     BY_TOKEN,
     DIFFERENTIABLE,
@@ -16,10 +16,10 @@ from distributed_problem import (
     Problem,
     is_last,
     raised,
-    with_shared,
+    with_options,
 )
 from exact_layer import assert_near, exact_experts
-from training_cases import trained
+from training_cases import ADAPTERS, trained
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm._cpu import experts as cpu_experts
@@ -35,6 +35,8 @@ def cancelling(mode, device, **options):
         rows[:, :, 1], w2[..., 48:] = rows[:, :, 0], w2[..., :48] * -0.75
     else:
         w13[2:], w2[2:] = w13[:2], w2[:2] * -0.75
+        for name in whole.keys() & ADAPTERS:
+            whole[name][2:] = whole[name][:2] * (-0.75 if name == "lora_b2" else 1)
         ids[:, :2] = torch.tensor([0, 1], device=device)
         ids[2::7, 0] = -1
         ids[:, 2:] = ids[:, :2] + 2 * (ids[:, :2] >= 0)
@@ -67,7 +69,7 @@ def fp16_parts_overflow_and_cancel(mode, device, **options):
     """The largest result and gradient are 60,000, so some tokens' parts fit and others' do not."""
     problem, found = cancelling(mode, device, **options), []
     factor = 60_000 / in_float64(problem, "hidden")[0].abs().max()
-    for name in problem.whole.keys() & {"w2", "shared_w2"}:
+    for name in problem.whole.keys() & {"w2", "shared_w2", "lora_b2"}:
         problem.whole[name] *= factor
     for name in ("hidden", "topk_weights"):
         problem.dy *= 60_000 / in_float64(problem, name)[1].abs().max()
@@ -80,6 +82,42 @@ def fp16_parts_overflow_and_cancel(mode, device, **options):
         assert_same_bits(y, inferred)
         assert_near(y, problem.own_rows(want), LIMIT)
         assert_near(gradient, problem.own_rows(wanted), LIMIT, name)
+
+
+def fp32_weights_get_the_unrounded_sums(mode, device, autocasts=True, **layer):
+    """Without autocast, FP32 serves for adapters, and for all weights in FP8."""
+    problem = Problem.random(mode, device, **layer)
+    narrow_y, narrow = problem.step()
+    weights = ("w13", "w2", *SHARED[:2]) if autocasts or "precision" in layer else ()
+    names = problem.whole.keys() & {*weights, *ADAPTERS}
+    problem.whole |= {name: problem.whole[name].float() for name in names}
+    with torch.autocast(device, narrow_y.dtype, enabled=autocasts):
+        y, wide = problem.step()
+        with torch.no_grad():
+            inferred = problem.run(**problem.share_of(problem.whole))
+    assert_same_bits(y, narrow_y)
+    assert_near(inferred, y, LIMIT)
+    for name, gradient in wide.items():
+        assert_same_bits(gradient.to(narrow[name].dtype), narrow[name])
+    for name in names:
+        assert wide[name].dtype == torch.float32
+        assert (wide[name] != narrow[name]).any() == wide[name].any(), name
+
+
+def trains_in_fp8(mode, device, **layer):
+    """Slices are whole blocks of 128, so that the ranks round as one process does."""
+    width = 128 * dist.get_world_size() if mode == "tensor" else 128
+    problem = Problem.random(mode, device, **{"i": width, "precision": "fp8"} | layer)
+    y, gradients = problem.step()
+    own = problem.share_of(problem.whole)
+    out = problem.run(**own, out=torch.full_like(y, torch.nan))
+    in_16_bits = problem.run(**own | {"precision": None})
+    # A whole shared expert's gradients are scaled over this rank's tokens alone.
+    apart = {n: gradients.pop(n) for n in SHARED[:2] if n in gradients and mode == "sharded"}
+    problem.assert_as_one_process(y, gradients)
+    problem.assert_as_one_process(y, apart, 0.08)
+    assert_near(out, y, LIMIT)
+    assert not y.any() or 0.01 < relative_error(y, in_16_bits) < 0.12
 
 
 def batch_invariant(mode, device, **layer):
@@ -135,7 +173,7 @@ def fp8_input(mode, device, by_row=False, limit=LIMIT, **layer):
     other = own | {"hidden_scale": own["hidden_scale"].new_ones(len(y), 2 if by_row else 1)}
     refusals.append(raised(partial(problem.run, **other if is_last() else own)))
     assert_same_bits(out, y)
-    assert_near(y, problem.own_rows(gmg.fused_experts(**with_shared(whole))), limit)
+    assert_near(y, problem.own_rows(gmg.fused_experts(**with_options(whole))), limit)
     with pytest.raises(NotImplementedError, match="no gradients"):
         y.sum().backward()
     starts = (

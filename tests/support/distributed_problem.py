@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from exact_layer import assert_near
-from training_cases import DIFFERENTIABLE as ROUTED
-from training_cases import layer_of, named, trained, with_strays
+from training_cases import ADAPTERS, layer_of, named, trained, with_adapters, with_strays
+from training_cases import TRAINABLE as ROUTED
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm.distributed import (
@@ -21,16 +21,19 @@ from grouped_moe_gemm.distributed import (
 MODES = "replicated", "sharded", "tensor"
 BY_TOKEN, BY_EXPERT = ("hidden", "topk_weights", "topk_ids"), ("w13", "w2", "w13_bias", "w2_bias")
 SHARED = "shared_w13", "shared_w2", "shared_gate"
+LORA = *ADAPTERS, "lora_scale"
 DIFFERENTIABLE = *ROUTED, *SHARED
 LIMIT = 0.015
 
 
-def with_shared(arguments):
-    """The tensors of `SHARED` become the option."""
-    rest = {name: value for name, value in arguments.items() if name not in SHARED}
-    if "shared_w13" not in arguments:
-        return rest
-    return {"shared": gmg.SharedExpert(*map(arguments.get, SHARED))} | rest
+def with_options(arguments):
+    """The values of `SHARED` and of `LORA` become those options."""
+    options = {}
+    if "shared_w13" in arguments:
+        options["shared"] = gmg.SharedExpert(*map(arguments.get, SHARED))
+    if "lora_scale" in arguments:
+        options["lora"] = gmg.LoRA(*map(arguments.get, LORA))
+    return options | {name: one for name, one in arguments.items() if name not in SHARED + LORA}
 
 
 @dataclass
@@ -46,16 +49,20 @@ class Problem:
     @classmethod
     def random(
         cls, mode, device, format="dense", experts=5, counts=(9, 14, 0, 1), k=3, h=64, i=None,
-        shared=None, s=None, gate=torch.float32, **options,
+        shared=None, s=None, gate=torch.float32, lora=None, precision=None, **options,
     ):  # fmt: skip
         """`counts` is each rank's tokens where they are sharded. `shared` is the format of a shared
-        expert of width `s`, and `gate` is a dtype or None.
+        expert of width `s`, and `gate` is a dtype or None. `lora` has the adapters' two ranks.
         """
         counts = counts[: dist.get_world_size()]
         i = i or (384 if mode == "tensor" and "fp8" in format else 96)
         layer = layer_of(format, h, i, experts, device, **options)
         inputs = with_strays(layer, sum(counts), min(k, experts))
         whole = named(layer, *inputs)
+        if lora:
+            whole = with_adapters(layer, whole, lora)
+        if precision:
+            whole["precision"] = precision
         if shared:
             own = {name: options[name] for name in ("activation", "interleaved") if name in options}
             alone = layer_of(shared, h, s or i, 1, device, layer.dtype, **own)
@@ -81,17 +88,18 @@ class Problem:
         }
         if self.mode != "tensor":
             held = local_experts(self.experts, group=self.group)
-            return part | {n: slice_experts(whole[n], held) for n in BY_EXPERT if n in whole}
+            names = whole.keys() & {*BY_EXPERT, *ADAPTERS}
+            return part | {n: slice_experts(whole[n], held) for n in names}
         weights = {n: whole.get(n, self.whole.get(n)) for n in BY_EXPERT}
         interleaved = self.whole.get("interleaved", False)
         shard = slice_intermediate(**weights, interleaved=interleaved, group=self.group)
-        if shared := with_shared(self.whole | whole).get("shared"):
+        if shared := with_options(self.whole | whole).get("shared"):
             shared = slice_shared_expert(shared, interleaved=interleaved, group=self.group)
             part |= {n: getattr(shared, n.removeprefix("shared_")) for n in SHARED if n in whole}
         return part | {n: getattr(shard, n) for n in BY_EXPERT if n in whole}
 
     def run(self, **arguments):
-        arguments = with_shared(arguments)
+        arguments = with_options(arguments)
         if self.mode == "tensor":
             return tensor_parallel(**arguments, group=self.group)
         layout = {"num_experts": self.experts, "tokens": self.mode, "group": self.group}
@@ -107,7 +115,7 @@ class Problem:
 
     def assert_as_one_process(self, y, gradients, limit=LIMIT):
         leaves = trained(self.whole, DIFFERENTIABLE)
-        want = gmg.fused_experts(**with_shared(self.whole | leaves))
+        want = gmg.fused_experts(**with_options(self.whole | leaves))
         assert y.dtype == want.dtype
         assert_near(y, self.own_rows(want), limit)
         wanted = self.share_of(self.gradients_of(want, leaves))

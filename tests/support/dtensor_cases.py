@@ -6,12 +6,12 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_problem import BY_EXPERT, BY_TOKEN, DIFFERENTIABLE, LIMIT, Problem, with_shared
+from distributed_problem import BY_EXPERT, BY_TOKEN, DIFFERENTIABLE, LIMIT, Problem, with_options
 from exact_layer import assert_near
 from ranks import run_rank
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from training_cases import trained
+from training_cases import ADAPTERS, trained
 
 import grouped_moe_gemm as gmg
 
@@ -69,8 +69,20 @@ def grouped_mm_of_a_ranks_own_rows(device):
     assert_near(y, want[own], 1e-3)
 
 
-def experts(device, tokens, weights=(S,), **options):
-    """`tokens` are the placements of the batch, or None for plain tensors."""
+def grouped_mm_accumulates(device):
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    a, w, _ = (one.detach() for one in grouped_operands(device, 2 * ranks, (10,)).values())
+    ends, start = torch.tensor([3, 8], device=device), torch.randn(10, 48, device=device)
+    out = gmg.grouped_mm(a, spread(w, [S]).mT, ends, out=start.clone(), accumulate=True)
+    product = gmg.grouped_mm(a, w[2 * rank : 2 * rank + 2].mT, ends, out_dtype=torch.float32)
+    torch.testing.assert_close(out, start + product)
+
+
+def experts(device, tokens, weights=(S,), adapters=None, **options):
+    """`tokens` are the placements of the batch, or None for plain tensors.
+
+    `adapters` are theirs, if not those of the weights.
+    """
     counts = (9, 14, 0, 1) if tokens is None else (7, 6, 5, 4)
     problem = Problem.random(
         "sharded", device, experts=8, counts=counts, bias=torch.float32, **options
@@ -82,10 +94,11 @@ def experts(device, tokens, weights=(S,), **options):
             given = given | {name: problem.own_rows(value)}
         elif torch.is_tensor(value):
             like = weights if name in BY_EXPERT else tokens if name in BY_TOKEN else None
+            like = adapters or weights if name in ADAPTERS else like
             given = given | {name: spread(value, like or [R] * len(weights))}
-    y = gmg.fused_experts(**with_shared(given))
+    y = gmg.fused_experts(**with_options(given))
     leaves = {name: leaf for name, leaf in leaves.items() if isinstance(given[name], DTensor)}
-    want = gmg.fused_experts(**with_shared(whole))
+    want = gmg.fused_experts(**with_options(whole))
     want.backward(problem.dy)
     if tokens is None:
         y.backward(problem.own_rows(problem.dy))
@@ -96,15 +109,30 @@ def experts(device, tokens, weights=(S,), **options):
     assert_near(y, want, LIMIT)
 
 
-def new_module(device):
+def whole_layer_with_fp32_adapters(device):
+    whole = Problem.random("replicated", device, experts=8, lora=(4, 8)).whole
+    x, router = whole["hidden"], torch.randn(8, 64).to(device) / 8
+    weights = whole["w13"], whole["w2"]
+    leaves = {name: whole[name].float().requires_grad_() for name in ADAPTERS}
+    given = {name: spread(leaf, [S]) for name, leaf in leaves.items()}
+    sharded = spread(x, [S]), spread(router, [R]), *[spread(w, [S]) for w in weights]
+    y = gmg.fused_moe(*sharded, gmg.Routing(2), lora=gmg.LoRA(*given.values(), 2)).full_tensor()
+    want = gmg.fused_moe(x, router, *weights, gmg.Routing(2), lora=gmg.LoRA(*leaves.values(), 2))
+    torch.autograd.backward([y, want], [x, x])
+    assert_gradients(given, leaves, 1e-3)
+    assert_near(y, want, LIMIT)
+    assert all((one.grad != one.grad.bfloat16()).to_local().any() for one in given.values())
+
+
+def new_module(device, **changes):
     bias = torch.nn.Parameter(torch.randn(8, device=device) / 4)
     routing = gmg.Routing(2, "sigmoid", selection_bias=torch.randn(8) / 4, logit_bias=bias)
     options = {"bias": True, "shared_intermediate_size": 32, "shared_gate": True}
-    return gmg.MoE(64, 32, 8, routing, **options, device=device, dtype=torch.bfloat16)
+    return gmg.MoE(64, 32, 8, routing, **options | changes, device=device, dtype=torch.bfloat16)
 
 
-def module(device, tokens, logits):
-    whole = new_module(device)
+def module(device, tokens, logits, **changes):
+    whole = new_module(device, **changes)
     own, x = copy.deepcopy(whole), torch.randn(3, 4, 64).to(device, torch.bfloat16)
     for name, parameter in whole.named_parameters():
         setattr(own, name, torch.nn.Parameter(spread(parameter, [S if name in BY_EXPERT else R])))
@@ -166,7 +194,14 @@ def refusals(device):
     hidden, x = spread(whole["hidden"], [R]), whole["hidden"]
     partial_sums = DTensor.from_local(whole["w13"], mesh_of(device), [Partial()])
     other = distribute_tensor(x, dist.init_device_mesh(device, (1, ranks)), [R, R])
+    a13, b13 = whole["w13"][1:, :8], whole["w13"][1:, :, :8]
+    plain, by_row = (
+        gmg.LoRA(a, spread(b13, [S]), None, None) for a in (a13, spread(a13, [Shard(1)]))
+    )
     for message, change in [
+        ("lora_a13: must be a DTensor .* or replicated; got a Tensor", {"lora": plain}),
+        ("lora_a13: must be a DTensor .* or replicated; got shape", {"lora": by_row}),
+        ("lora: must be a LoRA or None", {"lora": (a13, b13)}),
         ("w13: a DTensor must have three axes", {"w13": spread(whole["w13"], [Shard(1)])}),
         ("w13: a DTensor must have three axes", {"w13": partial_sums}),
         (f"w2: must be a DTensor of {2 * ranks} experts", {"w2": whole["w2"]}),
@@ -188,6 +223,10 @@ def refusals(device):
     ]:
         with pytest.raises(ValueError, match=message):
             gmg.grouped_mm(*arguments)
+    out = x.new_zeros(len(x), b.shape[2])
+    for message, given in [("None where the result is", out), ("a plain tensor", spread(out, [R]))]:
+        with pytest.raises(ValueError, match=f"out: must be {message}"):
+            gmg.grouped_mm(hidden, b, offs, out=given, accumulate=True)
 
 
 def cases(ranks, device, backend):
@@ -203,11 +242,23 @@ def cases(ranks, device, backend):
         "grouped-own-rows": grouped_mm_of_a_ranks_own_rows,
         "experts-replicated-weights": partial(experts, tokens=None, weights=(R,)),
         "experts-fp16": partial(experts, tokens=(S,), dtype=torch.float16),
+        "grouped-accumulate": grouped_mm_accumulates,
+        "lora-fp32": whole_layer_with_fp32_adapters,
+        "lora-one-pair": partial(experts, tokens=(S,), lora=(0, 5)),
+        "lora-replicated-weights": partial(experts, tokens=None, weights=(R,), lora=(8, 8)),
+        "module-fp8": partial(module, tokens=R, logits=False, precision="fp8"),
+        "module-fp8-logits": partial(module, tokens=R, logits=True, precision="fp8"),
         "compiled": compiled,
         "refusals": refusals,
     }
     for tokens in (None, (R,), (S,), (Shard(1),)):
         found[f"experts-{tokens}"] = partial(experts, tokens=tokens, shared="dense")
+    for tokens in (None, (R,), (S,)):
+        found[f"fp8-{tokens}"] = partial(experts, tokens=tokens, precision="fp8")
+        for adapters in ((S,), (R,)):
+            found[f"lora-{tokens}-{adapters}"] = partial(
+                experts, tokens=tokens, adapters=adapters, lora=(8, 16)
+            )
     for tokens in (R, S, Shard(1)):
         for logits in (False, True):
             found[f"module-{tokens}-{logits}"] = partial(module, tokens=tokens, logits=logits)
@@ -218,6 +269,10 @@ def cases(ranks, device, backend):
             found[f"experts-2d-{tokens}"] = partial(
                 experts, tokens=tokens, weights=(R, S), shared="dense"
             )
+            for adapters in ((R, S), (R, R)):
+                found[f"lora-2d-{tokens}-{adapters}"] = partial(
+                    experts, tokens=tokens, weights=(R, S), adapters=adapters, lora=(8, 16)
+                )
     return found
 
 

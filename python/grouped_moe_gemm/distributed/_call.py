@@ -12,8 +12,8 @@ from .._autograd.common import any_autocast
 from .._autograd.function import transforms_active
 from .._autograd.layer import offered_or_new, sizes_of
 from .._moe import fused_experts, result_dtype
-from .._precision import narrowed
-from .._runtime.arguments import Block, Layer
+from .._precision import Training, narrowed
+from .._runtime.arguments import LORA, Block, Layer, lora_ranks
 from .._runtime.library import check_but_layouts, checks_of, require_tensor
 from .._shared import block_of, check_interleavable
 from .._weights import operand_of
@@ -25,18 +25,19 @@ _PLAIN = (
 )  # fmt: skip
 # Listed here, so that an option that `fused_experts` gains is refused until it is honoured.
 _OPTIONS = (
-    "activation", *_PLAIN, "shared", "batch_invariant", "hidden_scale", "out_dtype", "out",
-    "workspace",
+    "activation", *_PLAIN, "shared", "batch_invariant", "hidden_scale", "out_dtype", "lora",
+    "precision", "out", "workspace",
 )  # fmt: skip
 _DEFAULTS: dict[str, Any] = fused_experts.__kwdefaults__ or {}
 
 
 class Call(NamedTuple):
-    """The arguments of `fused_experts_out`, less its buffers."""
+    """The arguments of `fused_experts_out`, less its buffers, and how they are trained."""
 
     layer: Layer
     block: Block
     hidden_scale: Tensor | None = None
+    training: Training = Training()
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -74,9 +75,13 @@ def call_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
         if options[name] is not None:
             require_tensor(name, options[name])
     out, scale = options["out"], options["hidden_scale"]
-    block = block_of(options["shared"], options["batch_invariant"], options["interleaved"])
-    if out is None and scale is None and any_autocast():
-        hidden, w13, w2, block, _ = narrowed(hidden, w13, w2, block, None, True)
+    lora, precision = options["lora"], options["precision"]
+    block = block_of(options["shared"], options["batch_invariant"], options["interleaved"], lora)
+    if scale is not None and precision is not None:
+        raise ValueError(f"precision: must be None with a hidden_scale; got {precision!r}")
+    autocasts, training = out is None and scale is None and any_autocast(), None
+    if autocasts or lora is not None or precision is not None:
+        hidden, w13, w2, block, training = narrowed(hidden, w13, w2, block, precision, autocasts)
     dtype = result_dtype(hidden, scale, options["out_dtype"], out)
     if scale is not None and (dtype if out is None else out.dtype) is torch.float16:
         raise ValueError(
@@ -89,11 +94,12 @@ def call_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
         hidden, *operand_of("w13", w13), *operand_of("w2", w2), topk_weights, topk_ids,
         *activation_arguments(options["activation"]), *[options[name] for name in _PLAIN],
     ))  # fmt: skip
-    return Call(layer, Block(*block), scale)
+    return Call(layer, Block(*block), scale, training or Training())
 
 
 def workspace_for(call: Call, offered: Tensor | None) -> Tensor:
-    size = ops.moe_workspace_bytes(*sizes_of(call.layer)[:4], 0, call.shared_width)
+    rank = max(lora_ranks(call.block[LORA]))
+    size = ops.moe_workspace_bytes(*sizes_of(call.layer)[:4], 0, call.shared_width, rank)
     return offered_or_new(offered, size, call.layer.hidden)
 
 

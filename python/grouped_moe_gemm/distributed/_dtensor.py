@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._gemm.grouped import grouped_mm
+from .._lora import LoRA
 from .._moe import fused_experts, fused_moe
 from .._routing import Routing, arguments_of, dsv3_router_gemm, route, select_experts
 from .._runtime.library import require_tensor
@@ -74,19 +75,21 @@ class Layout:
     def by_token(self, name: str, value: Any) -> Any:
         return self.local(name, value, self.tokens)
 
-    def by_expert(self, name: str, value: Any) -> Any:
-        """This rank's experts of a weight or a bias."""
+    def by_expert(self, name: str, value: Any, or_replicated: bool = False) -> Any:
+        """This rank's experts of a weight, a bias or an adapter."""
         if value is None:
             return None
         like = self.weight.placements
+        allowed = [like, tuple(self.replicated)] if or_replicated else [like]
         if (
             not isinstance(value, DTensor)
-            or value.placements != like
+            or value.placements not in allowed
             or value.shape[:1] != self.weight.shape[:1]
         ):
+            other = ", or replicated" if or_replicated else ""
             raise ValueError(
                 f"{name}: must be a DTensor of {self.weight.shape[0]} experts with the placements "
-                f"of {self.name}, {like}; got {_described(value)}"
+                f"of {self.name}, {like}{other}; got {_described(value)}"
             )
         gradient = [
             s if one == Replicate() else one for one, s in zip(like, self.sums, strict=True)
@@ -176,6 +179,7 @@ class _Experts:
             "expert_map": layout.whole,
             "hidden_scale": layout.by_token,
             "shared": self._shared,
+            "lora": self._lora,
         }
         self.options = {n: takers[n](n, one) if n in takers else one for n, one in options.items()}
         self.hidden = layout.by_token("hidden", hidden)
@@ -186,6 +190,17 @@ class _Experts:
         return SharedExpert(
             *[self.layout.whole(f"{name}_{field}", one) for field, one in vars(shared).items()]
         )
+
+    def _lora(self, name: str, lora: Any) -> Any:
+        if not isinstance(lora, LoRA):
+            return lora
+        own = {
+            field: self.layout.by_expert(
+                f"{name}_{field}", getattr(lora, field), or_replicated=True
+            )
+            for field in ("a13", "b13", "a2", "b2")
+        }
+        return replace(lora, **own)
 
     def run(self, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         layout, arguments = self.layout, (self.hidden, *self.weights, topk_weights, topk_ids)

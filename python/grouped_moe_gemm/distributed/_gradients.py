@@ -3,6 +3,7 @@
 Being one node, it runs all its collectives in a fixed order, whichever gradients a rank asks for.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from .._autograd.block import GATE_RULE, _forward, hidden_term, shared_gradients
 from .._autograd.common import in_places, refuse_second_order
-from .._autograd.layer import named_gradients, save_layer, saved_layer
+from .._autograd.layer import Recipe, named_gradients, save_layer, saved_layer
 from .._autograd.routing import _route_backward
 from .._fp16 import Term
-from .._runtime.arguments import Block, Layer
+from .._precision import Training
+from .._runtime.arguments import LORA, NO_LORA, WEIGHTS, Block, Layer
 from ._agreement import Gradients
 from ._call import Call
 from ._exchange import Exchange, totals_of
-from ._local import parts_of, result_term, shared_part
+from ._local import as_multiplied, parts_of, result_term, shared_part
 
 _INPUTS = *Layer._fields, *Block._fields
 
@@ -27,9 +29,16 @@ def _unflattened(arguments: Any) -> Call:
     return Call(Layer(*arguments[:count]), Block(*arguments[count:]))
 
 
-def _term(part: Any, gradient: Tensor, layer: Layer) -> Term:
+def _term(part: Any, gradient: Tensor, layer: Layer, lora: Sequence[Any] = NO_LORA) -> Term:
     """Of the gradients that are summed, only `hidden`'s can be FP16."""
-    return hidden_term(part, gradient, layer) if part.dtype is torch.float16 else Term(part)
+    return hidden_term(part, gradient, layer, lora) if part.dtype is torch.float16 else Term(part)
+
+
+def _saving(part: Call, workspace: Tensor | None) -> tuple[Term, list[Tensor]]:
+    """A part's term of the result, and what `_forward` saves for the backward pass."""
+    part = as_multiplied(part)
+    result, *saved = _forward(*part.layer, *part.block, workspace=workspace)
+    return result_term(result, part), saved
 
 
 def _through_gate(
@@ -54,28 +63,31 @@ class ParallelExperts(torch.autograd.Function):
         exchange: Exchange,
         anywhere: Gradients,
         workspace: Tensor | None,
+        fp8: bool,
         anchor: Tensor | None,
         *arguments: Any,
     ) -> Tensor:
         """`anchor` wants a gradient where nothing else does, so that this rank has a backward.
 
-        The `arguments` are the fields of a `Layer` and of a `Block`.
+        The `arguments` are the fields of a `Layer` and of a `Block`, and then the masters of a
+        `Training`, which take the gradients of the weights that were rounded from them.
         """
-        call = _unflattened(arguments)
+        masters = arguments[len(_INPUTS) :]
+        call = _unflattened(arguments[: len(_INPUTS)])._replace(training=Training(masters, fp8))
         given = call.layer
         main, apart = parts_of(call, exchange.slices_shared)
         local = exchange.dispatch(main)
         if call.dtype is torch.float16:  # so that the parts of their gradient are FP32
             local = local.with_layer(topk_weights=local.layer.topk_weights.float())
-        part, routed, shared, _ = _forward(*local.layer, *local.block, workspace=workspace)
-        terms, shared_terms = {"result": result_term(part, local)}, {}
+        term, (routed, shared, projections) = _saving(local, workspace)
+        terms, shared_terms = {"result": term}, {}
         if apart is not None:
-            part, shared, *_ = _forward(*apart.layer, *apart.block, workspace=workspace)
-            shared_terms["result"] = result_term(part, apart)
+            shared_terms["result"], (shared, _, _) = _saving(apart, workspace)
         # The shared expert has this rank's tokens, and the others have those that came here.
         kept = (None, None) if call.shared_width is None else (shared, given.hidden)
-        save_layer(ctx, routed, (*kept, *local.layer, *call.block))
-        ctx.exchange = exchange
+        save_layer(ctx, routed, (projections, *kept, *local.layer, *call.block))
+        ctx.exchange, ctx.fp8 = exchange, fp8
+        ctx.in_fp32 = [name for name, one in zip(WEIGHTS, masters, strict=True) if one is not None]
         ctx.summed = {
             name: (getattr(given, name).shape, getattr(given, name).dtype)
             for name in ("hidden", "topk_weights")
@@ -87,19 +99,20 @@ class ParallelExperts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order(gradient)
-        routed, (shared, hidden, *arguments) = saved_layer(ctx)
+        routed, (projections, shared, hidden, *arguments) = saved_layer(ctx)
         call = _unflattened(arguments)
-        needs = {n for n, need in zip(_INPUTS, ctx.needs_input_grad[4:], strict=True) if need}
+        needs = {n for n, need in zip(_INPUTS, ctx.needs_input_grad[5:], strict=False) if need}
         names, layer = needs | ctx.summed.keys(), call.layer
         arrived = ctx.exchange.spread(gradient)
-        found = named_gradients(names, arrived, routed, layer)
-        terms = {name: _term(found[name], arrived, layer) for name in ctx.summed}
+        recipe = Recipe(call.block[LORA], projections, ctx.fp8, ctx.in_fp32)
+        found = named_gradients(names, arrived, routed, layer, recipe)
+        terms = {name: _term(found[name], arrived, layer, recipe.lora) for name in ctx.summed}
         shared_terms: dict[str, Term] = {}
         if shared is not None:
             if call.block.shared_gate is not None and names & {"hidden", "shared_gate"}:
                 names.add("gates")
             alone = shared_part(call.with_layer(hidden=hidden)).layer
-            for name, part in shared_gradients(names, gradient, shared, alone).items():
+            for name, part in shared_gradients(names, gradient, shared, alone, recipe).items():
                 if name in ("hidden", "gates"):
                     shared_terms[name] = _term(part, gradient, alone)
                 else:
@@ -109,4 +122,6 @@ class ParallelExperts(torch.autograd.Function):
             found["shared_gate"] = _through_gate(needs, totals, hidden, gate)
         for name, (shape, dtype) in ctx.summed.items():
             found[name] = totals[name].view(shape).to(dtype, copy=True)
-        return None, None, None, None, *[found.get(n) if n in needs else None for n in _INPUTS]
+        found = {name: found.get(name) for name in needs}
+        for_masters = [found.pop(name, None) if name in ctx.in_fp32 else None for name in WEIGHTS]
+        return None, None, None, None, None, *[found.get(name) for name in _INPUTS], *for_masters

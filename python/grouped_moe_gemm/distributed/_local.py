@@ -12,7 +12,8 @@ from .._autograd.layer import sizes_of
 from .._autograd.routing import _route_forward
 from .._fp16 import Term, term_of
 from .._moe import _fused_experts
-from .._runtime.arguments import Block, shared_layer
+from .._precision import block_in_fp8, in_fp8
+from .._runtime.arguments import BATCH_INVARIANT, Block, Layer, shared_layer
 from .._weights import format_of
 from ._call import Call, workspace_for
 
@@ -34,11 +35,12 @@ def _plain_if_empty(call: Call) -> Call:
 
 def routed_part(call: Call) -> Call:
     """`call` without its shared expert."""
-    return _plain_if_empty(call._replace(block=Block(batch_invariant=call.block.batch_invariant)))
+    block = Block._make((*Block()[:BATCH_INVARIANT], *call.block[BATCH_INVARIANT:]))
+    return _plain_if_empty(call._replace(block=block))
 
 
 def shared_part(call: Call) -> Call:
-    """The shared expert as a layer of one expert. Its gate is a router with one row."""
+    """The shared expert as a layer of one expert, without adapters. Its gate is a router."""
     hidden, block, gate = call.layer.hidden, call.block, call.block.shared_gate
     if gate is None or call.hidden_scale is not None:
         weights = hidden.new_ones((*hidden.shape[:-1], 1), dtype=torch.float32)
@@ -53,7 +55,7 @@ def shared_part(call: Call) -> Call:
     if gate is not None and call.hidden_scale is not None and call.shared_width:
         # A router takes no FP8 input. So it stays the shared expert, beside an empty slot.
         return alone.with_layer(topk_ids=layer.topk_ids - 1)
-    return routed_part(alone)
+    return _plain_if_empty(alone._replace(block=Block(batch_invariant=block.batch_invariant)))
 
 
 def parts_of(call: Call, sliced: bool) -> tuple[Call, Call | None]:
@@ -66,6 +68,16 @@ def parts_of(call: Call, sliced: bool) -> tuple[Call, Call | None]:
     if sliced and call.shared_width and call.layer.w13.numel():
         return call, None
     return routed_part(call), shared_part(call)
+
+
+def as_multiplied(part: Call) -> Call:
+    """One of `parts_of`, with the weights that its forward pass multiplies."""
+    layer = part.layer
+    if not part.training.fp8 or not layer.w13.numel():
+        return part
+    weights = *in_fp8(layer.w13), *in_fp8(layer.w2)
+    layer = Layer._make((layer.hidden, *weights, *layer[1 + len(weights) :]))
+    return Call(layer._replace(quantize_activations=True), Block(*block_in_fp8(part.block)))
 
 
 def run_call(call: Call, workspace: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from ._call import Call, call_of, check_call, workspace_for
 from ._exchange import Destinations, Exchange, Replicated, Sharded, local_map, totals_of
 from ._gradients import ParallelExperts
 from ._group import Group, ProcessGroup
-from ._local import parts_of, result_term, run_call
+from ._local import as_multiplied, parts_of, result_term, run_call
 from ._placement import require_int, share
 
 
@@ -47,9 +47,9 @@ def expert_parallel(
         tokens: "replicated" if every rank has the same tokens, routing and loss. "sharded" if
             each has its own, of any number.
         group: None means the default group.
-        options: those of `fused_experts`. Biases are this rank's. An `expert_map` leads from an
-            id to an expert's number among those of all ranks. Every rank has the whole `shared`
-            expert, and runs it on its own tokens.
+        options: those of `fused_experts`. Biases and `lora` are those of this rank's experts. An
+            `expert_map` leads from an id to an expert's number among those of all ranks. Every
+            rank has the whole `shared` expert, and runs it on its own tokens.
     """
     arguments = hidden, w13, w2, topk_weights, topk_ids
     return _eagerly(group, arguments, options, tokens, (num_experts,))
@@ -68,8 +68,9 @@ def tensor_parallel(
     """`fused_experts`, where each rank holds a part of every expert, from `slice_intermediate`.
 
     Every rank of the group must make the call with the same tokens and routing, and run backward
-    through it from the same loss if any rank does. The options are those of `fused_experts`. Only
-    rank 0 has a `w2_bias`, and `shared` is this rank's part, from `slice_shared_expert`.
+    through it from the same loss if any rank does. The options are those of `fused_experts`, but
+    for `lora`. Only rank 0 has a `w2_bias`, and `shared` is this rank's part, from
+    `slice_shared_expert`.
     """
     return _eagerly(group, (hidden, w13, w2, topk_weights, topk_ids), options, "replicated", ())
 
@@ -118,6 +119,7 @@ def _facts(call: Call, tokens: str, split: tuple[int, ...]) -> list[tuple[str, s
         ("apply_router_weight_on_input", str(bool(layer.apply_router_weight_on_input))),
         ("shared", _describe_shared(call, bool(split))),
         ("batch_invariant", str(call.block.batch_invariant)),
+        ("precision", "fp8" if call.training.fp8 else "None"),
         ("hidden_scale", "None" if scale is None else f"shape [..., {scale.shape[-1]}]"),
     ]
     if tokens == "replicated":
@@ -128,12 +130,12 @@ def _facts(call: Call, tokens: str, split: tuple[int, ...]) -> list[tuple[str, s
 def _infer(exchange: Exchange, call: Call, workspace: Tensor) -> Tensor:
     """The FP32 result."""
     main, apart = parts_of(call, exchange.slices_shared)
-    local = exchange.dispatch(main)
-    if isinstance(exchange, Sharded):
+    local = as_multiplied(exchange.dispatch(main))
+    if isinstance(exchange, Sharded) or call.training.fp8:  # not the call that was checked
         workspace = workspace_for(local, workspace)
     terms, shared_terms = {"result": result_term(run_call(local, workspace), local, workspace)}, {}
     if apart is not None:
-        workspace = workspace_for(apart, workspace)
+        apart, workspace = as_multiplied(apart), workspace_for(apart, workspace)
         shared_terms["result"] = result_term(run_call(apart, workspace), apart, workspace)
     return totals_of(exchange, terms, shared_terms)["result"]
 
@@ -154,6 +156,11 @@ def _run(
     try:
         if tokens not in ("replicated", "sharded"):
             raise ValueError(f'tokens: must be "replicated" or "sharded"; got {tokens!r}')
+        if not split and (lora := options.get("lora")) is not None:
+            raise ValueError(
+                "lora: must be None in tensor_parallel, which does not sum adapters' gradients "
+                f"over the ranks (use expert_parallel); got {type(lora).__name__}"
+            )
         call = call_of(arguments, options)
         refuse_tangents(*call.arguments, out)
         layer, hidden = call.layer, call.layer.hidden
@@ -188,7 +195,9 @@ def _run(
     if anywhere.some:
         del result, workspace  # a training pass has buffers of its own
         anchor = None if wanted.some else hidden.new_empty(0, requires_grad=True)
-        return apply(ParallelExperts, exchange, anywhere, offered, anchor, *call.layer, *call.block)
+        masters, fp8 = call.training
+        fields = *call.layer, *call.block, *masters
+        return apply(ParallelExperts, exchange, anywhere, offered, fp8, anchor, *fields)
     with torch.no_grad():
         result.copy_(_infer(exchange, call, workspace).view(hidden.shape))
     if transforms_active():
