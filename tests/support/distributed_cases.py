@@ -32,6 +32,7 @@ from distributed_problem import (
     MODES,
     SHARED,
     Problem,
+    has_fp8,
     is_last,
     with_options,
 )
@@ -333,14 +334,19 @@ def precision_cases(ranks, device):
         "a_rank_without_weights": shared | {"experts": ranks - 1, "i": 8},
     }
     unrounded = fp32_weights_get_the_unrounded_sums
-    found = {f"fp8-{name}": partial(trains_in_fp8, **layer) for name, layer in layers.items()}
+    found = {
+        "fp32": partial(unrounded, **shared),
+        "fp32-fp16": partial(unrounded, **shared | fp16),
+        "fp32-a_rank_without_weights": partial(unrounded, **layers["a_rank_without_weights"]),
+    }
+    if not has_fp8(device):
+        return found
+    found |= {f"fp8-{name}": partial(trains_in_fp8, **layer) for name, layer in layers.items()}
     if ranks == 2 and device == "cpu":
         found["fp8-checkpointed"] = partial(selectively_checkpointed, **fp8 | shared)
         found["fp8-transformed"] = partial(transformed, **fp8, i=256)
     return found | {
-        "fp32": partial(unrounded, **shared),
-        "fp32-fp16": partial(unrounded, **shared | fp16),
-        "fp32-a_rank_without_weights": partial(unrounded, **layers["a_rank_without_weights"]),
+        "fp8-cancelling": partial(fp16_parts_overflow_and_cancel, peak=40_000, limit=0.25, **fp8),
         "fp32-fp8": partial(unrounded, **fp8 | shared, autocasts=False),
     }
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from distributed_problem import BY_TOKEN, Problem, is_last, raised
+from distributed_problem import BY_TOKEN, Problem, has_fp8, is_last, raised
 from training_cases import trained
 
 import grouped_moe_gemm as gmg
@@ -40,7 +40,6 @@ def one_ranks_fault_raises_on_all(mode, device):
         ({"batch_invariant": True}, "batch_invariant: must be alike on every rank"),
         ({"hidden_scale": hidden[:, :1].float()}, "hidden: dtype must be"),
         ({"precision": "fp4"}, 'precision: must be None or "fp8"'),
-        ({"precision": "fp8"}, "precision: must be alike on every rank; got None on rank 0"),
         ({"precision": "fp8", "hidden_scale": hidden}, "precision: must be None with a hidden_s"),
         ({"precision": "fp8", "w13": gmg.Fp8Weight.quantize(w13)}, "w13: must be a tensor to"),
         ({"out_dtype": torch.float16, "out": None}, "out_dtype: must be hidden's"),
@@ -50,6 +49,8 @@ def one_ranks_fault_raises_on_all(mode, device):
             f"topk_ids: must be alike on every rank; got k = 3 on rank 0 and k = 2 on rank {last}",
         ),
     ]
+    if has_fp8(device):
+        faults.append(({"precision": "fp8"}, "precision: must be alike on every rank; got None on"))
     if mode == "tensor":
         faults.append(({"w2_bias": hidden.new_zeros(5, 64)}, "w2_bias: must be None except on"))
         faults.append(({"lora": lora}, "lora: must be None in tensor_parallel"))

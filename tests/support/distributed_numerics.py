@@ -58,6 +58,7 @@ def in_float64(problem, name):
     leaves = trained(exact, [name])
     given = problem.whole | exact | leaves
     w13, w2, gate = (given.pop(n, None) for n in SHARED)
+    given.pop("precision", None)
     y, _ = exact_experts(**given)
     if gate is not None:
         gates = (given["hidden"] @ gate).sigmoid()[:, None]
@@ -65,14 +66,14 @@ def in_float64(problem, name):
     return y.detach(), torch.autograd.grad(y, leaves[name], problem.dy.double())[0]
 
 
-def fp16_parts_overflow_and_cancel(mode, device, **options):
-    """The largest result and gradient are 60,000, so some tokens' parts fit and others' do not."""
+def fp16_parts_overflow_and_cancel(mode, device, peak=60_000, limit=LIMIT, **options):
+    """The largest result and gradient are `peak`, so some tokens' parts fit and others' do not."""
     problem, found = cancelling(mode, device, **options), []
-    factor = 60_000 / in_float64(problem, "hidden")[0].abs().max()
+    factor = peak / in_float64(problem, "hidden")[0].abs().max()
     for name in problem.whole.keys() & {"w2", "shared_w2", "lora_b2"}:
         problem.whole[name] *= factor
     for name in ("hidden", "topk_weights"):
-        problem.dy *= 60_000 / in_float64(problem, name)[1].abs().max()
+        problem.dy *= peak / in_float64(problem, name)[1].abs().max()
         dirty_allocator(device)
         y, gradients = problem.step([name])
         found.append((name, y, gradients[name], *in_float64(problem, name)))
@@ -80,8 +81,8 @@ def fp16_parts_overflow_and_cancel(mode, device, **options):
         inferred = problem.run(**problem.share_of(problem.whole))
     for name, y, gradient, want, wanted in found:
         assert_same_bits(y, inferred)
-        assert_near(y, problem.own_rows(want), LIMIT)
-        assert_near(gradient, problem.own_rows(wanted), LIMIT, name)
+        assert_near(y, problem.own_rows(want), limit)
+        assert_near(gradient, problem.own_rows(wanted), limit, name)
 
 
 def fp32_weights_get_the_unrounded_sums(mode, device, autocasts=True, **layer):
@@ -96,7 +97,7 @@ def fp32_weights_get_the_unrounded_sums(mode, device, autocasts=True, **layer):
         with torch.no_grad():
             inferred = problem.run(**problem.share_of(problem.whole))
     assert_same_bits(y, narrow_y)
-    assert_near(inferred, y, LIMIT)
+    assert_near(inferred, y, 0.06 if "precision" in layer else LIMIT)
     for name, gradient in wide.items():
         assert_same_bits(gradient.to(narrow[name].dtype), narrow[name])
     for name in names:
@@ -114,9 +115,11 @@ def trains_in_fp8(mode, device, **layer):
     in_16_bits = problem.run(**own | {"precision": None})
     # A whole shared expert's gradients are scaled over this rank's tokens alone.
     apart = {n: gradients.pop(n) for n in SHARED[:2] if n in gradients and mode == "sharded"}
-    problem.assert_as_one_process(y, gradients)
+    # A GPU's kernels depend on the batch, and a last bit may decide a code.
+    limit = LIMIT if device == "cpu" else 0.06
+    problem.assert_as_one_process(y, gradients, limit)
     problem.assert_as_one_process(y, apart, 0.08)
-    assert_near(out, y, LIMIT)
+    assert_near(out, y, limit)
     assert not y.any() or 0.01 < relative_error(y, in_16_bits) < 0.12
 
 

@@ -9,6 +9,7 @@ from training_cases import ADAPTERS, layer_of, named, trained, with_adapters, wi
 from training_cases import TRAINABLE as ROUTED
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm._precision import has_hopper_kernels
 from grouped_moe_gemm.distributed import (
     expert_parallel,
     local_experts,
@@ -134,6 +135,10 @@ class Problem:
                 each = torch.autograd.grad(y, list(some.values()), gradient, retain_graph=True)
                 found |= zip(some, each, strict=True)
         return found
+
+
+def has_fp8(device):
+    return has_hopper_kernels(torch.device(device))
 
 
 def is_last():

@@ -6,7 +6,15 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_problem import BY_EXPERT, BY_TOKEN, DIFFERENTIABLE, LIMIT, Problem, with_options
+from distributed_problem import (
+    BY_EXPERT,
+    BY_TOKEN,
+    DIFFERENTIABLE,
+    LIMIT,
+    Problem,
+    has_fp8,
+    with_options,
+)
 from exact_layer import assert_near
 from ranks import run_rank
 from torch.distributed.fsdp import fully_shard
@@ -273,7 +281,7 @@ def cases(ranks, device, backend):
                 found[f"lora-2d-{tokens}-{adapters}"] = partial(
                     experts, tokens=tokens, weights=(R, S), adapters=adapters, lora=(8, 16)
                 )
-    return found
+    return {name: case for name, case in found.items() if "fp8" not in name or has_fp8(device)}
 
 
 if __name__ == "__main__":

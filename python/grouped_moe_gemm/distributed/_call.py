@@ -49,6 +49,10 @@ class Call(NamedTuple):
         return self.layer.hidden.dtype if self.hidden_scale is None else torch.bfloat16
 
     @property
+    def lora(self) -> tuple[Any, ...]:
+        return tuple(self.block)[LORA]
+
+    @property
     def shared_width(self) -> int | None:
         """S, or None without a shared expert."""
         if (w13 := self.block.shared_w13) is None:
@@ -98,7 +102,7 @@ def call_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
 
 
 def workspace_for(call: Call, offered: Tensor | None) -> Tensor:
-    rank = max(lora_ranks(call.block[LORA]))
+    rank = max(lora_ranks(call.lora))
     size = ops.moe_workspace_bytes(*sizes_of(call.layer)[:4], 0, call.shared_width, rank)
     return offered_or_new(offered, size, call.layer.hidden)
 

@@ -15,7 +15,7 @@ from .._autograd.layer import Recipe, named_gradients, save_layer, saved_layer
 from .._autograd.routing import _route_backward
 from .._fp16 import Term
 from .._precision import Training
-from .._runtime.arguments import LORA, NO_LORA, WEIGHTS, Block, Layer
+from .._runtime.arguments import NO_LORA, WEIGHTS, Block, Layer
 from ._agreement import Gradients
 from ._call import Call
 from ._exchange import Exchange, totals_of
@@ -104,7 +104,7 @@ class ParallelExperts(torch.autograd.Function):
         needs = {n for n, need in zip(_INPUTS, ctx.needs_input_grad[5:], strict=False) if need}
         names, layer = needs | ctx.summed.keys(), call.layer
         arrived = ctx.exchange.spread(gradient)
-        recipe = Recipe(call.block[LORA], projections, ctx.fp8, ctx.in_fp32)
+        recipe = Recipe(call.lora, projections, ctx.fp8, ctx.in_fp32)
         found = named_gradients(names, arrived, routed, layer, recipe)
         terms = {name: _term(found[name], arrived, layer, recipe.lora) for name in ctx.summed}
         shared_terms: dict[str, Term] = {}
