@@ -53,7 +53,7 @@ def train(args: argparse.Namespace, pieces: list[torch.Tensor]) -> Any:
         save_steps=args.save_steps,
         learning_rate=args.learning_rate,
         per_device_train_batch_size=1,
-        gradient_checkpointing=True,  # or every layer's adapted weights are kept for backward
+        gradient_checkpointing=True,
         gradient_checkpointing_kwargs={"use_reentrant": False},
         use_cpu=args.device == "cpu",
         logging_steps=1,

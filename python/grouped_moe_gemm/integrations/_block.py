@@ -16,7 +16,7 @@ from .._moe import moe, moe_and_logits
 from .._routing import Routing
 from .._runtime.arguments import NO_LORA
 from .._weights import operand_of
-from ._activation import activation_of
+from ._adapters import fused_activation
 from ._block_fit import Recipe, recipe_for
 from ._experts import HALVES, NAME, operands_of
 from ._extension import Extension, extend, original_class
@@ -28,14 +28,16 @@ from ._plan import is_experts
 def fuse_blocks(model: nn.Module) -> None:
     """Takes over the blocks that pass the check."""
     for block in model.modules():
-        experts = block._modules.get("experts")
-        if experts is not None and is_experts(experts) and (recipe := _checked(block)):
+        if recipe := _checked(block):
             extend(block, FusedBlock)
             vars(block)["_recipe"] = recipe
             _join(_halves_of(block))
 
 
 def _checked(block: nn.Module) -> Recipe | None:
+    experts = block._modules.get("experts")
+    if experts is None or not is_experts(experts):  # as where an adapter wraps them
+        return None
     return recipe_for(outline_of(block, original_class(block)))
 
 
@@ -92,13 +94,11 @@ class FusedBlock(Extension):
         if not is_intact(self, recipe.outline, recipe.may_train, recipe.parts.weight[0]):
             return None
         experts = self.experts
-        if experts.config._experts_implementation != NAME or getattr(
-            experts, "has_post_expert_norm", False
-        ):
+        if experts.config._experts_implementation != NAME:
+            return None
+        if (found := fused_activation(experts)) is None:
             return None
         interleaved = experts.has_gate and not experts.is_concatenated
-        if (found := activation_of(experts, experts.has_gate, interleaved)) is None:
-            return None
         activation, shared = activation_arguments(found), recipe.shared_activation
         return activation if shared is None or (shared == activation and not interleaved) else None
 

@@ -10,8 +10,10 @@ from .._moe import fused_experts
 from .._runtime.library import require_tensor
 from .._weights import Weight
 from .._weights.tensor import PackedParameter, is_packed
-from ._activation import activation_of, own_activation, prepare_for_compile
+from ._activation import own_activation, prepare_for_compile
+from ._adapters import Adapters, fused_activation, lora_of, weight_names
 from ._families import refuse_other_families
+from ._peft import adopt_new_wrappers
 from ._unfused import unfused_experts
 
 NAME = "grouped_moe_gemm"
@@ -53,8 +55,8 @@ def operands_of(
     module: Any, dtype: torch.dtype
 ) -> tuple[Weight, Weight, Tensor | None, Tensor | None]:
     """w13, w2 and their biases."""
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    w13, w2 = _weight(module, first, dtype), _weight(module, "down_proj", dtype)
+    first, second = weight_names(module)
+    w13, w2 = _weight(module, first, dtype), _weight(module, second, dtype)
     if not module.has_bias:
         return w13, w2, None, None
     w13_bias, w2_bias = getattr(module, first + "_bias"), module.down_proj_bias
@@ -62,12 +64,17 @@ def operands_of(
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """[T, H] of `hidden_states`' type. An id that is out of range is an empty slot.
 
     Each projection of `module` is a tensor, or an object whose `quantized` is a quantised weight
-    [E, N, K], whatever `is_transposed` says.
+    [E, N, K], whatever `is_transposed` says. `adapters` is only for a module that
+    `takes_adapters`.
     """
     dtype = _compute_dtype(hidden_states)
     require_tensor("top_k_index", top_k_index)
@@ -80,7 +87,7 @@ def experts_forward(
     quantize = getattr(module, "quantize_activations", False)
     normed = getattr(module, "has_post_expert_norm", False)
 
-    activation = None if normed else activation_of(module, gated, interleaved)
+    activation = fused_activation(module)
     on_input = getattr(module, "apply_router_weight_on_input", False)
     if activation is None:
         if on_input or hasattr(w13, "placements"):
@@ -99,6 +106,7 @@ def experts_forward(
             hidden, w13, w2, weights, top_k_index, activation=activation, interleaved=interleaved,
             w13_bias=w13_bias, w2_bias=w2_bias, quantize_activations=quantize,
             apply_router_weight_on_input=on_input,
+            lora=lora_of(module, adapters, hidden) if adapters else None,
         )  # fmt: skip
     return out if hidden is hidden_states else out.to(hidden_states.dtype)
 
@@ -122,5 +130,6 @@ def register() -> None:
         ) from error
     prepare_for_compile()
     refuse_other_families()
+    adopt_new_wrappers()
     ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8_module)

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._runtime.library import NAMESPACE as NAME
 from . import _llama4
+from ._peft import adopt_wrappers
 
 
 def _is_ours(module: Any) -> bool:
@@ -74,6 +75,7 @@ def refuse_other_families() -> None:
         ):
             set_experts(model, before)
             raise _refusal(model)
+        adopt_wrappers(model)
 
     PreTrainedModel.post_init = checked_post_init
     PreTrainedModel.set_experts_implementation = checked_set_experts

@@ -33,13 +33,13 @@ class RoutedExperts(Extension):
         gate, up = gate_up.chunk(2, dim=-1)
         return self.act_fn(gate) * up
 
-    def forward(self, hidden_states: Tensor, *slots: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, *slots: Tensor, **options: Any) -> Tensor:
         """`slots` are the ids and the weights. Llama 4's own block passes none."""
         from ._experts import experts_forward
 
         if not slots:
             return super().forward(hidden_states)
-        return experts_forward(self, hidden_states, *slots)
+        return experts_forward(self, hidden_states, *slots, **options)
 
 
 class RoutedBlock(Extension):
