@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 PROMPT, WARM_UP, ROUNDS = 128, 4, 5
-REPEATS = {"decode": 16, "prefill": 3, "train": 2}  # calls in a round
+REPEATS = {"decode": 16, "prefill": 3, "train": 2, "lora": 4}  # calls in a round
 FULL_LAYERS, FULL_VOCABULARY = 48, 151936
+LORA_RANK = 16
 
 
 class Cell(NamedTuple):
@@ -19,6 +20,7 @@ class Cell(NamedTuple):
     batch: int
     mode: str
     implementation: str
+    base: str = "bf16"  # the format of the frozen experts, for LoRA
 
 
 def sizes(args: argparse.Namespace) -> dict[str, Any]:
@@ -55,6 +57,28 @@ def new_model(args: argparse.Namespace) -> Any:
     config = Qwen3MoeConfig(**sizes(args), num_hidden_layers=args.layers, norm_topk_prob=True)
     with torch.device(args.device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def new_lora_model(cell: Cell, args: argparse.Namespace) -> Any:
+    """With PEFT's FP32 adapters on both weights of every expert, and nothing else to train."""
+    from peft import LoraConfig, get_peft_model
+
+    from grouped_moe_gemm.integrations.transformers import quantize_experts
+
+    model = new_model(args)
+    model.set_experts_implementation(cell.implementation)
+    if cell.base != "bf16":
+        quantize_experts(model, cell.base)
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(
+        r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=[], target_parameters=targets
+    )
+    with torch.device(args.device):
+        model = get_peft_model(model, config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # half as large an update as the weights, so the check sees it
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model
 
 
 class Work:
@@ -152,6 +176,8 @@ class Work:
             return output.logits.detach()[:, -last:]
 
         return call, self._reference(ids, last)
+
+    _lora = _train
 
     def _clock(self) -> float:
         if self.on_gpu:

@@ -1,13 +1,15 @@
 """Times a random model of Qwen3-30B-A3B's shape with our experts and with transformers' own.
 
 It prints a Markdown table. Each cell's logits are first compared with those of eager experts. The
-exit status is 1 if any disagree, or if a cell of ours fails.
+exit status is 1 if any disagree, or if a cell of ours fails. On a GPU it is 1 too unless our LoRA
+step is twice as fast as PEFT's on grouped_mm, and on NVFP4 experts takes under half of its memory.
 
 Cells compile side by side in processes of their own, each with a copy of the model, and are then
 timed one at a time while the others wait.
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -19,14 +21,20 @@ from typing import Any
 
 import torch
 from _checkout import add_backend_options, load_backend, loader
-from model_work import Cell, Work, copied_bytes, new_model
+from model_work import Cell, Work, copied_bytes, new_lora_model, new_model
 
 OURS = "grouped_moe_gemm"
 CHOICES = {
-    "parts": ["decode", "prefill", "train"],
+    "parts": ["decode", "prefill", "train", "lora"],
     "modes": ["eager", "compiled"],
     "implementations": [OURS, "grouped_mm", "batched_mm"],
 }
+LORA_CELLS = (
+    Cell("lora", 1, "eager", "grouped_mm"),
+    Cell("lora", 1, "eager", OURS),
+    Cell("lora", 1, "eager", OURS, "nvfp4"),
+)
+LORA_SPEED_UP, LORA_MEMORY = 2.0, 0.5
 ERROR_LIMIT = 0.1
 GIB = 2**30
 Result = tuple[float, int, float] | str  # tokens a second, peak bytes and error, or why not
@@ -61,6 +69,43 @@ def run_job(cells: list[Cell], args: argparse.Namespace) -> Iterator[Result]:
             result = _reason(error)
         del work
         yield result
+
+
+def run_lora(cell: Cell, args: argparse.Namespace) -> Result:
+    """On a model of its own, which is gone before the next one is built."""
+    from grouped_moe_gemm.integrations.transformers import register
+
+    register()
+    try:
+        work = Work(new_lora_model(cell, args), cell, args)
+        result: Result = (*work.measure(), work.error)
+        del work
+    except Exception as error:
+        result = _reason(error)
+    gc.collect()
+    return result
+
+
+def judge_lora(results: list[Any], args: argparse.Namespace) -> bool:
+    """Prints how `LORA_CELLS` compare. Only a GPU has targets."""
+    if any(isinstance(one, str) or not one[2] < ERROR_LIMIT for one in results):
+        return False
+    if args.device != "cuda":
+        return True
+    (rate, peak, _), met = results[0], []
+    print(f"\nA LoRA step by PEFT on grouped_mm: {1e3 * args.tokens / rate:.1f} ms")
+    for cell, (our_rate, our_peak, _) in zip(LORA_CELLS[1:], results[1:], strict=True):
+        speed_up, share = our_rate / rate, our_peak / peak
+        if cell.base == "bf16":
+            target, meets = f"at least {LORA_SPEED_UP:g} times as fast", speed_up >= LORA_SPEED_UP
+        else:
+            target, meets = f"under {LORA_MEMORY:.0%} of the memory", share < LORA_MEMORY
+        print(
+            f"Ours on {cell.base}: {1e3 * args.tokens / our_rate:.1f} ms, {speed_up:.2f} times as "
+            f"fast, in {share:.0%} of the memory. {'Met' if meets else 'MISSED'}: {target}"
+        )
+        met.append(meets)
+    return all(met)
 
 
 def _serve(pipe: Any, cells: list[Cell], args: argparse.Namespace) -> None:
@@ -119,6 +164,8 @@ def run_together(jobs: list[list[Cell]], args: argparse.Namespace) -> Iterator[t
 
 def _print_row(cell: Cell, result: Result, args: argparse.Namespace) -> None:
     size = f"batch {cell.batch}" if cell.part == "decode" else f"{args.tokens} tokens"
+    if cell.part == "lora":
+        size += f", {cell.base}"
     if isinstance(result, str):
         figures = f"{result} | |"
     else:
@@ -164,11 +211,16 @@ def main(argv: list[str] | None = None) -> int:
         Cell(part, batch, mode, implementation)
         for mode in args.modes
         for part in args.parts
+        if part != "lora"
         for implementation in args.implementations
         for batch in (args.batches if part == "decode" else [1])
     ]
     print("| Work | Mode | Experts | Tokens a second | Peak GiB | Error of logits |")
     print("|---|---|---|--:|--:|--:|", flush=True)
+    lora = []
+    for cell in LORA_CELLS if "lora" in args.parts else ():  # while nothing else holds memory
+        lora.append(run_lora(cell, args))
+        _print_row(cell, lora[-1], args)
     too_large = [cell for cell in cells if copied_bytes(cell, args) > args.copies_gib * GIB]
     for cell in too_large:
         _print_row(cell, f"skipped: would copy {copied_bytes(cell, args) / GIB:,.0f} GiB", args)
@@ -179,6 +231,8 @@ def main(argv: list[str] | None = None) -> int:
             _print_row(cell, result, args)
             failed = isinstance(result, str)
             sound &= cell.implementation != OURS if failed else float(result[2]) < ERROR_LIMIT
+    if lora:
+        sound &= judge_lora(lora, args)
     return 0 if sound else 1
 
 

@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -109,9 +110,28 @@ def measured(printed):
 
 
 def test_the_benchmark_times_what_fits_and_says_what_does_not(bench, dry_run, capsys):
-    assert bench.main([*dry_run, "--jobs", "1", "--modes", "eager", "--copies-gib", "1e-4"]) == 0
+    options = "--jobs 1 --modes eager --parts decode prefill train --copies-gib 1e-4"
+    assert bench.main([*dry_run, *options.split()]) == 0
     printed = capsys.readouterr().out
     assert len(measured(printed)) == 7 and printed.count("batched_mm | skipped: would copy") == 2
+
+
+def test_the_benchmark_compares_lora_and_notices_lost_adapters(bench, dry_run, capsys, monkeypatch):
+    pytest.importorskip("peft")
+    assert bench.main([*dry_run, "--parts", "lora"]) == 0
+    printed = capsys.readouterr().out
+    assert [row[2] for row in measured(printed)] == ["grouped_mm", OURS, OURS]
+    monkeypatch.setattr("grouped_moe_gemm.integrations._experts.lora_of", lambda *_: None)
+    assert bench.main([*dry_run, "--parts", "lora"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("rate", "peak", "met"), [(200, 49, True), (199, 49, False), (200, 50, False)]
+)
+def test_the_benchmark_holds_lora_to_its_targets(rate, peak, met, bench, capsys):
+    results = [(100, 100, 0.0), (rate, 70, 0.0), (150, peak, 0.0)]
+    assert bench.judge_lora(results, SimpleNamespace(device="cuda", tokens=8)) == met
+    assert ("MISSED" not in capsys.readouterr().out) == met
 
 
 def test_the_benchmark_outlives_a_failure_and_notices_wrong_logits(
