@@ -23,6 +23,7 @@ SMALL = {
     "examples/torchtitan_moe.py": "--steps 1",
     "examples/expert_parallel.py": "--device cpu",
     "bench/cliffs.py": "--plans",
+    "bench/fp8_loss.py": "--device cpu --tiny --steps 2",
     "bench/models.py": "--device cpu --tiny --modes eager --parts prefill --tokens 8 --jobs 1",
     "bench/perplexity.py": "--answer-tokens 2",
     "bench/sanitize.py": "--dry-run --jobs 1 --match router",
