@@ -247,7 +247,8 @@ def test_adapters_act_as_on_the_experts_values(how, family, tmp_path, device):
     for one in (model, plain):
         one(input_ids=ids, labels=ids).loss.backward()
         gradients.append({n: p.grad for n, p in one.named_parameters() if p.requires_grad})
-    torch.testing.assert_close(*gradients, rtol=0.05, atol=1e-4)
+    for name, want in gradients[1].items():  # `plain` has the values rounded to BF16
+        assert (gradients[0][name] - want).norm() < 0.05 * want.norm(), name
     assert sum("experts" in name and bool(g.any()) for name, g in gradients[0].items()) == 8
     assert len(packed_in(model)) == 4
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from grouped_moe_gemm.integrations import _experts
-from grouped_moe_gemm.integrations.transformers import quantize_experts, register
+from grouped_moe_gemm.integrations.transformers import from_pretrained, quantize_experts, register
 
 peft = pytest.importorskip("peft")
 from peft.tuners.lora.layer import ParamWrapper  # noqa: E402
@@ -188,6 +188,20 @@ def test_transformers_own_add_adapter(device, ranks):
         model.add_adapter(config())
     assert_near(*(step(filled(model)) for model in models))
     assert ranks == [(4, 4)]
+
+
+def test_packed_experts_may_be_offloaded(ranks, tmp_path):
+    pytest.importorskip("accelerate")
+    model = base()
+    model.save_pretrained(tmp_path / "base")
+    adapted(model).save_pretrained(tmp_path / "adapter")
+    away = {"device_map": {"": "cpu", "model.layers.0.mlp": "disk"}, "offload_folder": tmp_path}
+    results = []
+    for options in (away, {"device": "cpu"}):
+        model = from_pretrained(tmp_path / "base", "nvfp4", progress=False, **options)
+        results.append(step(peft.PeftModel.from_pretrained(model, tmp_path / "adapter")))
+    assert_near(*results, 1e-3)
+    assert ranks == 2 * [(4, 4)]
 
 
 def test_an_fp32_model_under_autocast(device, ranks):

@@ -45,6 +45,14 @@ class FactorsWrapper(Extension):
         return wrapper.base_layer(x, *args, **kwargs)
 
 
+def _has_other_forward(experts: Any) -> bool:
+    """accelerate's passes every argument to `_old_forward`, and leaves that when it is removed."""
+    if "forward" not in experts.__dict__:
+        return False
+    forward = getattr(experts, "_old_forward", experts.forward)
+    return getattr(forward, "__func__", None) is not type(experts).forward
+
+
 def _active_factors(wrapper: Any) -> list[Factors]:
     """Empty where there is nothing to add, or where PEFT has to add it."""
     experts = wrapper.get_base_layer()
@@ -54,8 +62,7 @@ def _active_factors(wrapper: Any) -> list[Factors]:
         or wrapper.num_experts == 1  # PEFT takes this for a linear layer
         or wrapper.parameter_name not in weight_names(experts)
         or experts.config._experts_implementation != NAME
-        # accelerate's replacement passes every argument on. Another may not.
-        or ("forward" in experts.__dict__ and not hasattr(experts, "_hf_hook"))
+        or _has_other_forward(experts)
         or not takes_adapters(experts)
     ):
         return []
