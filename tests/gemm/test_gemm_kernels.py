@@ -28,7 +28,9 @@ def on(kernels):
 GEMMS = [
     k
     for k in _C.gemm_kernels()
-    if not (k.fuses and k.needs_hopper) and (k.format, k.dtype) != ("mxfp4", "float16")
+    if not (k.fuses and k.needs_hopper)
+    and not k.serves_backward_only
+    and (k.format, k.dtype) != ("mxfp4", "float16")
 ]
 plain_kernels = on([k for k in GEMMS if not k.dequantizes and not k.unswapped])
 unswapped_kernels = on([k for k in GEMMS if k.unswapped])

@@ -15,9 +15,8 @@ from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 SCALE_DTYPES = torch.bfloat16, torch.float16, torch.float32
 VARIANTS = list(product((32, 64, 128, None), SCALE_DTYPES, (False, True)))
-KERNELS = [
-    k for k in _C.single_kernels() + _C.skinny_kernels() + _C.gemm_kernels() if "int4" in k.name
-]
+GEMMS = [k for k in _C.gemm_kernels() if not k.serves_backward_only]
+KERNELS = [k for k in _C.single_kernels() + _C.skinny_kernels() + GEMMS if "int4" in k.name]
 
 
 def layer_with(variant, h, i, experts, device, dtype=torch.bfloat16, **options):

@@ -214,7 +214,10 @@ def test_each_kernel_for_weight_gradients(kernel, device):
 def test_quantised_experts_that_are_expanded_in_turns():
     """Their 16-bit values would take 640 MiB."""
     layer = layer_of("nvfp4", 4096, 2048, 20, "cuda")
-    check_gradients(layer, *with_strays(layer, 300, 3))
+    inputs = with_strays(layer, 300, 3)
+    check_gradients(layer, *inputs)
+    with forced_kernel("expanded"):
+        check_gradients(layer, *inputs)
     torch.cuda.empty_cache()
 
 

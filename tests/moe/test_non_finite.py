@@ -102,7 +102,11 @@ def test_a_nan_byte_spoils_its_column_of_a_group_gemm(kernel, format, device):
         assert_even_columns_alone_are_spoilt(gmg.moe_group_gemm(x, weight, counts))
 
 
-@with_nan(_C.single_kernels(), _C.skinny_kernels(), [k for k in _C.gemm_kernels() if k.fuses])
+@with_nan(
+    _C.single_kernels(),
+    _C.skinny_kernels(),
+    [k for k in _C.gemm_kernels() if k.fuses and not k.serves_backward_only],
+)
 def test_a_nan_byte_spoils_its_column_of_a_layer(kernel, format, device):
     layer = layer_of(format, 512, 256, 2, device, dtype_of(kernel))
     largest_everywhere(layer.w2.given), spoil(layer.w2.given)

@@ -238,7 +238,9 @@ def test_an_idle_experts_nan_reaches_no_result(format, device):
     [
         k
         for k in _C.gemm_kernels()
-        if k.fuses and not re.search("gather_k|portable.*float8", k.name)
+        if k.fuses
+        and not k.serves_backward_only
+        and not re.search("gather_k|portable.*float8", k.name)
     ],
     ids=lambda kernel: kernel.name,
 )

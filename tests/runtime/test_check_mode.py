@@ -37,7 +37,7 @@ def test_the_variable_decides_and_off_leaves_no_kernel_in_the_way(value, on, mon
 
 def test_every_raw_op_is_checked_but_for_the_quantisers_and_backward():
     rest = {name for name in vars(gmg.ops) if name.endswith("_out")} - set(value_checks.CHECKS)
-    assert all(re.search("^quantize|^_round|backward", name) for name in rest)
+    assert all(re.search("^_?quantize|^_round|backward", name) for name in rest)
 
 
 @every_call

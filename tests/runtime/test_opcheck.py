@@ -69,6 +69,7 @@ def call_everything():
     lists = [list(w.repeat(2, 1, 1) / 8), list(w.mT.contiguous() / 8), [], []]
     slots = torch.rand(6, 1), torch.randint(2, (6, 1))
     stacked_experts("silu", x, *slots, lists)
+    gmg.fused_experts(x, w.repeat(1, 2, 1) / 8, w.mT / 8, *slots, precision="fp8")
     gate, up, down = *(w / 8), w[:1].mT.contiguous() / 8
     layer = x, w[:, 0] / 8, w.repeat(1, 2, 1) / 8, None, None, w.mT.contiguous() / 8, None, None
     options = 0, torch.inf, 1.0, 0.0, None, None, False, False, None, False

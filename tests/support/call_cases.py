@@ -8,6 +8,7 @@ from layer_cases import Layer
 from routing_cases import random_routing
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm._runtime.arguments import NO_LORA, Block
 
 H, INTERMEDIATE, SHARED_WIDTH, EXPERTS, TOP_K = 96, 64, 32, 4, 2
 FUNCTIONS = [
@@ -134,8 +135,9 @@ def raw_arguments(function, given, out):
         return hidden, *weights, given["expert_counts"], *options, False, scale
     if "shared_w13" in given:
         options += *weight("shared_w13"), *weight("shared_w2"), given["shared_gate"], True
+        options += NO_LORA
     if function.startswith("fused_moe"):
         return hidden, given["router_weight"], *weights, *routing, *options
     if function != "fused_experts":
-        options += (None,) if scale is None else (*(None,) * 7, False, scale)
+        options += (None,) if scale is None else (*Block(), scale)
     return hidden, *weights, given["topk_weights"], given["topk_ids"], *options

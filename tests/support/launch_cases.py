@@ -10,6 +10,7 @@ from routing_cases import MODELS
 from weight_cases import DTYPES, E4M3
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm._precision import has_hopper_kernels
 from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
 # The values of a group; "int4_rows" has one group a row.
@@ -188,6 +189,16 @@ def draw_shared(d, formats, h, i, dtype):
     return gmg.SharedExpert(*weights, gate and empty(h, dtype=gate))
 
 
+def draw_lora(d, w13, w2, dtype):
+    """Also returns its tensors. Either pair may be absent."""
+    dtype, matrices = d.pick("adapters", dtype, torch.float32), []
+    for name, (experts, n, k) in (("w13", w13.shape), ("w2", w2.shape)):
+        rank = d.pick(f"rank of {name}", 0, 1, 8, 16, 16, 24, 64, 256)
+        a, b = empty(experts, rank, k, dtype=dtype), empty(experts, n, rank, dtype=dtype)
+        matrices += [a, b] if rank else [None, None]
+    return gmg.LoRA(*matrices, 2.0), matrices
+
+
 def fp8_input(d, *shape, dtype):
     """`hidden`, and the options that go with it."""
     *rows, h = shape
@@ -216,6 +227,11 @@ def layer_call(d):
     if d.pick("FP8 input", *[False] * 7, True):
         hidden, more = fp8_input(d, tokens, h, dtype=dtype)
         return gmg.fused_experts, (hidden, w13, w2, weights, ids), options | more
+    if d.pick("lora", *[False] * 7, True):
+        require_room(tokens, top_k, 1024)
+        lora, matrices = draw_lora(d, w13, w2, dtype)
+        options |= {"lora": lora, "quantize_activations": False, "batch_invariant": False}
+        own += matrices
     d.trained(hidden, router, w13, w2, options.get("w13_bias"), options.get("w2_bias"), *own)
     if d.pick("routed", False, True):
         routing = draw_routing(d, experts, top_k)
@@ -238,6 +254,29 @@ def masked_call(d):
 def layer(d):
     function, args, options = layer_call(d)
     backward(function(*args, **options))
+
+
+def training_step(d):
+    """In FP8 where the GPU has the kernels, and otherwise with adapters."""
+    formats, dtype = [d.pick("format", "dense", "transposed")] * 2, d.pick("dtype", *DTYPES)
+    (h, i, experts, top_k), tokens = layer_sizes(d, 1, 1), d.rows("tokens")
+    require_room(tokens * top_k + 128 * experts, h + 2 * i + 128, itemsize=6)
+    fp8 = has_hopper_kernels(torch.device("meta"))
+    stored = d.pick("weights", dtype, torch.float32) if fp8 else dtype
+    w13, w2, options = draw_experts(d, formats, experts, h, i, stored)
+    hidden, weights = empty(tokens, h, dtype=dtype), empty(tokens, top_k)
+    for tensor in d.random.sample([hidden, w13, w2, weights], d.pick("trained", 0, 1, 2, 4, 4)):
+        tensor.requires_grad_()
+    ids = empty(tokens, top_k, dtype=torch.int32)
+    if fp8:
+        options["precision"] = "fp8"
+    else:
+        require_room(tokens, top_k, 1024)
+        lora, matrices = draw_lora(d, w13, w2, dtype)
+        options |= {"lora": lora, "batch_invariant": False}
+        for matrix in filter(torch.is_tensor, matrices):
+            matrix.requires_grad_()
+    backward(gmg.fused_experts(hidden, w13, w2, weights, ids, **options))
 
 
 def decoding_step(d):
@@ -292,7 +331,10 @@ def grouped_operands(d, dtype):
 def grouped_mm(d):
     a, b, offs = grouped_operands(d, d.pick("dtype", *DTYPES * 3, torch.float32))
     d.trained(a, b)
-    backward(gmg.grouped_mm(a, b, offs, out_dtype=d.pick("out", None, None, torch.float32)))
+    result = gmg.grouped_mm(a, b, offs, out_dtype=d.pick("out", None, None, torch.float32))
+    backward(result)
+    if d.rarely("accumulate"):
+        gmg.grouped_mm(a.detach(), b.detach(), offs, out=result.detach(), accumulate=True)
 
 
 def scaled_grouped_mm(d):
@@ -342,5 +384,5 @@ def quantizers(d):
     gmg.quantize_nvfp4(empty(*stack, rows, d.width("k of nvfp4", 16), dtype=dtype))
 
 
-CASES = [*[layer] * 7, decoding_step, *[moe_group_gemm] * 2]
+CASES = [*[layer] * 7, decoding_step, training_step, *[moe_group_gemm] * 2]
 CASES += [router, grouped_mm, grouped_mm, scaled_grouped_mm, tile_gemm, quantizers]
