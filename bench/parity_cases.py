@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _OPTIONS = 0, inf, 1.0, 0.0, None, None, False, False, None, False  # the layer's defaults
+_NO_SHARED, _NO_LORA = (*(None,) * 7, False), (*(None,) * 4, 1.0)  # with batch_invariant
 
 
 @dataclass
@@ -154,6 +155,18 @@ def _grouped(gmg: Any, device: str) -> Iterator[Pair]:
         (plain,),
     )
 
+    # The outputs start 1 apart. The first sums are so large that rounding loses that difference,
+    # and from then on the two agree whenever they have run equally often.
+    large, positive = (a.abs() + 1) * 2.0**24, (w.abs() + 1).mT
+    raw_total, total = _outputs((m, n), torch.float32, device)
+    yield Pair(
+        f"grouped_mm accumulate M={m} N={n} K={k}",
+        lambda: plain_op(large, positive, offs, None, raw_total, True),
+        lambda: grouped_mm(large, positive, offs, out=total, accumulate=True),
+        (raw_total,),
+        (total,),
+    )
+
     (a8, scale_a), (w8, scale_b) = gmg.quantize_fp8(a), gmg.quantize_fp8(w)
     b8, (raw_scaled, scaled) = w8.mT, _outputs((m, n), torch.bfloat16, device)
     scaled_op, scaled_grouped_mm = gmg.ops.scaled_grouped_mm_out, gmg.scaled_grouped_mm
@@ -236,7 +249,7 @@ def _block(gmg: Any, w13: Any, w2: Any, device: str) -> Iterator[Pair]:
 
     (x8, scale), (weights, ids) = gmg.quantize_fp8(x, 128), gmg.route(x, router, routing)
     raw_summed, summed = _outputs((1, h), torch.bfloat16, device)
-    experts_arguments = x8, *both, weights, ids, *options, raw_summed, *(None,) * 7, False, scale
+    experts_arguments = x8, *both, weights, ids, *options, raw_summed, *_NO_SHARED, *_NO_LORA, scale
     experts_op, fused_experts = gmg.ops.fused_experts_out, gmg.fused_experts
     yield Pair(
         f"fused_experts FP8 by NVFP4 T=1 H={h} I={i}",
@@ -246,6 +259,42 @@ def _block(gmg: Any, w13: Any, w2: Any, device: str) -> Iterator[Pair]:
         ),
         (raw_summed,),
         (summed,),
+    )
+
+
+def _adapted(gmg: Any, w13: Any, w2: Any, device: str) -> Iterator[Pair]:
+    """One token, with adapters that the wrapper need neither round nor pad."""
+    (experts, h, i), rank = w2.shape, 16
+    x, router = normal(1, h, device), normal(experts, h, device, h**-0.5)
+    shapes = (rank, h), (2 * i, rank), (rank, i), (h, rank)
+    matrices = [normal(experts * n, k, device, k**-0.5).view(experts, n, k) for n, k in shapes]
+    lora, routing = gmg.LoRA(*matrices, 0.5), gmg.Routing(8)
+    weights, ids = gmg.route(x, router, routing)
+    size = gmg.ops.moe_workspace_bytes(1, 8, h, i, experts, lora_rank=rank)
+    workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    both, options = (*w13.raw_arguments, *w2.raw_arguments), (*_OPTIONS, workspace)
+    block = *_NO_SHARED, *lora.raw_arguments
+
+    raw_summed, summed = _outputs((1, h), torch.bfloat16, device)
+    experts_arguments = x, *both, weights, ids, *options, raw_summed, *block
+    experts_op, fused_experts = gmg.ops.fused_experts_out, gmg.fused_experts
+    yield Pair(
+        f"fused_experts NVFP4 lora T=1 H={h} I={i} r={rank}",
+        lambda: experts_op(*experts_arguments),
+        lambda: fused_experts(x, w13, w2, weights, ids, lora=lora, out=summed, workspace=workspace),
+        (raw_summed,),
+        (summed,),
+    )
+
+    raw_whole, whole = _outputs((1, h), torch.bfloat16, device)
+    moe_arguments = x, router, *both, *routing.raw_arguments, *options, raw_whole, *block
+    moe_op, fused_moe = gmg.ops.fused_moe_out, gmg.fused_moe
+    yield Pair(
+        f"fused_moe NVFP4 lora T=1 H={h} I={i} r={rank}",
+        lambda: moe_op(*moe_arguments),
+        lambda: fused_moe(x, router, w13, w2, routing, lora=lora, out=whole, workspace=workspace),
+        (raw_whole,),
+        (whole,),
     )
 
 
@@ -287,6 +336,7 @@ def pairs(gmg: Any, device: str) -> Iterator[Pair]:
     for tokens in (1, 8):
         yield from _layer(gmg, "NVFP4", w13, w2, tokens, device)
     yield from _block(gmg, w13, w2, device)
+    yield from _adapted(gmg, w13, w2, device)
     yield _masked(gmg, h, i, device)
     yield from _grouped(gmg, device)
     small = gmg.Fp8Weight.quantize(normal(16 * 256, 256, device).view(16, 256, 256))

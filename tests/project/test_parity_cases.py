@@ -28,6 +28,6 @@ def test_the_description_reaches_methods_and_submodules_and_holds_no_address(gmg
         "Fp8Weight.from_checkpoint", "Nvfp4Weight.to", "Mxfp4Weight.shape", "Routing.raw_arguments",
         "SwiGLU", "compat.hgemm", "ops.fused_moe_out", "ops.moe_workspace_bytes",
         "SharedExpert.raw_arguments", "SiTU", "masked_experts", "ops.masked_experts_out",
-        "Int4Weight.from_gptq",
+        "Int4Weight.from_gptq", "LoRA.raw_arguments",
     }  # fmt: skip
     assert not any(" at 0x" in text for text in api.values())
