@@ -120,6 +120,48 @@ def test_a_shared_experts_wrong_gradient_is_caught(field, failure_of, monkeypatc
     assert failure_of("fused_experts_gradients", SHARED).startswith(f"shared_{field}'s gradient")
 
 
+LORA = {"lora": True, "ranks": (4, 16)}
+
+
+@pytest.mark.parametrize("name", ["fused_experts", "fused_moe", "fused_experts_gradients"])
+def test_an_adapters_wrong_scale_is_caught(name, failure_of, monkeypatch):
+    assert failure_of(name, LORA) is None
+    alter(
+        monkeypatch,
+        name.removesuffix("_gradients"),
+        lambda given: {"lora": replace(given["lora"], scale=1.25 * given["lora"].scale)},
+    )
+    assert "errs by" in failure_of(name, LORA)
+
+
+@pytest.mark.parametrize("field", ["a13", "b13", "a2", "b2"])
+def test_an_adapters_wrong_gradient_is_caught(field, failure_of, monkeypatch):
+    def harm(y, args, options):
+        getattr(options["lora"], field).register_hook(lambda gradient: 1.15 * gradient)
+
+    tamper(monkeypatch, "fused_experts", harm)
+    assert failure_of("fused_experts_gradients", LORA).startswith(f"lora_{field}'s gradient")
+
+
+@pytest.mark.parametrize(
+    ("choice", "change"),
+    [("FP8 training", lambda g: 1.3 * g), ("autocast", lambda g: g.bfloat16().float())],
+    ids=["fp8", "autocast"],
+)
+def test_a_wrong_or_rounded_weight_gradient_is_caught(choice, change, failure_of, monkeypatch):
+    pins = {choice: True, "format": "dense", "dtype": torch.bfloat16}
+    assert failure_of("fused_experts_gradients", pins) is None
+    tamper(monkeypatch, "fused_experts", lambda y, _, given: given["w13"].register_hook(change))
+    assert failure_of("fused_experts_gradients", pins).startswith("w13's gradient")
+
+
+def test_a_product_that_overwrites_what_it_should_add_to_is_caught(failure_of, monkeypatch):
+    assert failure_of("grouped_mm", {"accumulate": True}) is None
+    function = gmg.grouped_mm
+    monkeypatch.setattr(gmg, "grouped_mm", lambda *a, accumulate, **rest: function(*a, **rest))
+    assert "errs by" in failure_of("grouped_mm", {"accumulate": True})
+
+
 @pytest.mark.parametrize("name", ["fused_experts", "masked_experts"])
 def test_another_blocks_scale_is_caught(name, failure_of, monkeypatch):
     pins = MASKED | {"FP8 input": True, "scales": "blocks", "h": 256}
@@ -273,6 +315,7 @@ def test_aimed_cases_reach_each_path_and_the_kernels_that_cannot_be_forced(part,
     for path in ("decode", "prefill"):
         assert "dequantize_rows" in launched(path, "tokens")
         assert launched(path, "Up to") >= {"dequantize_rows", "round_through_fp8"}
+    assert launched("adapters") >= {"project_rows", "repair_results"}
     assert launched("Up to") >= {"quantize_fp8", "k_permute", "repair_results"}
 
 

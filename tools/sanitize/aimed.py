@@ -11,7 +11,7 @@ from grouped_moe_gemm import _C
 from ..stress import gemms, layers, masked, routing
 from ..stress.cases import Kind
 from .paths import path_cases
-from .pins import JOINED, LAYER, MASKED, PLAIN, Pins, int4
+from .pins import COMMON, FP8_TRAINING, JOINED, LAYER, LORA, MASKED, PLAIN, Pins, int4
 
 PORTABLE_FP8 = "gemm_portable_fp8_float8_e4m3fn"  # no layer uses it
 # Groups of 2, 4 and 8 bytes, and odd numbers of them, so that a row may end within a word.
@@ -129,6 +129,22 @@ def _fused(kernel: Any) -> Ways:
     yield masked.masked_experts, pins | MASKED
 
 
+def _backward(kernel: Any) -> Ways:
+    """A forward call refuses these. The second case's K wraps around the pipeline."""
+    kind, pins = layers.fused_experts_gradients, LAYER | {"backward kernel": kernel.name}
+    if not kernel.fuses:
+        pins |= FP8_TRAINING | {"dtype": torch.bfloat16}
+        yield kind, pins | {"tokens": 150}
+        yield kind, pins | {"tokens": 700, "experts": 1, "h": 72, "i": 40, "FP32 weights": True}
+        return
+    pins |= {"format": kernel.format, "dtype": getattr(torch, kernel.dtype)}
+    yield kind, pins | COMMON | {"tokens": 3 * kernel.tokens // 2 + 30}
+    other = {"format": "fp8_channel"} if kernel.format == "fp8" else {}
+    yield kind, pins | other | {"tokens": 9, "h": 1184, "i": 32, "bias": torch.float32}
+    # With adapters, FP16's backward pass makes a forward call. The planner has no other choice.
+    yield kind, pins | COMMON | LORA | {"tokens": 40, "backward kernel": ""}
+
+
 def _has_plain_form(kernel: Any) -> bool:
     """Hopper's fused kernels, and any for MXFP4 by FP16, serve layers alone."""
     return not (kernel.fuses and kernel.needs_hopper) and "mxfp4_float16" not in kernel.name
@@ -147,10 +163,11 @@ def _with_variants(kernel: Any, ways: Ways) -> Ways:
 
 def aimed_cases() -> list[Aimed]:
     """Each kernel's first case comes before any second one, in case time runs out."""
-    tiled = [kernel for kernel in _C.gemm_kernels() if not kernel.takes_strips]
+    tiled = [k for k in _C.gemm_kernels() if not k.takes_strips and not k.serves_backward_only]
     families = [
         ([k for k in tiled if k.fuses and k.name != PORTABLE_FP8], _fused),
         ([k for k in _C.gemm_kernels() if k.takes_strips], _strips),
+        ([k for k in _C.gemm_kernels() if k.serves_backward_only], _backward),
         (filter(_has_plain_form, tiled), _gemm),
         (_C.single_kernels(), _single), (_C.router_kernels(), _router), (_C.tile_kernels(), _tile),
         (_C.skinny_kernels(), _skinny),

@@ -4,15 +4,19 @@ from collections.abc import Iterator
 from itertools import product
 
 import torch
+from weight_cases import DTYPES
+
+from grouped_moe_gemm._precision import has_hopper_kernels
 
 from ..stress import gemms, layers, masked, quantizers, routing
 from ..stress.cases import Kind
-from .pins import JOINED, LAYER, MASKED, Pins, int4
+from .pins import COMMON, FP8_TRAINING, JOINED, LAYER, LORA, MASKED, Pins, int4
 
 Cases = Iterator[tuple[str, Kind, Pins]]
 SMALL = LAYER | {"h": 96, "i": 64, "tokens": 21, "format": "dense", "bias": torch.float32}
 LOUD: Pins = {"loud": True, "dtype": torch.float16, "weights": torch.float32, "h": 320}
 LOUD |= {"on input": False, "activation": "silu"}
+EXPANDED = SMALL | {"kernel": "expanded"}
 BY_FP8: Pins = {"format": "fp8", "quantize": True, "interleaved": False, "h": 288, "i": 128}
 INT4_BY_FP8: Pins = {"format": "int4", "group": None, "quantize": True, "h": 288, "i": 96}
 # Rows of 36 and 20 bytes, which prefill does not take.
@@ -73,7 +77,7 @@ def _steps() -> Cases:
             loud | {"format": format},
         )
     for format in ("fp8", "nvfp4", "mxfp4", "int4"):
-        yield f"expanding {format}", layers.fused_experts_gradients, SMALL | {"format": format}
+        yield f"expanding {format}", layers.fused_experts_gradients, EXPANDED | {"format": format}
     for block, k in [(None, 264), (128, 264), (24, 77), (None, 7168)]:
         yield f"FP8 by {block or k}", quantizers.quantize_fp8, {"rows": 5, "k": k, "block": block}
     nvfp4 = {"rows": 33, "k": 80, "global_scale": None}
@@ -153,7 +157,7 @@ def _four_bits() -> Cases:
     yield "INT4 with K an odd multiple of 16", layers.fused_experts, pins
     widest = int4(32, torch.float32, True)
     for name, variant in {"ragged INT4": RAGGED_INT4, "INT4 with zero points": widest}.items():
-        yield f"expanding {name}", layers.fused_experts_gradients, SMALL | variant
+        yield f"expanding {name}", layers.fused_experts_gradients, EXPANDED | variant
         yield f"overflow, {name}", layers.fused_experts, SMALL | LOUD | variant
     gemm = RAGGED_INT4 | {"counts": [40, 0, 5], "n": 73}
     yield "ragged INT4, group GEMM", gemms.moe_group_gemm, gemm
@@ -165,6 +169,88 @@ def _four_bits() -> Cases:
         yield f"{format} group GEMM, rounding through FP8", gemms.moe_group_gemm, pins
 
 
+def _adapters() -> Cases:
+    """The kernels have forms for ranks up to 16, for higher ones, and for unaligned rows."""
+    step, plain = layers.fused_experts_gradients, SMALL | LORA
+    forms: dict[str, Pins] = {
+        "rank 16": COMMON,
+        "rank 40": {"ranks": (40, 24), "tokens": 150, "FP32 adapters": True},
+        "unaligned": UNALIGNED | {"ranks": (8, 24)},
+    }
+    for (form, pins), dtype in product(forms.items(), DTYPES):
+        yield f"lora, {form}, {dtype}", step, plain | pins | {"dtype": dtype}
+    ways: dict[str, Pins] = {
+        "rank 256": {"ranks": (256, 256)},
+        "w13 alone": {"ranks": (8, 0)},
+        "w2 alone": {"ranks": (0, 8)},
+        "unfused": {"kernel": "unfused"},
+        "unfused NVFP4": {"kernel": "unfused", "format": "nvfp4"},
+        "expanded": {"kernel": "expanded", "format": "mxfp4"},
+        "portable": {"portable": True, "format": "int4"},
+        "shared expert": JOINED | {"gate": torch.float32},
+        "overflow": LOUD,
+        "overflow, unfused": LOUD | {"kernel": "unfused", "format": "nvfp4"},
+    }
+    for way, pins in ways.items():
+        yield f"lora, {way}", step, plain | pins
+    yield "lora, overflow in the forward pass", layers.fused_experts, plain | LOUD
+    for format, tokens in product(
+        ("dense", "transposed", "fp8", "nvfp4", "mxfp4", "int4"), (1, 150)
+    ):
+        pins = plain | {"format": format, "tokens": tokens, "h": 512, "i": 128}
+        yield f"lora on {format}, T={tokens}", layers.fused_moe, pins
+
+
+def _fp8_training() -> Cases:
+    if not has_hopper_kernels(torch.device("cpu")):
+        return
+    step = layers.fused_experts_gradients
+    plain = SMALL | FP8_TRAINING | {"tokens": 230, "h": 272, "i": 128, "dtype": torch.bfloat16}
+    forms: dict[str, Pins] = {"aligned": {}, "unaligned": UNALIGNED}
+    for (form, pins), dtype in product(forms.items(), DTYPES):
+        yield f"fp8_training, {form}, {dtype}", step, plain | pins | {"dtype": dtype}
+    ways: dict[str, Pins] = {
+        "SiLU in the quantiser": COMMON,
+        "unfused": COMMON | {"kernel": "unfused"},
+        "FP32 weights by columns": COMMON | {"format": "transposed", "FP32 weights": True},
+        "one token": COMMON | {"tokens": 1, "strays": 0},
+        "few live slots": COMMON | FEW_LIVE | {"tokens": 21},
+        "shared expert": COMMON | JOINED | {"gate": torch.float32},
+    }
+    for way, pins in ways.items():
+        yield f"fp8_training, {way}", step, plain | pins
+
+
+def _fp32_sums() -> Cases:
+    gemm: Pins = {"accumulate": True, "sizes": [70, 0, 19], "spare": 3, "m": 72, "n": 136, "k": 96}
+    gemm |= {"dtype": torch.bfloat16, "orders": "rc", "lines": "aligned", "out_dtype": None}
+    wide: Pins = {"out_dtype": torch.float32}
+    by_rows, by_k = gemm | {"form": "m", "m": 92}, gemm | {"form": "k", "k": 92, "orders": "cr"}
+    ways: dict[str, Pins] = {
+        "16 bits": by_rows,
+        "FP32": by_rows | wide,
+        "split K": by_k | wide,
+        "unaligned": by_rows | wide | {"lines": "odd", "n": 77},
+        "portable": by_k | {"portable": True},
+        "FP32 operands": by_rows | {"dtype": torch.float32},
+    }
+    for way, pins in ways.items():
+        yield f"accumulate, {way}", gemms.grouped_mm, pins
+    autocast = SMALL | {"autocast": True}
+    yield "autocast", layers.fused_experts_gradients, autocast
+    yield "autocast, overflow", layers.fused_experts_gradients, autocast | LOUD
+
+
 def path_cases() -> Cases:
-    for cases in (_steps, _shared, _fp8_input, _masked, _options, _four_bits):
+    for cases in (
+        _steps,
+        _shared,
+        _fp8_input,
+        _masked,
+        _options,
+        _four_bits,
+        _adapters,
+        _fp8_training,
+        _fp32_sums,
+    ):
         yield from cases()

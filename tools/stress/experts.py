@@ -14,6 +14,7 @@ import grouped_moe_gemm as gmg
 
 from .compare import assert_rows
 from .formats import Format
+from .recipes import PLAIN, Recipe
 from .trial import Trial
 
 ACTIVATIONS = [
@@ -24,6 +25,7 @@ ACTIVATIONS = [
 NARROW, NARROW_FACTOR = 32, 3
 NARROW_IN_FP8, NARROW_FP8_LIMIT = 128, 0.15
 INT4_LIMIT = 0.013  # its kernels round each scale, and each code times that, to 16 bits
+LORA_LIMIT = 0.015  # as steps of their own, the terms are added to rounded products
 ROWS_IN_FP8 = 24  # for an expert, from which None quantises activations
 # A loud token is 2^8 times another, so FP16 cannot hold its activations. 2^-13 makes up for that.
 LOUD, QUIETING = 8, 13
@@ -62,7 +64,9 @@ def _draw_k(t: Trial, name: str, most: int, least: int, *formats: Format) -> int
     return t.note(name, k // 32 * 32 + 16) if needed < 32 and t.random.random() < 0.15 else k
 
 
-def draw_layer(t: Trial, formats: list[str], may_share: bool) -> tuple[Layer, Layer | None]:
+def draw_layer(
+    t: Trial, formats: list[str], may_share: bool, recipe: Recipe = PLAIN
+) -> tuple[Layer, Layer | None]:
     """On the CPU: the routed experts, and the shared one as a layer of its own."""
     first, dtype = Format.draw(t, formats), t.pick("dtype", DTYPES)
     routed = own = first, Format.draw(t, formats, "w2 ") if t.chance("mixed", 0.2) else first
@@ -70,8 +74,9 @@ def draw_layer(t: Trial, formats: list[str], may_share: bool) -> tuple[Layer, La
     if shared == "other":
         own = Format.draw(t, formats, "shared "), Format.draw(t, formats, "shared w2 ")
     experts = t.pick("experts", [1, 2, 2, 3, 3, 4, 4, 5, 8, 12, 40])
-    quantize = t.pick("quantize", [None, False] + [True] * any(f.takes_fp8 for f in routed))
-    rounds = quantize or (quantize is None and any(f.is_fp8 for f in routed + own))
+    takes_fp8 = any(f.takes_fp8 for f in routed) and not recipe.lora
+    quantize = t.pick("quantize", [None, False] + [True] * takes_fp8)
+    rounds = recipe.fp8 or quantize or (quantize is None and any(f.is_fp8 for f in routed + own))
     least, area = NARROW if rounds else 1, 110000 // experts
     h = _draw_k(t, "h", min(520, area // 32), least, first, own[0])
     i = _draw_k(t, "i", min(400, area // h), least, routed[1])
@@ -137,6 +142,7 @@ def may_quantize(layer: Layer, under_none: bool) -> bool:
 class Tolerance:
     layers: list[Layer]
     quantizes: bool
+    adapted: bool = False
 
     @property
     def narrowest(self) -> int:
@@ -147,6 +153,8 @@ class Tolerance:
     def limit(self) -> float:
         if self.quantizes:
             return NARROW_FP8_LIMIT if self.narrowest < NARROW_IN_FP8 else FP8_LIMIT
+        if self.adapted:
+            return LORA_LIMIT
         int4 = any(isinstance(w, gmg.Int4Weight) for layer in self.layers for w in layer.weights)
         return INT4_LIMIT if int4 else LIMIT
 

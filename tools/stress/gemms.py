@@ -1,5 +1,6 @@
 """Cases of the grouped GEMMs and the tile GEMM."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -71,8 +72,21 @@ def _plain_case(t: Trial, may_spoil: bool) -> Case:
     return _grouped_case(t, dtype, may_spoil, bias=bias, out_dtype=out_dtype)
 
 
+def _check_accumulation(t: Trial, case: Case) -> None:
+    """What belongs to no group must stay as it was."""
+    before = (10 * torch.randn(case.shape)).to(case.out_dtype)
+    placed, out = _placed(t, case), t.put("out", before, writable=True)
+    (got,) = t.run(lambda: [placed.run(out=out, accumulate=True)])
+    want, magnitude = case.exact()
+    assert_elements("result", got, want + before, FP32_SUMS * (magnitude + before.abs()))
+
+
 def grouped_mm(t: Trial) -> None:
-    _check_product(t, _plain_case(t, True), FP32_SUMS)
+    case = _plain_case(t, True)
+    if t.chance_apart("accumulate", 0.3):
+        _check_accumulation(t, case)
+    else:
+        _check_product(t, case, FP32_SUMS)
 
 
 def scaled_grouped_mm(t: Trial) -> None:
@@ -98,9 +112,20 @@ def _exact_gradients(case: Case, values: list[Tensor], dy: Tensor) -> list[Tenso
 def grouped_mm_gradients(t: Trial) -> None:
     case = _plain_case(t, False)
     dy = torch.randn(case.shape).to(case.a.dtype).to(case.out_dtype)
+    dtype = case.a.dtype
+    autocasts = dtype in DTYPES and t.chance_apart("autocast", 0.3)
+    if autocasts:  # the gradients of a and b must then be as exact as FP32 allows
+        bias = {name: value.to(dtype) for name, value in case.options.items() if name == "bias"}
+        case = replace(case, a=case.a.float(), b=case.b.float(), options=case.options | bias)
     placed, placed_dy = _placed(t, case), t.put("dy", dy)
     leaves = [leaf.requires_grad_() for leaf in _leaves(placed)]
-    got = t.run(lambda: torch.autograd.grad(placed.run(), leaves, placed_dy))
+
+    def step() -> tuple[Tensor, ...]:
+        with torch.autocast(placed_dy.device.type, dtype) if autocasts else nullcontext():
+            result = placed.run()
+        return torch.autograd.grad(result, leaves, placed_dy)
+
+    got = t.run(step)
     want = _exact_gradients(case, _leaves(case), dy)
     magnitudes = _exact_gradients(case, [leaf.abs() for leaf in _leaves(case)], dy.abs())
     for name, one, wanted, size in zip(("a", "b", "bias"), got, want, magnitudes, strict=False):

@@ -10,6 +10,7 @@ from layer_cases import Layer
 from torch import Tensor
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm._runtime.arguments import ADAPTERS
 
 from .compare import assert_bits
 from .experts import (
@@ -24,12 +25,14 @@ from .experts import (
     quieten,
     scattered,
 )
-from .formats import rounds_for_4_bits
+from .formats import FORMATS, rounds_for_4_bits
+from .recipes import Recipe, in_fp8_blocks
 from .routing import assert_valid_ids, draw_router, draw_routing, draw_some, placed_routing
 from .trial import Trial, extremes
 
 Arguments = dict[str, Any]
 SHARED = "shared_w13", "shared_w2", "shared_gate"
+_LORA = *ADAPTERS, "lora_scale"
 _BY_TOKEN = "hidden", "hidden_scale", "topk_weights", "topk_ids"
 
 
@@ -88,9 +91,12 @@ def _shared_arguments(t: Trial, shared: Layer, is_loud: bool) -> Arguments:
 
 
 def _bound(placed: Arguments) -> tuple[Callable[..., Tensor], Arguments]:
-    rest = {name: value for name, value in placed.items() if name not in SHARED}
+    rest = {name: value for name, value in placed.items() if name not in SHARED + _LORA}
     if parts := [placed[name] for name in SHARED if name in placed]:
         rest["shared"] = gmg.SharedExpert(*parts)
+    if "lora_scale" in placed:
+        lora: list[Any] = [placed.get(name) for name in _LORA]
+        rest["lora"] = gmg.LoRA(*lora)
     return gmg.fused_moe if "routing" in rest else gmg.fused_experts, rest
 
 
@@ -114,18 +120,19 @@ class Call:
     named: int
     some: Tensor  # with batch invariance, the tokens of a second call
     placed_some: Arguments
+    recipe: Recipe
     rounded: bool = False  # whether the call multiplied 4-bit weights by FP8 activations
 
     @classmethod
     def draw(cls, t: Trial, routed: bool, formats: list[str], trains: bool) -> "Call":
         """In training it is a loud token's gradient that is large, and not the token."""
-        (layer, shared), placed = draw_layer(t, formats, may_share=True), {}
+        recipe, placed = Recipe.draw(t, trains), {}
+        layer, shared = draw_layer(t, FORMATS[:2] if recipe.fp8 else formats, True, recipe)
         layer.options["apply_router_weight_on_input"] = t.chance("on input", 0.2)
         named, h = _draw_map(t, layer), layer.weights[1].shape[1]
         given = dict(zip(("w13", "w2"), layer.weights, strict=True)) | layer.options
-        given["batch_invariant"] = t.chance("invariant", 0.2)
-        paths = ["gathered_rows", "copied_rows"] * trains
-        t.kernel = t.pick("kernel", ["", "", "prefill", "prefill", "decode", *paths])
+        given["batch_invariant"] = not recipe.lora and t.chance("invariant", 0.2)
+        t.kernel = t.pick("kernel", recipe.paths(trains))
         if routed:
             routing = draw_routing(t, named)
             top_k, tokens = routing.top_k, _draw_tokens(t, layer, routing.top_k)
@@ -138,15 +145,18 @@ class Call:
         spoilt, loud = torch.zeros(tokens, dtype=torch.bool), torch.zeros(tokens, 1).bool()
         if tokens and t.chance("hostile", 0.2):
             spoilt[t.note("NaN token", t.random.randrange(tokens))] = True
-        # No routing weight makes up for a large gradient in a shared expert's.
-        if _may_be_loud(layer, given) and not (trains and shared) and t.chance_apart("loud", 0.3):
+        # No routing weight makes up for a large gradient in a shared expert's, nor in FP8, where
+        # it sets the scale of its neighbours.
+        stays_quiet = trains and (shared or recipe.fp8)
+        if _may_be_loud(layer, given) and not stays_quiet and t.chance_apart("loud", 0.3):
             loud[::7] = True
             given["topk_weights"] = given["topk_weights"] * torch.where(loud, 2**-QUIETING, 1)
         if shared:
             given |= _shared_arguments(t, shared, bool(loud.any()))
+        given |= recipe.arguments(t, layer, given)
         gain = torch.where(loud & (not trains), 2**LOUD, 1)
         values = given["hidden"] = layer.hidden(tokens) * gain
-        if not routed and not trains and t.chance("FP8 input", 0.25):
+        if not (routed or trains or recipe.lora or recipe.fp8) and t.chance("FP8 input", 0.25):
             given["hidden"], scale, values = in_fp8(t, values, gain)
             given |= {"hidden_scale": scattered(t, scale), "out_dtype": layer.dtype}
         values = values.double()
@@ -158,12 +168,18 @@ class Call:
             some = draw_some(t, spoilt)
             placed_some = {n: t.put(f"{n} again", given[n][some]) for n in _BY_TOKEN if n in given}
         return cls(
-            layer, shared, given, placed, values, spoilt, loud, top_k, named, some, placed_some
-        )
+            layer, shared, given, placed, values, spoilt, loud, top_k, named, some, placed_some,
+            recipe,
+        )  # fmt: skip
+
+    def _autocast(self) -> torch.autocast:
+        device = self.placed["hidden"].device.type
+        return torch.autocast(device, self.layer.dtype, enabled=self.recipe.autocast)
 
     def __call__(self, **buffers: Any) -> Tensor:
-        result = _call(self.placed | buffers)
-        self.rounded = rounds_for_4_bits(*_bound(self.placed | buffers))
+        with self._autocast():
+            result = _call(self.placed | buffers)
+            self.rounded = rounds_for_4_bits(*_bound(self.placed | buffers))
         return result
 
     @torch.no_grad()
@@ -173,7 +189,8 @@ class Call:
         if "routing" in self.placed:
             operands = (self.placed[name] for name in ("hidden", "router_weight", "routing"))
             found += gmg.route(*operands, batch_invariant=self.given["batch_invariant"])
-        return found + ([_call(self.placed | self.placed_some)] if self.placed_some else [])
+        with self._autocast():
+            return found + ([_call(self.placed | self.placed_some)] if self.placed_some else [])
 
     def assert_invariant(self, got: Tensor, companions: list[Tensor]) -> None:
         if self.placed_some:
@@ -187,10 +204,16 @@ class Call:
             assert_valid_ids(ids, self.named)
         weights = weights.double().masked_fill(self.spoilt[:, None], 0)
         slots = {"hidden": self.values, "topk_weights": weights, "topk_ids": ids}
-        shared = exact_layer(self.shared) if self.shared else {}
+        routed, shared = exact_layer(self.layer), exact_layer(self.shared) if self.shared else {}
+        routed |= {name: self.given[name].double() for name in ADAPTERS if name in self.given}
+        if self.recipe.lora:
+            routed["lora_scale"] = self.given["lora_scale"]
+        if self.recipe.fp8:
+            for part in filter(None, (routed, shared)):
+                part |= {name: in_fp8_blocks(part[name]) for name in ("w13", "w2")}
         if "shared_gate" in self.given:
             shared["gate"] = self.given["shared_gate"].double()
-        return exact_layer(self.layer) | slots, shared
+        return routed | slots, shared
 
     @property
     def tolerance(self) -> Tolerance:
@@ -201,7 +224,8 @@ class Call:
             rows.append((self.shared, max(tokens, rows[0][1])))
         regardless = self.given["batch_invariant"] or "hidden_scale" in self.given
         fp8 = any(may_quantize(layer, regardless or count >= ROWS_IN_FP8) for layer, count in rows)
-        return Tolerance([layer for layer, _ in rows], fp8 or self.rounded)
+        fp8 = (fp8 and not self.recipe.lora) or self.rounded or self.recipe.fp8
+        return Tolerance([layer for layer, _ in rows], fp8, self.recipe.lora)
 
 
 def exact_shared(hidden: Tensor, gate: Tensor | None = None, **layer: Any) -> tuple[Tensor, Tensor]:
