@@ -73,13 +73,13 @@ def _terms_by_token(weighted: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
     return (norms.view(weights.shape) / (2 * weights)).nan_to_num(0).norm(dim=-1).detach()
 
 
-def _terms_of_w13(exact: Arguments, products: Tensor, dy: Tensor) -> Tensor:
+def _terms_of_w13(exact: Arguments, saved: Tensor, dy: Tensor) -> Tensor:
     """[E, rows]: the norms of the rows of w13's gradient, if no element of dy @ w2 cancelled.
 
     Rounded operands make that product err by a share of its typical element. A steep activation
     carries the error into a row that may itself be small.
     """
-    inputs = _activation_inputs(exact, products).detach().requires_grad_()
+    inputs = _activation_inputs(exact, saved).detach().requires_grad_()
     active = activated(inputs, exact["activation"], exact["interleaved"])
     (slopes,) = torch.autograd.grad(active.sum(), inputs)
     with torch.no_grad():
@@ -155,14 +155,14 @@ def _check_gradients(t: Trial, routed: bool) -> None:
     want, products = exact_experts(**exact, preactivation=saved if follows else None)
     tolerance.assert_near("preactivation", saved, products, limit, spoilt_rows)
     ambiguous = clamps and _touches_limit(activation, _activation_inputs(exact, saved))
-    terms = {"w13": _terms_of_w13(exact, products, dy)}
+    terms = {"w13": _terms_of_w13(exact, saved, dy)}
     if shared:
         saved = shared_saved.double().masked_fill(call.spoilt[:, None], 0)
         term, inputs = exact_shared(call.values, **shared, preactivation=saved if follows else None)
         tolerance.assert_near("shared preactivation", saved, inputs, limit, call.spoilt)
         ones = torch.ones(tokens, 1)
         alone = {"hidden": call.values, "topk_weights": ones, "topk_ids": (ones - 1).long()}
-        terms["shared_w13"] = _terms_of_w13(shared | alone, inputs, dy)
+        terms["shared_w13"] = _terms_of_w13(shared | alone, saved, dy)
         want, ambiguous = want + term, ambiguous or (clamps and _touches_limit(activation, saved))
     tolerance.assert_near("result", out, want, max(limit, GRADIENT_LIMIT * follows), call.spoilt)
     t.note("at the clamp", ambiguous)
@@ -193,7 +193,7 @@ def _check_gradients(t: Trial, routed: bool) -> None:
         zero, spoilt, size = rules.get(name, by_expert)
         assert_zero(f"{name}'s gradient", got, zero)
         own = factor * terms[name] if name in terms else None
-        if name.startswith("lora"):  # of a low rank, the whole of it may cancel
+        if name.startswith(("lora", "topk")) and one.numel():  # so few sums that all may cancel
             size = max(size, float(terms[name].square().mean() / one.shape[-1]) ** 0.5)
         if not ambiguous:
             tolerance.assert_near(f"{name}'s gradient", got, one, limit, spoilt, size, own)
