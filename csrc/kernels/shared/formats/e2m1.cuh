@@ -65,8 +65,17 @@ inline constexpr float kBfloatFactor = 0x1p7f;
 template <class T>
 inline constexpr float kFactor = std::is_same_v<T, __half> ? kHalfFactor : kBfloatFactor;
 
-// Two E4M3 scales, from the low 16 bits, times 2^119. NaN becomes infinite. Adding to the exponent
+// Two E4M3 scales, from bytes 0 and 2, times 2^119. NaN becomes infinite. Adding to the exponent
 // instead of multiplying would be wrong for zero and subnormal scales.
+__device__ __forceinline__ __nv_bfloat162 spaced_scales_to_bfloat(uint32_t bytes) {
+  // Shifted, a byte is its scale * 2^-120. That makes 480 of NaN, which alone overflows with a
+  // further 9/8. The last factor is so near 8/9 that all others round back to the exact scale.
+  uint32_t scales = times_bfloat(bytes << 4, bfloat_power_of_two(120));
+  scales = times_bfloat(scales, __ushort_as_bfloat16(0x7B10));  // 9/8 * 2^119
+  return bit_cast<__nv_bfloat162>(times_bfloat(scales, __ushort_as_bfloat16(0x3F64)));
+}
+
+// The same from the low 16 bits.
 __device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t bytes) {
 #if __CUDA_ARCH__ >= 890
   // Shifted, FP16's bits are the scale * 2^-112 in BF16.
@@ -74,11 +83,7 @@ __device__ __forceinline__ __nv_bfloat162 scales_to_bfloat(uint32_t bytes) {
       times_bfloat(bit_cast<uint32_t>(scales_to_half(bytes)) >> 3, bfloat_power_of_two(112));
   return bit_cast<__nv_bfloat162>(times_bfloat(exact, bfloat_power_of_two(119)));
 #else
-  // Shifted, a byte is its scale * 2^-120. That makes 480 of NaN, which alone overflows with a
-  // further 9/8. The last factor is so near 8/9 that all others round back to the exact scale.
-  uint32_t scales = times_bfloat(__byte_perm(bytes, 0, 0x4140) << 4, bfloat_power_of_two(120));
-  scales = times_bfloat(scales, __ushort_as_bfloat16(0x7B10));  // 9/8 * 2^119
-  return bit_cast<__nv_bfloat162>(times_bfloat(scales, __ushort_as_bfloat16(0x3F64)));
+  return spaced_scales_to_bfloat(__byte_perm(bytes, 0, 0x4140));
 #endif
 }
 

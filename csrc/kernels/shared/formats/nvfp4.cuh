@@ -37,7 +37,13 @@ struct Nvfp4In : FormatOf<spec_number("NVFP4")>, LaneRuns {
   template <class T>
   __device__ __forceinline__ static PairOf<T> scale_pair(uint32_t low, uint32_t high,
                                                          uint32_t selector, int) {
-    return two_scales<T>(permute_bytes(low, high, selector));
+    if constexpr (kIsHalf<T>) {
+      return two_scales<T>(permute_bytes(low, high, selector));
+    } else {
+      // This keeps the work off the ALU, which the codes need. A scale's sign gives the zeros.
+      return e2m1::spaced_scales_to_bfloat(
+          permute_bytes(low, high, selector % 16 * 0x1111 + 0xA280));
+    }
   }
 
   template <class Word, class T>
