@@ -5,7 +5,7 @@
 // cores work on the chunk before, and the other warpgroup keeps them busy between its stages.
 #pragma once
 
-#include "kernels/sm90/gemm/block.cuh"
+#include "kernels/sm90/gemm/tile_loop.cuh"
 
 namespace gmg::sm90::gemm {
 
@@ -183,21 +183,14 @@ struct DequantMainloop : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    typename S::template Epilogue<S> epilogue(*this, warpgroup);
-    this->for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
-      Accumulators sum = {};
-      pin_all(sum);
-      epilogue.prepare(tile);
-      with_width<S::kStep, S::kTokens, S::kStep>(
-          tile.rows, [&]<int N>() __attribute__((always_inline)) {
-            if constexpr (Format::kBlockScales) {
-              accumulate_fp8<N>(sum, B::stages_of(tile));
-            } else {
-              accumulate_four_bit<N>(sum, B::stages_of(tile));
-            }
-          });
-      epilogue.write(tile, sum);
-    });
+    consume_tiles(*this, warpgroup,
+                  [&]<int N>(Accumulators& sum, int stages) __attribute__((always_inline)) {
+                    if constexpr (Format::kBlockScales) {
+                      accumulate_fp8<N>(sum, stages);
+                    } else {
+                      accumulate_four_bit<N>(sum, stages);
+                    }
+                  });
   }
 };
 

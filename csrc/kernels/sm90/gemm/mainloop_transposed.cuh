@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/shared/formats/transposed.cuh"
-#include "kernels/sm90/gemm/block.cuh"
+#include "kernels/sm90/gemm/tile_loop.cuh"
 #include "kernels/transposed_scales.h"
 
 namespace gmg::sm90::gemm {
@@ -96,16 +96,9 @@ struct TransposedMainloop : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    typename S::template Epilogue<S> epilogue(*this, warpgroup);
-    this->for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
-      Accumulators sum = {};
-      pin_all(sum);
-      epilogue.prepare(tile);
-      with_width<S::kStep, S::kTokens, S::kStep>(
-          tile.rows,
-          [&]<int N>() __attribute__((always_inline)) { accumulate<N>(sum, B::stages_of(tile)); });
-      epilogue.write(tile, sum);
-    });
+    consume_tiles(*this, warpgroup,
+                  [&]<int N>(Accumulators& sum, int stages)
+                      __attribute__((always_inline)) { accumulate<N>(sum, stages); });
   }
 };
 

@@ -138,15 +138,9 @@ struct W4a8Mainloop : Block<S> {
       store_shared(table() + 8 * threadIdx.x, Run::entry(threadIdx.x));
       sync_threads<256>(3);
     }
-    typename S::template Epilogue<S> epilogue(*this, warpgroup);
-    this->for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
-      Accumulators sum = {};
-      pin_all(sum);
-      epilogue.prepare(tile);
-      with_width<S::kStep, S::kTokens, S::kStep>(
-          tile.rows, [&]<int N>() __attribute__((always_inline)) { accumulate<N>(sum); });
-      epilogue.write(tile, sum);
-    });
+    consume_tiles(*this, warpgroup,
+                  [&]<int N>(Accumulators& sum, int)
+                      __attribute__((always_inline)) { accumulate<N>(sum); });
   }
 };
 
