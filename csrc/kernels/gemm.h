@@ -137,7 +137,7 @@ struct GemmSchedule {
   bool loads_scales;  // w's scale bytes suit TMA
   bool copies_w;      // w's rows do not, and come by cp.async
   bool stores_boxes;  // the result suits TMA
-  bool stores_fours;  // it is FP32, in aligned vectors of four
+  bool stores_fours;  // it does not, but lies in aligned vectors of four
 };
 
 struct GemmEstimate {

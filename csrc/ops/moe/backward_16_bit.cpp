@@ -139,7 +139,8 @@ int64_t bytes_in_16_bits(const BackwardSizes& s) {
   const int64_t values = 2 * round_up(s.w13_rows, 8) * round_up(s.hidden, 8),
                 scales = ScaleBlocks::kMaxBytes * ceil_div(s.w13_rows, ScaleBlocks::kRows) *
                          ceil_div(s.hidden, ScaleBlocks::kRows);
-  return std::max({values, scales, std::min(s.experts * (s.expands ? values : scales), kMaxBytes)});
+  return std::max(
+      {values, scales, std::min(s.experts * std::max(s.expands * values, scales), kMaxBytes)});
 }
 
 }  // namespace gmg

@@ -4,8 +4,8 @@
 // memory into mma.sync's A: a lane loads eight adjacent values, and has the same k of the adapter.
 
 #include "kernels/adapter.h"
-#include "kernels/portable/adapter/stream.cuh"
 #include "kernels/shared/device/pdl.cuh"
+#include "kernels/shared/device/vector.cuh"
 #include "kernels/shared/formats/fragment.cuh"
 
 namespace gmg {
@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(kThreads, Whole&& Rank == 16 ? 2 : 1)
     for (int i = 0; i < kRows / 8; ++i) {
       const T* from =
           static_cast<const T*>(p.x.data) + k + uint64_t{lines[i]} * uint32_t(p.x.stride);
-      x[i] = stream_vector<Whole>(from, 8 * i < tile.rows ? end - k : 0);
+      x[i] = bit_cast<Words<4>>(
+          Vector<T>::template read<Whole>(from, 8 * i < tile.rows ? end - k : 0));
     }
 #pragma unroll
     for (int q = 0; q < Rank / 16; ++q) {

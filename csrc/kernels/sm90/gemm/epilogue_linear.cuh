@@ -148,28 +148,32 @@ class LinearEpilogue : Block<S> {
     return subtiles() + r * 256 + 4 * (column ^ (r % 8 * 4 + r / 8));
   }
 
-  __device__ __forceinline__ void store_fours(const Tile& tile, int row, int n) {
+  template <class Out>
+  __device__ __forceinline__ void store_fours(const Tile& tile, int row, int n, Out* out) {
+    struct alignas(4 * sizeof(Out)) Four {
+      Out value[4];
+    };
+    using Bits = Words<sizeof(Out)>;
     const int r = thread() / 16, column = thread() % 16 * 4;
-    float* out =
-        static_cast<float*>(p.out.data) + (tile.out_row + row + r) * p.out_row_stride + n + column;
+    out += (tile.out_row + row + r) * p.out_row_stride + n + column;
     const auto is_real = [&](int i) {
       return in_range(row + r + 8 * i - tile.head, tile.rows - tile.head) && n + column < p.n;
     };
-    float4 before[4];
+    Bits before[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      before[i] = p.epilogue.accumulates && is_real(i)
-                      ? __ldcs(reinterpret_cast<const float4*>(out + 8 * i * p.out_row_stride))
-                      : float4{-0.f, -0.f, -0.f, -0.f};
+      if (p.epilogue.accumulates && is_real(i))
+        before[i] = load<Bits>(out + 8 * i * p.out_row_stride);
     }
     sync();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto four = load_shared<Words<4>>(place(r, column) + 8 * i * 256);
-      const auto at = [&](int j) { return __uint_as_float(four[j ^ i]); };
-      const float4 total{at(0) + before[i].x, at(1) + before[i].y, at(2) + before[i].z,
-                         at(3) + before[i].w};
-      if (is_real(i)) store(out + 8 * i * p.out_row_stride, total);
+      const auto sums = load_shared<Words<4>>(place(r, column) + 8 * i * 256);
+      auto total = bit_cast<Four>(before[i]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        total.value[j] = __uint_as_float(sums[j ^ i]) + float(total.value[j]);
+      if (is_real(i)) store(out + 8 * i * p.out_row_stride, bit_cast<Bits>(total));
     }
     sync();
   }
@@ -182,7 +186,10 @@ class LinearEpilogue : Block<S> {
                          thread() / 32 * 16 + i / 2 % 2 * 8 + lane_id() / 4),
                    values[i]);
     }
-    if (this->s.stores_fours) return store_fours(tile, row, n);
+    if (!S::kScaled && this->s.stores_fours) {
+      using T = std::conditional_t<S::kScaled, float, typename S::Element>;
+      return with_element_type<T>(p.out, [&](auto* out) { store_fours(tile, row, n, out); });
+    }
     sync();
     const bool along_n = p.out_n_stride == 1;
     int r = along_n ? thread() / 64 : thread() % 32,

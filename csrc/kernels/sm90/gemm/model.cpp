@@ -134,7 +134,7 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
   s.stage_bytes = kernel.w_bytes + s.tokens * kernel.token_bytes;
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMaxStages);
   s.stores_boxes = !p.fused && stores_boxes(p), s.copies_w = !p.w.has_aligned_lines();
-  s.stores_fours = p.out.dtype == DType::kFloat32 && has_aligned_result(p) && p.n % 4 == 0;
+  s.stores_fours = !s.stores_boxes && has_aligned_result(p) && p.n % 4 == 0;
   s.loads_scales = p.w.has_aligned_scales() && !s.copies_w;
   s.streams_w = streams_weights(p, s.tokens);
   s.cluster_group = cluster_group_for(p, s, kernel.step);
