@@ -15,6 +15,7 @@ from . import _C, _masked, _moe
 from ._activations import activation_arguments
 from ._autograd.common import any_autocast
 from ._gemm import experts, grouped, scaled
+from ._layer_checks import new_result, result_dtype
 from ._precision import narrowed, new_blocks
 from ._quantize import new_fp8
 from ._routing import arguments_of
@@ -219,9 +220,9 @@ def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> E
     steps = _conversions(operands, (*before, *block), (*three, *cast))
     given |= zip(operands, (*three, *cast), strict=True)
     hidden, scale, out = given["hidden"], given.get("hidden_scale"), given["out"]
-    dtype = _moe.result_dtype(hidden, scale, given.get("out_dtype"), out)
+    dtype = result_dtype(hidden, scale, given.get("out_dtype"), out)
     if out is None:
-        given["out"] = _moe.new_result(hidden, dtype)
+        given["out"] = new_result(hidden, dtype)
     if given["interleaved"]:
         check_interleavable(given["w13"])
     given = {"apply_router_weight_on_input": False, "expert_map": None} | given

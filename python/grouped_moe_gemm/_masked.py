@@ -8,7 +8,7 @@ from . import ops
 from ._activations import ActivationLike, activation_arguments
 from ._autograd.common import any_autocast, autocast
 from ._autograd.no_gradient import without_gradient
-from ._moe import result_dtype
+from ._layer_checks import result_dtype
 from ._routing import check_batch_invariant
 from ._runtime.library import any_layout, direct_call, mark_changed, require_tensor
 from ._runtime.limits import is_large, require_layer

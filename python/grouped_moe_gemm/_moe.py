@@ -1,6 +1,5 @@
 """The MoE layer."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,40 +10,25 @@ from . import ops
 from ._activations import ActivationLike, SwiGLU, activation_arguments
 from ._autograd.block import GATE_RULE, WholeBlock
 from ._autograd.common import any_autocast, wants_gradient
-from ._autograd.function import apply, refuse_tangents, sample
+from ._autograd.function import apply, refuse_tangents
 from ._autograd.layer import Experts
 from ._autograd.no_gradient import without_gradient
 from ._autograd.routing import Route
 from ._autograd.shares import SharingExperts, SharingRoute, SharingRouterGemm, has_fp16_shares
-from ._gemm.grouped import require_out_dtype
+from ._layer_checks import (
+    check_experts,
+    check_moe,
+    new_result,
+    new_workspace,
+    require_limits,
+    result_dtype,
+)
 from ._lora import LoRA
 from ._precision import Precision, Training, block_in_fp8, in_fp8, narrowed
 from ._routing import Routing, arguments_of, dsv3_router_gemm, select_experts
-from ._runtime.arguments import (
-    BATCH_INVARIANT,
-    EXPERT_SCALE,
-    LOGIT_BIAS,
-    LORA,
-    SHARED_GATE,
-    Block,
-    lora_ranks,
-)
-from ._runtime.library import (
-    _operator,
-    any_layout,
-    check_but_layouts,
-    direct_call,
-    mark_changed,
-    require_tensor,
-)
-from ._runtime.limits import is_large, require_layer
-from ._shared import (
-    SharedExpert,
-    block_of,
-    check_interleavable,
-    require_shared_limits,
-    shared_width,
-)
+from ._runtime.arguments import BATCH_INVARIANT, EXPERT_SCALE, LOGIT_BIAS, SHARED_GATE, Block
+from ._runtime.library import any_layout, direct_call, mark_changed, require_tensor
+from ._shared import SharedExpert, block_of, check_interleavable
 from ._weights import Fp8Weight, Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
@@ -53,95 +37,8 @@ _BIASES = slice(4, 6)  # among the options, after the activation
 _A13, _A2 = map(Block._fields.index, ("lora_a13", "lora_a2"))
 # These allocate a `workspace` or an `out` that is None.
 _direct_experts, _direct_moe = direct_call(ops.fused_experts_out), direct_call(ops.fused_moe_out)
-_validate_experts = _operator("_validate_fused_experts_out")
-_validate_moe = _operator("_validate_fused_moe_out")
-for _op in (_validate_experts, _validate_moe):  # one sample has the shapes of all
-    torch.library.register_vmap(_op, lambda _, axes, *a, op=_op: (op(*sample(a, axes, 0)), None))
 
 __all__ = ["SwiGLU", "fused_experts", "fused_moe"]  # saved files name SwiGLU by this module
-
-
-def _require_limits(
-    hidden: Tensor,
-    w13: Weight,
-    w2: Weight,
-    block: tuple[Any, ...],
-    choice: Tensor,
-    top_k: int | None = None,
-) -> None:
-    """`choice` is `topk_ids`, or with `top_k` the router's weight."""
-    if isinstance(hidden, Tensor) and isinstance(choice, Tensor):
-        router_rows = None if top_k is None else sum(choice.shape[:1])
-        top_k = sum(choice.shape[-1:]) if top_k is None else top_k
-        require_layer(hidden, w13, w2, top_k, router_rows)
-        require_shared_limits(hidden, block, top_k)
-
-
-def _new_workspace(
-    hidden: Tensor,
-    w13: Weight,
-    w2: Weight,
-    top_k: int,
-    router_rows: int | None,
-    block: tuple[Any, ...],
-) -> Tensor:
-    require_tensor("hidden", hidden)
-    # Sizes of the wrong rank count as 0 here, and reach the operator's checks.
-    *leading, width = hidden.shape or (0,)
-    experts = 0 if router_rows is None else router_rows
-    rank = max(lora_ranks(block[LORA])) if block else 0
-    size = ops.moe_workspace_bytes(
-        math.prod(leading), top_k, width, sum(w2.shape[2:3]), experts, shared_width(block), rank
-    )
-    if is_large(size):  # as it is wherever the result is large
-        require_layer(hidden, w13, w2, top_k, router_rows)
-        require_shared_limits(hidden, block, top_k)
-    return hidden.new_empty(size, dtype=torch.uint8)
-
-
-def new_result(hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    require_tensor("hidden", hidden)
-    return torch.empty_like(hidden, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def result_dtype(
-    hidden: Tensor, hidden_scale: Tensor | None, out_dtype: torch.dtype | None, out: Tensor | None
-) -> torch.dtype:
-    """Also the type that the layer computes in."""
-    require_tensor("hidden", hidden)
-    if out is not None and out_dtype is not None:
-        require_out_dtype(out, out_dtype)
-    if hidden_scale is not None:
-        require_tensor("hidden_scale", hidden_scale)
-        if out_dtype not in (None, torch.bfloat16, torch.float16):
-            raise ValueError(f"out_dtype: must be torch.bfloat16 or torch.float16; got {out_dtype}")
-        return out_dtype or torch.bfloat16
-    if out_dtype not in (None, hidden.dtype) and hidden.dtype is not torch.float8_e4m3fn:
-        raise ValueError(f"out_dtype: must be hidden's, {hidden.dtype}; got {out_dtype}")
-    return hidden.dtype
-
-
-def _check_moe(
-    hidden: Tensor,
-    router_weight: Tensor,
-    w13: Weight,
-    w2: Weight,
-    rule: tuple[Any, ...],
-    options: tuple[Any, ...],
-    workspace: Tensor | None,
-    block: tuple[Any, ...],
-    out: Tensor | None = None,
-) -> None:
-    """A whole call's checks, for one in steps, whose later checks would follow a launch."""
-    if torch.compiler.is_compiling():
-        return
-    _require_limits(hidden, w13, w2, block, router_weight, rule[0])
-    out = new_result(hidden) if out is None else out
-    require_tensor("router_weight", router_weight)
-    weights = *operand_of("w13", w13), *operand_of("w2", w2)
-    check_but_layouts(
-        _validate_moe, hidden, router_weight, *weights, *rule, *options, workspace, out, *block
-    )
 
 
 def _for_fp8_forward(
@@ -151,24 +48,6 @@ def _for_fp8_forward(
     first: Any = in_fp8(w13)
     second: Any = in_fp8(w2)
     return Fp8Weight(first), Fp8Weight(second), (*options[:-1], True), block_in_fp8(block)
-
-
-def _check_experts(
-    hidden: Tensor,
-    w13: Weight,
-    w2: Weight,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    options: tuple[Any, ...],
-    workspace: Tensor | None,
-    out: Tensor | None,
-    block: tuple[Any, ...],
-) -> None:
-    """As `_check_moe`."""
-    if not torch.compiler.is_compiling():
-        weights = *operand_of("w13", w13), *operand_of("w2", w2)
-        rest = *options, workspace, new_result(hidden) if out is None else out, *block
-        check_but_layouts(_validate_experts, hidden, *weights, topk_weights, topk_ids, *rest)
 
 
 def _wide(hidden: Tensor) -> tuple[Tensor, ...]:
@@ -200,7 +79,7 @@ def _experts_with_gradients(
     if not block and training is None:
         return apply(SharingExperts if wide else Experts, workspace, *layer, *wide)
     block, (masters, fp8) = block or tuple(Block()), training or Training()
-    _check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, None, block)
+    check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, None, block)
     wide, gates = wide or _wide(hidden), None
     if (gate := block[SHARED_GATE]) is not None:
         gates, _ = apply(
@@ -322,13 +201,13 @@ def _experts(
         and is_grad_enabled()
         and wants_gradient(hidden, w13, w2, topk_weights, *options[_BIASES], *block)
     ):
-        _require_limits(hidden, w13, w2, block, topk_ids)
+        require_limits(hidden, w13, w2, block, topk_ids)
         return _experts_with_gradients(
             hidden, w13, w2, topk_weights, topk_ids, options, workspace, block, training
         )
     if training is not None and training.fp8:
-        _require_limits(hidden, w13, w2, block, topk_ids)
-        _check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, out, block)
+        require_limits(hidden, w13, w2, block, topk_ids)
+        check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, out, block)
         refuse_tangents(w13, w2, *block)
         w13, w2, options, block = _for_fp8_forward(w13, w2, options, block)
     return _forward_only(
@@ -361,9 +240,9 @@ def _forward_only(
             return result
     if workspace is None:
         require_tensor("topk_ids", topk_ids)
-        workspace = _new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), None, rest)
+        workspace = new_workspace(hidden, w13, w2, sum(topk_ids.shape[-1:]), None, rest)
     elif out is None:
-        _require_limits(hidden, w13, w2, rest, topk_ids)
+        require_limits(hidden, w13, w2, rest, topk_ids)
     result = new_result(hidden, dtype) if out is None else out
     args = hidden, *first, *second, topk_weights, topk_ids, *options
     _fused_experts(out is not None, *args, workspace, result, *rest)
@@ -465,7 +344,7 @@ def moe(
             *block,
         )
     ):
-        _check_moe(hidden, router_weight, w13, w2, rule, options, workspace, block)
+        check_moe(hidden, router_weight, w13, w2, rule, options, workspace, block)
         wide, invariant = _wide(hidden), bool(block and block[BATCH_INVARIANT])
         weights, ids = apply(
             SharingRoute if wide else Route, hidden, router_weight, *rule, invariant, *wide
@@ -474,7 +353,7 @@ def moe(
             hidden, w13, w2, weights, ids, options, workspace, block, training, *wide
         )
     if precision is not None:
-        _check_moe(hidden, router_weight, w13, w2, rule, options, workspace, block, out)
+        check_moe(hidden, router_weight, w13, w2, rule, options, workspace, block, out)
         refuse_tangents(w13, w2, *block)
         w13, w2, options, block = _for_fp8_forward(w13, w2, options, block)
         first, second = w13.raw_arguments, w2.raw_arguments
@@ -488,9 +367,9 @@ def moe(
             return result
     if workspace is None:
         require_tensor("router_weight", router_weight)
-        workspace = _new_workspace(hidden, w13, w2, rule[0], sum(router_weight.shape[:1]), block)
+        workspace = new_workspace(hidden, w13, w2, rule[0], sum(router_weight.shape[:1]), block)
     elif out is None:
-        _require_limits(hidden, w13, w2, block, router_weight, rule[0])
+        require_limits(hidden, w13, w2, block, router_weight, rule[0])
     result = new_result(hidden) if out is None else out
     _fused_moe(
         out is not None,
@@ -519,7 +398,7 @@ def moe_and_logits(
 ) -> tuple[Tensor, Tensor]:
     """`moe`'s result, and its FP32 logits, which have a gradient too."""
     hidden, w13, w2, block, training = narrowed(hidden, w13, w2, block, precision, any_autocast())
-    _check_moe(hidden, router_weight, w13, w2, routing._arguments, options, None, block)
+    check_moe(hidden, router_weight, w13, w2, routing._arguments, options, None, block)
     invariant = bool(block and block[BATCH_INVARIANT])
     if wide := _wide(hidden):
         logits = apply(SharingRouterGemm, hidden, router_weight, torch.float32, invariant, *wide)

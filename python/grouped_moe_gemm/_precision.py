@@ -78,6 +78,8 @@ def narrowed(
         _require_fp8(hidden, weights, whole)
     masters = []
     for name, given in weights.items():
+        if name in ADAPTERS and hasattr(given, "placements"):
+            raise ValueError(f"{name}: must be a plain tensor, as w13 is; got a DTensor")
         if isinstance(given, Tensor) and given.dtype is torch.float32:
             if (precision or name in ADAPTERS) and hidden.dtype in _16_BITS:
                 weights[name] = given.to(hidden.dtype)

@@ -173,6 +173,14 @@ def test_autocast_takes_any_floats_and_returns_the_inputs_type(act, stored, devi
     assert_close(got, run_eager(experts, *inputs))
 
 
+def test_fp32_experts_get_unrounded_gradients_under_autocast(device):
+    experts = small_experts(device=device).float()
+    with torch.autocast(device, torch.bfloat16):
+        experts(*routed_tokens(24, device, torch.float32)).sum().backward()
+    for weight in experts.parameters():
+        assert (weight.grad != weight.grad.bfloat16()).any()
+
+
 class Int4Of32:
     @staticmethod
     def quantize(values):

@@ -49,7 +49,7 @@ def _new_results(*arguments: Any) -> tuple[Tensor, ...]:
     layer, block = arguments[:_COUNT], Block(*arguments[_COUNT:])
     rows = 0 if block.shared_w13 is None else sum(block.shared_w13.shape[1:2])
     out, routed = new_results(*layer)
-    projections = out.new_empty(routed.shape[0], sum(lora_ranks(block[LORA])))
+    projections = out.new_empty(routed.shape[0], sum(lora_ranks(tuple(block)[LORA])))
     return out, routed, out.new_empty(sizes_of(layer)[0], rows), projections
 
 
@@ -99,7 +99,7 @@ def hidden_term(
     def again(ids: Tensor, scale: float) -> Tensor:
         few = layer._replace(topk_ids=ids)
         # The saved rows are in the order of all slots.
-        _, saved, _, projections = _block_forward(*few, *Block()[: LORA.start], *lora)
+        _, saved, _, projections = _block_forward(*few, *tuple(Block())[: LORA.start], *lora)
         found = named_gradients(["hidden"], gradient * scale, saved, few, Recipe(lora, projections))
         part: Tensor = found["hidden"]
         return part

@@ -157,7 +157,7 @@ def _whole_block(
     if hidden_scale is not None:
         layer = layer._replace(hidden=_scaled(layer.hidden, hidden_scale).contiguous())
     how = out.dtype, block.batch_invariant, hidden_scale is not None
-    total = _sum_of_slots(layer, *how, saved[0], block[LORA])
+    total = _sum_of_slots(layer, *how, saved[0], tuple(block)[LORA])
     if block.shared_w13 is not None:
         gates = torch.ones(len(total), 1)
         if (gate := block.shared_gate) is not None:

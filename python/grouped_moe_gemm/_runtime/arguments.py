@@ -65,7 +65,7 @@ SHARED_W13, SHARED_W2, SHARED_GATE, BATCH_INVARIANT = (
     for name in ("shared_w13", "shared_w2", "shared_gate", "batch_invariant")
 )
 LORA = slice(BATCH_INVARIANT + 1, len(Block._fields))
-NO_LORA: tuple[Any, ...] = Block()[LORA]
+NO_LORA: tuple[Any, ...] = tuple(Block())[LORA]
 
 
 def lora_ranks(lora: Sequence[Any]) -> list[int]:

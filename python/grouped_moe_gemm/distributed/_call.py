@@ -11,7 +11,8 @@ from .._activations import ACTIVATIONS, activation_arguments
 from .._autograd.common import any_autocast
 from .._autograd.function import transforms_active
 from .._autograd.layer import offered_or_new, sizes_of
-from .._moe import fused_experts, result_dtype
+from .._layer_checks import result_dtype
+from .._moe import fused_experts
 from .._precision import Training, narrowed
 from .._runtime.arguments import LORA, Block, Layer, lora_ranks
 from .._runtime.library import check_but_layouts, checks_of, require_tensor

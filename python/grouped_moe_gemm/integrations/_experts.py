@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._autograd.common import any_autocast
+from .._autograd.common import any_autocast, autocast_dtype
 from .._moe import fused_experts
 from .._runtime.library import require_tensor
 from .._weights import Weight
@@ -32,8 +32,11 @@ def _compute_dtype(hidden: Tensor) -> torch.dtype:
     return hidden.dtype
 
 
-def _weight(module: Any, name: str, dtype: torch.dtype) -> Weight:
-    """[E, N, K]. It is read on every call, since adapters and offloading replace it."""
+def _weight(module: Any, name: str, dtype: torch.dtype, trains: bool) -> Weight:
+    """[E, N, K]. It is read on every call, since adapters and offloading replace it.
+
+    Where the layer `trains` it, it rounds an FP32 weight itself, for a gradient in FP32.
+    """
     weight = getattr(module, name)
     if type(weight) is PackedParameter or not isinstance(weight, Tensor):
         return weight.quantized
@@ -42,7 +45,8 @@ def _weight(module: Any, name: str, dtype: torch.dtype) -> Weight:
     if weight.dtype != dtype:
         if weight.dtype not in (*HALVES, torch.float32) or not any_autocast():
             raise ValueError(f"{name}: dtype must be hidden_states', {dtype}; got {weight.dtype}")
-        weight = weight.to(dtype)
+        if not (trains and weight.dtype is torch.float32 and autocast_dtype(weight) is dtype):
+            weight = weight.to(dtype)
     return weight.mT if module.is_transposed else weight
 
 
@@ -52,11 +56,12 @@ def _factors(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def operands_of(
-    module: Any, dtype: torch.dtype
+    module: Any, dtype: torch.dtype, fused: bool = True
 ) -> tuple[Weight, Weight, Tensor | None, Tensor | None]:
     """w13, w2 and their biases."""
     first, second = weight_names(module)
-    w13, w2 = _weight(module, first, dtype), _weight(module, second, dtype)
+    trains = fused and torch.is_grad_enabled()
+    w13, w2 = _weight(module, first, dtype, trains), _weight(module, second, dtype, trains)
     if not module.has_bias:
         return w13, w2, None, None
     w13_bias, w2_bias = getattr(module, first + "_bias"), module.down_proj_bias
@@ -83,11 +88,10 @@ def experts_forward(
     weights = _factors(top_k_weights, dtype)
     gated = module.has_gate
     interleaved = gated and not module.is_concatenated
-    w13, w2, w13_bias, w2_bias = operands_of(module, dtype)
+    activation = fused_activation(module)
+    w13, w2, w13_bias, w2_bias = operands_of(module, dtype, activation is not None)
     quantize = getattr(module, "quantize_activations", False)
     normed = getattr(module, "has_post_expert_norm", False)
-
-    activation = fused_activation(module)
     on_input = getattr(module, "apply_router_weight_on_input", False)
     if activation is None:
         if on_input or hasattr(w13, "placements"):

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .. import ops
 from .._autograd.function import refuse_tangents, transforms_active
+from .._layer_checks import new_result
 from .._linear_experts.stacked import _stack
-from .._moe import _fused_moe, new_result
+from .._moe import _fused_moe
 from .._runtime.arguments import Block, Rule
 from .._runtime.library import declarations, dispatch_modes, opaque_op
 

@@ -39,7 +39,8 @@ class RoutedExperts(Extension):
 
         if not slots:
             return super().forward(hidden_states)
-        return experts_forward(self, hidden_states, *slots, **options)
+        ids, weights = slots
+        return experts_forward(self, hidden_states, ids, weights, **options)
 
 
 class RoutedBlock(Extension):
