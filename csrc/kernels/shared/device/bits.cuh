@@ -31,7 +31,9 @@ __device__ __forceinline__ uint32_t permute_bytes(uint32_t a, uint32_t b, uint32
   return result;
 }
 
-static __constant__ uint32_t powers_of_two[] = {1, 2, 4, 8, 16, 32, 64, 128, 256};
+// A template, so that only a module that reads it gets a bank of constants.
+template <class T>
+static __constant__ T powers_of_two[9] = {1, 2, 4, 8, 16, 32, 64, 128, 256};
 
 // A word that shifts left by multiplying. ptxas balances shifts between the ALU and the multiplier
 // over a whole kernel, so beside a long epilogue it overloads the ALU in the main loop. Reading the
@@ -40,7 +42,10 @@ struct MultipliedWord {
   uint32_t bits;
 
   __device__ operator uint32_t() const { return bits; }
-  __device__ uint32_t operator<<(int places) const { return bits * powers_of_two[places]; }
+  template <class Int>
+  __device__ uint32_t operator<<(Int places) const {
+    return bits * powers_of_two<Int>[places];
+  }
 };
 
 // The same bits in every lane.
