@@ -29,7 +29,8 @@ def autocast(*operands: Any) -> list[Any]:
 def wants_gradient(*inputs: object) -> bool:
     """Always under `torch.func`, where `requires_grad` speaks for the innermost transform alone."""
     for x in inputs:
-        if getattr(x, "requires_grad", False):
+        # torch.compile cannot look up an attribute of a symbolic number.
+        if not isinstance(x, float) and getattr(x, "requires_grad", False):
             return True
     return transforms_active()
 
