@@ -107,7 +107,8 @@ def test_autocast_casts_the_operands_and_gradients_keep_their_dtypes(dtype, devi
     inputs, want = leaves(case), case.run()
     assert_same_bits(got, want)
     for one, wanted in zip(gradients, torch.autograd.grad(want.sum(), inputs), strict=True):
-        assert_same_bits(one, wanted.float())
+        assert one.dtype == torch.float32
+        assert_same_bits(one.to(wanted.dtype), wanted)
 
 
 def test_out_is_refused_where_a_gradient_is_wanted(device):

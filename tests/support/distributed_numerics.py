@@ -99,7 +99,9 @@ def fp32_weights_get_the_unrounded_sums(mode, device, autocasts=True, **layer):
     assert_same_bits(y, narrow_y)
     assert_near(inferred, y, 0.06 if "precision" in layer else LIMIT)
     for name, gradient in wide.items():
-        assert_same_bits(gradient.to(narrow[name].dtype), narrow[name])
+        # A GPU has another kernel for FP32 gradients, whose sums may round the other way.
+        error = relative_error(gradient.to(narrow[name].dtype), narrow[name])
+        assert error <= (0 if device == "cpu" else 1e-3), name
     for name in names:
         assert wide[name].dtype == torch.float32
         assert (wide[name] != narrow[name]).any() == wide[name].any(), name

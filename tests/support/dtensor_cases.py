@@ -129,7 +129,8 @@ def whole_layer_with_fp32_adapters(device):
     torch.autograd.backward([y, want], [x, x])
     assert_gradients(given, leaves, 1e-3)
     assert_near(y, want, LIMIT)
-    assert all((one.grad != one.grad.bfloat16()).to_local().any() for one in given.values())
+    parts = [one.grad.to_local() for one in given.values()]
+    assert all((part != part.bfloat16()).any() for part in parts)
 
 
 def new_module(device, **changes):
