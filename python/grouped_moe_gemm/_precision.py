@@ -5,10 +5,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C, ops
+from . import ops
 from ._autograd.common import autocast_dtype
 from ._runtime.arguments import ADAPTERS, WEIGHTS, Block
 from ._runtime.library import copying, opaque_op
+from ._runtime.support import has_hopper_kernels
 from ._weights import FP8_BLOCK, Weight
 
 Precision = Literal["fp8"] | None
@@ -27,12 +28,6 @@ class Training(NamedTuple):
 def check_precision(precision: object) -> None:
     if precision not in (None, "fp8"):
         raise ValueError(f'precision: must be None or "fp8"; got {precision!r}')
-
-
-@torch.compiler.assume_constant_result
-def has_hopper_kernels(device: torch.device) -> bool:
-    """A CPU stands for an H100."""
-    return _C.runs_hopper_kernels(device.type == "cuda", device.index or 0)
 
 
 def _require_fp8(hidden: Tensor, weights: dict[str, Any], block: Block) -> None:

@@ -9,7 +9,7 @@ from training_cases import ADAPTERS, layer_of, named, trained, with_adapters, wi
 from training_cases import TRAINABLE as ROUTED
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm._precision import has_hopper_kernels
+from grouped_moe_gemm._runtime.support import has_hopper_kernels
 from grouped_moe_gemm.distributed import (
     expert_parallel,
     local_experts,

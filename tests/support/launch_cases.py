@@ -10,7 +10,7 @@ from routing_cases import MODELS
 from weight_cases import DTYPES, E4M3
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm._precision import has_hopper_kernels
+from grouped_moe_gemm._runtime.support import has_hopper_kernels
 from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
 # The values of a group; "int4_rows" has one group a row.

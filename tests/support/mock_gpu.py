@@ -69,7 +69,7 @@ class MockGpus:
 
     def use(self, capability, sms, shared_kib):
         self._runtime.mock_add_gpu(capability, sms, shared_kib << 10)
-        self._extension.describe_gpu("a mock GPU", capability, sms)  # for `has_fp8_products`
+        self._extension.describe_gpu("a mock GPU", capability, sms)  # for `has_hopper_kernels`
 
     def take_trace(self):
         """A line for each TMA descriptor and each launch since the last call."""

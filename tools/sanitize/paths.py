@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from weight_cases import DTYPES
 
-from grouped_moe_gemm._precision import has_hopper_kernels
+from grouped_moe_gemm._runtime.support import has_hopper_kernels
 
 from ..stress import gemms, layers, masked, quantizers, routing
 from ..stress.cases import Kind

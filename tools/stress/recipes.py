@@ -9,8 +9,8 @@ from layer_cases import Layer
 from torch import Tensor
 from weight_cases import E4M3
 
-from grouped_moe_gemm._precision import has_hopper_kernels
 from grouped_moe_gemm._runtime.arguments import ADAPTERS, WEIGHTS
+from grouped_moe_gemm._runtime.support import has_hopper_kernels
 
 from .trial import Trial
 

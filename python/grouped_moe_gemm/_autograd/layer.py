@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .. import _C, ops
 from .._activations import ACTIVATIONS
-from .._precision import has_hopper_kernels
 from .._runtime.arguments import DIFFERENTIABLE, LORA, NO_LORA, Block, Layer, lora_ranks
 from .._runtime.library import copying, declarations, opaque_op, packed
+from .._runtime.support import has_hopper_kernels
 from .common import in_places, present, refuse_second_order
 
 saving_op = copying(ops._fused_experts_saving_out)

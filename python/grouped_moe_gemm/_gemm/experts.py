@@ -11,7 +11,7 @@ from .._autograd.no_gradient import without_gradient
 from .._quantize import quantized_fp8
 from .._runtime.library import _operator, any_layout, check_but_layouts, require_tensor
 from .._runtime.limits import is_large, require_rows, require_weight
-from .._runtime.support import has_fp8_products
+from .._runtime.support import has_hopper_kernels
 from .._weights import (
     Fp8Weight,
     RawWeight,
@@ -59,7 +59,7 @@ def fp8_is_faster(input: Tensor, weight: Fp8Weight) -> bool:
         many
         and input.dim() == 2
         and multiplies_in_fp8(weight._arguments)
-        and has_fp8_products(input.device)
+        and has_hopper_kernels(input.device)
     )
 
 

@@ -27,10 +27,13 @@ def is_supported(device: torch.device | str | int | None = None) -> bool:
     )
 
 
-def has_fp8_products(device: torch.device) -> bool:
-    """Whether FP8 activations save time there. Other devices than GPUs stand for an H100."""
+def has_hopper_kernels(device: torch.device) -> bool:
+    """Whether it runs the kernels that multiply in FP8, and by packed weights in backward.
+
+    Other devices than GPUs stand for an H100.
+    """
     return _C.runs_hopper_kernels(device.type == "cuda", device.index or 0)
 
 
 # What torch.compiler.assume_constant_result does, less its import of the whole compiler.
-has_fp8_products._dynamo_marked_constant = True  # type: ignore[attr-defined]
+has_hopper_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
