@@ -85,9 +85,12 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("forget_described_gpu", [] { described_gpu.reset(); });
   module.def("saving_workspace_bytes", saving_workspace_bytes);
-  module.def("backward_workspace_bytes", [](const BackwardSizes::Tuple& sizes) {
-    return backward_workspace_bytes(std::make_from_tuple<BackwardSizes>(sizes));
-  });
+  module.def("backward_workspace_bytes",
+             [](int64_t slots, int64_t hidden, int64_t intermediate, int64_t w13_rows,
+                int64_t experts, int64_t ranks, bool fp8, bool quantized, bool expands) {
+               return backward_workspace_bytes({slots, hidden, intermediate, w13_rows, experts,
+                                                ranks, fp8, quantized, expands});
+             });
 
   py::class_<Kernel>(module, "Kernel")
       .def_readonly("name", &Kernel::name)

@@ -59,5 +59,14 @@ def saving_workspace_bytes(
     tokens: int, top_k: int, hidden_size: int, intermediate_size: int, local_experts: int, /
 ) -> int: ...
 def backward_workspace_bytes(
-    sizes: tuple[int, int, int, int, int, int, bool, bool, bool], /
+    slots: int,
+    hidden_size: int,
+    intermediate_size: int,
+    w13_rows: int,
+    local_experts: int,
+    ranks: int,
+    fp8: bool,
+    quantized: bool,
+    expands: bool,
+    /,
 ) -> int: ...

@@ -24,12 +24,12 @@ from ._layer_checks import (
     result_dtype,
 )
 from ._lora import LoRA
-from ._precision import Precision, Training, block_in_fp8, in_fp8, narrowed
+from ._precision import Precision, Training, in_fp8, narrowed
 from ._routing import Routing, arguments_of, dsv3_router_gemm, select_experts
 from ._runtime.arguments import BATCH_INVARIANT, EXPERT_SCALE, LOGIT_BIAS, SHARED_GATE, Block
 from ._runtime.library import any_layout, direct_call, mark_changed, require_tensor
 from ._shared import SharedExpert, block_of, check_interleavable
-from ._weights import Fp8Weight, Weight, operand_of
+from ._weights import Weight, operand_of
 
 _fused_experts = any_layout(ops.fused_experts_out)
 _fused_moe = any_layout(ops.fused_moe_out)
@@ -39,15 +39,6 @@ _A13, _A2 = map(Block._fields.index, ("lora_a13", "lora_a2"))
 _direct_experts, _direct_moe = direct_call(ops.fused_experts_out), direct_call(ops.fused_moe_out)
 
 __all__ = ["SwiGLU", "fused_experts", "fused_moe"]  # saved files name SwiGLU by this module
-
-
-def _for_fp8_forward(
-    w13: Any, w2: Any, options: tuple[Any, ...], block: tuple[Any, ...]
-) -> tuple[Fp8Weight, Fp8Weight, tuple[Any, ...], tuple[Any, ...]]:
-    """The same checked arguments, as `precision="fp8"` runs them without a gradient."""
-    first: Any = in_fp8(w13)
-    second: Any = in_fp8(w2)
-    return Fp8Weight(first), Fp8Weight(second), (*options[:-1], True), block_in_fp8(block)
 
 
 def _wide(hidden: Tensor) -> tuple[Tensor, ...]:
@@ -169,9 +160,9 @@ def fused_experts(
         block = block_of(shared, batch_invariant, interleaved, lora)
     autocasts, training = out is None and any_autocast(), None
     if autocasts or lora is not None or precision is not None:
-        if hidden_scale is not None and precision is not None:
-            raise ValueError(f"precision: must be None with a hidden_scale; got {precision!r}")
-        hidden, w13, w2, block, training = narrowed(hidden, w13, w2, block, precision, autocasts)
+        hidden, w13, w2, block, training = narrowed(
+            hidden, w13, w2, block, precision, autocasts, hidden_scale
+        )
     arguments = hidden, w13, w2, topk_weights, topk_ids, options, workspace, out
     if hidden_scale is None and out_dtype is None:
         return _experts(*arguments, block, training)
@@ -209,7 +200,7 @@ def _experts(
         require_limits(hidden, w13, w2, block, topk_ids)
         check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, out, block)
         refuse_tangents(w13, w2, *block)
-        w13, w2, options, block = _for_fp8_forward(w13, w2, options, block)
+        w13, w2, options, block = in_fp8(w13, w2, options, block)
     return _forward_only(
         hidden, w13, w2, topk_weights, topk_ids, options, workspace, out, block and (*block, None)
     )
@@ -355,7 +346,7 @@ def moe(
     if precision is not None:
         check_moe(hidden, router_weight, w13, w2, rule, options, workspace, block, out)
         refuse_tangents(w13, w2, *block)
-        w13, w2, options, block = _for_fp8_forward(w13, w2, options, block)
+        w13, w2, options, block = in_fp8(w13, w2, options, block)
         first, second = w13.raw_arguments, w2.raw_arguments
     if not is_dynamo_compiling():
         result = _direct_moe(

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from . import ops
 from ._autograd.common import autocast_dtype
-from ._runtime.arguments import ADAPTERS, WEIGHTS, Block
+from ._runtime.arguments import ADAPTERS, WEIGHTS, Block, Layer
 from ._runtime.library import copying, opaque_op
 from ._runtime.support import has_hopper_kernels
-from ._weights import FP8_BLOCK, Weight
+from ._weights import FP8_BLOCK, Fp8Weight, Weight
 
 Precision = Literal["fp8"] | None
 
@@ -25,7 +25,19 @@ class Training(NamedTuple):
     fp8: bool = False
 
 
-def check_precision(precision: object) -> None:
+def with_masters(masters: tuple[Tensor | None, ...]) -> list[str]:
+    """Those of `WEIGHTS` whose gradients are FP32."""
+    return [name for name, one in zip(WEIGHTS, masters, strict=True) if one is not None]
+
+
+def take_for_masters(gradients: dict[str, Any], names: list[str]) -> list[Tensor | None]:
+    """For each of `WEIGHTS`. `names` is `with_masters`, and those leave `gradients`."""
+    return [gradients.pop(name, None) if name in names else None for name in WEIGHTS]
+
+
+def check_precision(precision: object, hidden_scale: Tensor | None = None) -> None:
+    if hidden_scale is not None and precision is not None:
+        raise ValueError(f"precision: must be None with a hidden_scale; got {precision!r}")
     if precision not in (None, "fp8"):
         raise ValueError(f'precision: must be None or "fp8"; got {precision!r}')
 
@@ -55,13 +67,14 @@ def narrowed(
     block: tuple[Any, ...],
     precision: Precision,
     autocasts: bool,
+    hidden_scale: Tensor | None = None,
 ) -> tuple[Tensor, Weight, Weight, tuple[Any, ...], Training | None]:
     """The arguments in the layer's 16-bit type, and what training must know of that, if anything.
 
     FP32 weights are rounded under autocast and for FP8, and FP32 adapters always. A router's weight
     and a shared expert's gate never are. `block` is empty, or the fields of a `Block`.
     """
-    check_precision(precision)
+    check_precision(precision, hidden_scale)
     if not isinstance(hidden, Tensor):  # for the caller to report
         return hidden, w13, w2, block, None
     if autocasts:
@@ -76,7 +89,9 @@ def narrowed(
         if name in ADAPTERS and hasattr(given, "placements"):
             raise ValueError(f"{name}: must be a plain tensor, as w13 is; got a DTensor")
         if isinstance(given, Tensor) and given.dtype is torch.float32:
-            if (precision or name in ADAPTERS) and hidden.dtype in _16_BITS:
+            if name in ADAPTERS and hidden.dtype in _16_BITS:
+                weights[name] = given.to(hidden.dtype, memory_format=torch.contiguous_format)
+            elif precision and hidden.dtype in _16_BITS:
                 weights[name] = given.to(hidden.dtype)
             elif autocasts:
                 weights[name] = given.to(autocast_dtype(given))
@@ -107,10 +122,24 @@ _quantize_blocks = opaque_op(
 )
 
 
-def in_fp8(weight: Tensor | None) -> tuple[Tensor | None, ...]:
+def _in_blocks(weight: Any) -> Any:
     """A checked 16-bit weight as the three raw arguments of one in blocks of FP8."""
     return (None,) * 3 if weight is None else (*_quantize_blocks(weight.detach()), None)
 
 
-def block_in_fp8(block: tuple[Any, ...]) -> tuple[Any, ...]:
-    return block and (*in_fp8(block[0]), *in_fp8(block[3]), *block[6:])
+def in_fp8(
+    w13: Weight, w2: Weight, options: tuple[Any, ...], block: tuple[Any, ...]
+) -> tuple[Fp8Weight, Fp8Weight, tuple[Any, ...], tuple[Any, ...]]:
+    """The same checked arguments, as the forward pass of `precision="fp8"` runs them.
+
+    The last of `options` is `quantize_activations`.
+    """
+    weights = Fp8Weight(_in_blocks(w13)), Fp8Weight(_in_blocks(w2))
+    block = block and (*_in_blocks(block[0]), *_in_blocks(block[3]), *block[6:])
+    return *weights, (*options[:-1], True), block
+
+
+def layer_in_fp8(layer: Layer, block: tuple[Any, ...]) -> tuple[Layer, Block]:
+    """Likewise for raw arguments."""
+    w13, w2, rest, block = in_fp8(layer.w13, layer.w2, layer[7:], block)
+    return Layer._make((layer.hidden, *w13.raw_arguments, *w2.raw_arguments, *rest)), Block(*block)

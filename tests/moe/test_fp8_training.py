@@ -23,7 +23,7 @@ from weight_cases import both_dtypes
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C
-from grouped_moe_gemm._precision import in_fp8
+from grouped_moe_gemm._precision import _in_blocks
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 pytestmark = pytest.mark.hopper
@@ -139,9 +139,9 @@ def test_fp32_weights_get_the_unrounded_sums(h, device):
 @pytest.mark.parametrize("shape", [(2, 256, 384), (3, 130, 67), (1, 1, 1)], ids=str)
 def test_weights_have_the_cpus_codes_in_any_view(shape, dtype):
     weight = torch.randn(shape).to(dtype)
-    want = in_fp8(weight)[:2]
+    want = _in_blocks(weight)[:2]
     for view in (torch.clone, misaligned, strided, lambda t: t.mT.contiguous().mT):
-        for got, part in zip(in_fp8(view(weight.cuda())), want, strict=False):
+        for got, part in zip(_in_blocks(view(weight.cuda())), want, strict=False):
             assert_same_bits(got, part)
 
 

@@ -170,7 +170,7 @@ def guarded_step(given, dy, names, fp8=False):
     )
     quantized = not (torch.is_tensor(given["w13"]) and torch.is_tensor(given["w2"]))
     needs = ids.numel(), h, i, rows, experts, sum(ranks), fp8, quantized, False
-    scratch = workspace(_C.backward_workspace_bytes(needs))
+    scratch = workspace(_C.backward_workspace_bytes(*needs))
     gradients = {name: new(given[name]) for name in names}
     results = [gradients.get(name) for name in TRAINABLE]
     gmg.ops._fused_experts_backward_out(

@@ -90,8 +90,6 @@ struct BackwardSizes {
   // Quantised weights take room for their scales or for their expanded values, a few experts at a
   // time. This asks for enough for the second, although less will do.
   bool expands;
-
-  using Tuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, bool, bool>;
 };
 BackwardSizes sizes_of(const BackwardProblem& problem);
 
@@ -131,7 +129,7 @@ int64_t decode_bytes(LayerProblem problem, int tokens);
 int64_t prefill_bytes(const LayerProblem& problem, int tokens);
 SlotSource plan_decode(LayerProblem problem, Plan& plan);
 SlotSource plan_prefill(LayerProblem problem, Plan& plan);
-// Sets `prefill`, `quantizes_x` and `unfused`.
+// Sets `prefill`, `quantizes_x`, `quantizes_h` and `unfused`.
 void choose_path(LayerProblem& problem, Plan& plan, bool prefers_prefill = false);
 
 // The layer as one or two problems with their paths, to run in order. A shared expert joins the

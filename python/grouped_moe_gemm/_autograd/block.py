@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _C, ops
 from .._fp16 import Term, term_of
-from .._precision import block_in_fp8, in_fp8
+from .._precision import layer_in_fp8, take_for_masters, with_masters
 from .._runtime.arguments import (
     LORA,
     NO_LORA,
@@ -81,14 +81,12 @@ def saving_block(
     layer: Layer, block: tuple[Any, ...], fp8: bool, workspace: Tensor | None
 ) -> tuple[Tensor, ...]:
     """`_forward`, in any of PyTorch's modes."""
-    arguments: tuple[Any, ...] = (*layer, *block)
     if fp8:
-        weights = *in_fp8(layer.w13), *in_fp8(layer.w2)
-        arguments = layer.hidden, *weights, *layer[7:-1], True, *block_in_fp8(block)
+        layer, block = layer_in_fp8(layer, block)
     if workspace is None or layer.hidden.is_meta:
-        results: tuple[Tensor, ...] = _block_forward(*arguments)
+        results: tuple[Tensor, ...] = _block_forward(*layer, *block)
         return results
-    return _forward(*arguments, workspace=workspace)
+    return _forward(*layer, *block, workspace=workspace)
 
 
 def hidden_term(
@@ -144,7 +142,7 @@ class WholeBlock(torch.autograd.Function):
         )
         save_layer(ctx, routed, (shared, projections, gates, *arguments))
         ctx.widens, ctx.fp8 = wide is not None, fp8
-        ctx.in_fp32 = [name for name, one in zip(WEIGHTS, masters, strict=True) if one is not None]
+        ctx.in_fp32 = with_masters(masters)
         return out
 
     @staticmethod
@@ -170,5 +168,5 @@ class WholeBlock(torch.autograd.Function):
             for name, part in widened(parts, alone, NO_LORA).items():
                 found[name] = found[name] + part if name == "hidden" else part
         for_wide = found.pop("hidden") if ctx.widens else None
-        for_masters = [found.pop(name, None) if name in ctx.in_fp32 else None for name in WEIGHTS]
+        for_masters = take_for_masters(found, ctx.in_fp32)
         return None, None, for_wide, *[found.get(name) for name in _INPUTS], *for_masters

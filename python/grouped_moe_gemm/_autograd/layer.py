@@ -104,10 +104,10 @@ def layer_gradients(
     hidden, (tokens, top_k, *sizes) = layer[_HIDDEN], sizes_of(layer)
     width, intermediate, rows, experts = sizes
     quantized = any(layer[place].dtype != hidden.dtype for place in (_W13, _W2))
-    size = _C.backward_workspace_bytes((
+    size = _C.backward_workspace_bytes(
         tokens * top_k, width, intermediate, rows, experts, sum(lora_ranks(lora)), fp8, quantized,
         quantized and not has_hopper_kernels(hidden.device),
-    ))  # fmt: skip
+    )  # fmt: skip
     results = _new_gradients(wanted, in_fp32, rest)
     workspace = hidden.new_empty(size, dtype=torch.uint8)
     _backward(packed(gradient), preactivation, *layer, workspace, *results, *lora, fp8, projections)

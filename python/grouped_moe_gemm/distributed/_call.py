@@ -82,11 +82,11 @@ def call_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
     out, scale = options["out"], options["hidden_scale"]
     lora, precision = options["lora"], options["precision"]
     block = block_of(options["shared"], options["batch_invariant"], options["interleaved"], lora)
-    if scale is not None and precision is not None:
-        raise ValueError(f"precision: must be None with a hidden_scale; got {precision!r}")
     autocasts, training = out is None and scale is None and any_autocast(), None
     if autocasts or lora is not None or precision is not None:
-        hidden, w13, w2, block, training = narrowed(hidden, w13, w2, block, precision, autocasts)
+        hidden, w13, w2, block, training = narrowed(
+            hidden, w13, w2, block, precision, autocasts, scale
+        )
     dtype = result_dtype(hidden, scale, options["out_dtype"], out)
     if scale is not None and (dtype if out is None else out.dtype) is torch.float16:
         raise ValueError(

@@ -14,8 +14,8 @@ from .._autograd.common import in_places, refuse_second_order
 from .._autograd.layer import Recipe, named_gradients, save_layer, saved_layer
 from .._autograd.routing import _route_backward
 from .._fp16 import Term
-from .._precision import Training
-from .._runtime.arguments import NO_LORA, WEIGHTS, Block, Layer
+from .._precision import Training, take_for_masters, with_masters
+from .._runtime.arguments import NO_LORA, Block, Layer
 from ._agreement import Gradients
 from ._call import Call
 from ._exchange import Exchange, totals_of
@@ -87,7 +87,7 @@ class ParallelExperts(torch.autograd.Function):
         kept = (None, None) if call.shared_width is None else (shared, given.hidden)
         save_layer(ctx, routed, (projections, *kept, *local.layer, *call.block))
         ctx.exchange, ctx.fp8 = exchange, fp8
-        ctx.in_fp32 = [name for name, one in zip(WEIGHTS, masters, strict=True) if one is not None]
+        ctx.in_fp32 = with_masters(masters)
         ctx.summed = {
             name: (getattr(given, name).shape, getattr(given, name).dtype)
             for name in ("hidden", "topk_weights")
@@ -123,5 +123,5 @@ class ParallelExperts(torch.autograd.Function):
         for name, (shape, dtype) in ctx.summed.items():
             found[name] = totals[name].view(shape).to(dtype, copy=True)
         found = {name: found.get(name) for name in needs}
-        for_masters = [found.pop(name, None) if name in ctx.in_fp32 else None for name in WEIGHTS]
+        for_masters = take_for_masters(found, ctx.in_fp32)
         return None, None, None, None, None, *[found.get(name) for name in _INPUTS], *for_masters

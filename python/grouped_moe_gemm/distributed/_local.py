@@ -12,8 +12,8 @@ from .._autograd.layer import sizes_of
 from .._autograd.routing import _route_forward
 from .._fp16 import Term, term_of
 from .._moe import _fused_experts
-from .._precision import block_in_fp8, in_fp8
-from .._runtime.arguments import BATCH_INVARIANT, Block, Layer, shared_layer
+from .._precision import layer_in_fp8
+from .._runtime.arguments import BATCH_INVARIANT, Block, shared_layer
 from .._weights import format_of
 from ._call import Call, workspace_for
 
@@ -72,12 +72,9 @@ def parts_of(call: Call, sliced: bool) -> tuple[Call, Call | None]:
 
 def as_multiplied(part: Call) -> Call:
     """One of `parts_of`, with the weights that its forward pass multiplies."""
-    layer = part.layer
-    if not part.training.fp8 or not layer.w13.numel():
+    if not part.training.fp8 or not part.layer.w13.numel():
         return part
-    weights = *in_fp8(layer.w13), *in_fp8(layer.w2)
-    layer = Layer._make((layer.hidden, *weights, *layer[1 + len(weights) :]))
-    return Call(layer._replace(quantize_activations=True), Block(*block_in_fp8(part.block)))
+    return Call(*layer_in_fp8(part.layer, part.block))
 
 
 def run_call(call: Call, workspace: Tensor) -> Tensor:
