@@ -67,11 +67,11 @@ struct RoutingRule {
   Array expert_scale, selection_bias, logit_bias;
 
   // The shared memory that one warp selects in: a score and a key for each expert, and a key for
-  // each group.
-  static constexpr int kMinSelectionBytes = 2048;
+  // each group. Selection in registers has scores and keys for 256 or 512 experts.
   GMG_HOST_DEVICE int selection_bytes() const {
-    const int bytes = round_up(4 * (2 * round_up(experts, 32) + groups), 16);
-    return bytes > kMinSelectionBytes ? bytes : kMinSelectionBytes;
+    const int bytes = round_up(4 * (2 * round_up(experts, 32) + groups), 16),
+              least = experts > 256 ? 4096 : 2048;
+    return bytes > least ? bytes : least;
   }
 };
 

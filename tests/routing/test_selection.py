@@ -39,7 +39,7 @@ def test_each_models_rule_is_followed(name, device):
 
 @every_scoring
 def test_edges_of_the_numbers_of_experts_and_winners(scoring, device):
-    for experts in (1, 2, 31, 32, 33, 255, 257, 1000, 4096):
+    for experts in (1, 2, 31, 32, 33, 255, 257, 400, 512, 513, 1000, 4096):
         for top_k in sorted({1, min(experts, 32)}):
             routing = random_routing(experts, top_k, device, scoring=scoring, logit_bias=...)
             check(experts, routing, device)
@@ -51,6 +51,7 @@ def test_edges_of_the_numbers_of_experts_and_winners(scoring, device):
     [
         (6, 2, 1, 3), (15, 5, 2, 4), (160, 8, 3, 6), (90, 9, 4, 8), (256, 16, 16, 8),
         (231, 33, 5, 32), (40, 40, 7, 7), (4096, 128, 3, 32), (4096, 2, 1, 32), (300, 300, 40, 9),
+        (384, 12, 3, 8), (512, 32, 4, 22), (320, 40, 4, 8),
     ],
 )  # fmt: skip
 def test_edges_of_groups_bar_all_but_the_best(experts, groups, top_groups, top_k, bias, device):
@@ -75,7 +76,7 @@ def test_ties_go_to_the_lower_id(scoring, device):
         assert torch.equal(ids.long(), logits.argsort(descending=True, stable=True)[:, :32])
 
 
-@pytest.mark.parametrize("experts", [45, 256])
+@pytest.mark.parametrize("experts", [45, 256, 384])
 def test_near_ties_go_to_the_larger_value(experts, device):
     steps = torch.rand(64, experts).argsort().to(device)
     # Steps that FP32 scores still tell apart, from well within a GPU key's to well beyond it.
@@ -88,9 +89,12 @@ def test_near_ties_go_to_the_larger_value(experts, device):
 
 
 @pytest.mark.parametrize("renormalize", [True, False])
-@pytest.mark.parametrize("gap", [7.9, 9.1, 9.2, 11.0])
-def test_winners_far_below_the_first_keep_their_order_and_weights(gap, renormalize, device):
-    logits = -gap * torch.rand(20, 64).argsort()
+@pytest.mark.parametrize("gap", [4.5, 4.6, 7.9, 9.1, 9.2, 11.0])
+@pytest.mark.parametrize("experts", [64, 384])
+def test_winners_far_below_the_first_keep_their_order_and_weights(
+    experts, gap, renormalize, device
+):
+    logits = -gap * torch.rand(20, experts).argsort()
     weights, ids = gmg.select_experts(logits.to(device), gmg.Routing(8, renormalize=renormalize))
     want = logits.double().softmax(-1).topk(8)
     assert torch.equal(ids.long().cpu(), want.indices)

@@ -13,8 +13,9 @@ namespace {
 constexpr int kSelectWarps = 2, kMaxGroupThreads = 512;
 constexpr int kMaxSelectionBytes = 80 << 10;
 
-// A warp for each token.
-__global__ void __launch_bounds__(32 * kSelectWarps)
+// A warp for each token. Code out of line would have to wait behind the prefetched weights.
+template <int Count>
+__global__ void __launch_bounds__(32 * kSelectWarps, 16)
     select_tokens(const __grid_constant__ SelectProblem p) {
   extern __shared__ __align__(16) uint32_t memory[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, top_k = p.rule.top_k;
@@ -25,7 +26,7 @@ __global__ void __launch_bounds__(32 * kSelectWarps)
   __syncwarp();
   if (token >= p.tokens) return;
   const Choice choice =
-      select_experts(p.rule, p.logits, token, memory + warp * p.rule.selection_bytes() / 4);
+      select_experts<Count>(p.rule, p.logits, token, memory + warp * p.rule.selection_bytes() / 4);
   if (lane >= top_k) return;
   p.ids[token * top_k + lane] = choice.expert;
   p.weights[token * top_k + lane] = choice.weight;
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(32 * kSelectWarps)
 // One block sorts the slots by counting. The order of the experts, and of the slots within each,
 // varies from run to run, which no result shows: rows do not mix. With logits, warp t first selects
 // for token t.
-__global__ void __launch_bounds__(kMaxGroupThreads)
+__global__ void __launch_bounds__(kMaxGroupThreads, 1)
     group_slots(const __grid_constant__ SlotSource source, const SlotTable table,
                 Divisor group_rows, int groups) {
   __shared__ int rows_so_far, groups_so_far;
@@ -107,7 +108,7 @@ void add_select(const SelectProblem& p, bool pdl, Plan& plan) {
   if (p.tokens == 0) return;
   const int blocks = ceil_div(p.tokens, kSelectWarps);
   const int spreading = pdl ? spreading_bytes(blocks, plan.gpu) : 0;
-  plan.add("select_tokens", select_tokens,
+  plan.add("select_tokens", p.rule.experts > 256 ? select_tokens<16> : select_tokens<8>,
            {.blocks = blocks,
             .threads = 32 * kSelectWarps,
             .shared_bytes = std::max(kSelectWarps * p.rule.selection_bytes(), spreading),

@@ -265,9 +265,9 @@ struct Ranker {
 };
 
 // Both ways to rank leave the scores at the start of `memory`, and give lane j the j-th best
-// expert. This one takes any rule. Inlined, its 30 KB would lie ahead of a kernel's hot loops.
-inline __device__ __noinline__ int rank_in_memory(const RoutingRule& rule, const Array logits,
-                                                  int64_t token, void* memory) {
+// expert. This one takes any rule.
+__device__ __forceinline__ int rank_in_memory(const RoutingRule& rule, const Array& logits,
+                                              int64_t token, void* memory) {
   const int padded = round_up(rule.experts, 32);
   float* scores = static_cast<float*>(memory);
   uint32_t* keys = static_cast<uint32_t*>(memory) + padded;
@@ -278,11 +278,12 @@ inline __device__ __noinline__ int rank_in_memory(const RoutingRule& rule, const
   return ranker.take_best(keys, padded, 1, rule.top_k);
 }
 
-// Whether each lane can hold eight adjacent experts, and each group is 1, 2, 4, ... whole lanes.
+// Whether each lane can hold `Count` adjacent experts, and each group is 1, 2, 4, ... whole lanes.
+template <int Count>
 __device__ __forceinline__ bool fits_registers(const RoutingRule& rule) {
   const int size = rule.group_size;
-  return rule.experts <= 256 && rule.scoring != Scoring::kSqrtSoftplus &&
-         (rule.top_groups == rule.groups || (size >= 8 && (size & (size - 1)) == 0));
+  return rule.experts <= 32 * Count && rule.scoring != Scoring::kSqrtSoftplus &&
+         (rule.top_groups == rule.groups || (size >= Count && (size & (size - 1)) == 0));
 }
 
 // For the common rule, the scores can wait until the winners are known.
@@ -291,48 +292,62 @@ __device__ __forceinline__ bool defers_scores(const RoutingRule& rule) {
          (rule.top_groups == rule.groups);
 }
 
-// A lane's eight adjacent experts.
-struct alignas(16) Eight {
-  float value[8];
+// A lane's adjacent experts: eight or 16.
+template <int Count>
+struct alignas(16) Held {
+  float value[Count];
 
-  // Past `count` they are minus infinity.
-  __device__ __forceinline__ static Eight read(const Array& logits, int64_t start, int count) {
-    const int first = threadIdx.x % 32 * 8;
-    const bool whole = (logits.dtype == DType::kFloat32) & (count % 8 == 0) &
+  // Past `count` they are `absent`.
+  __device__ __forceinline__ static Held read_any(const Array& array, int64_t start, int count,
+                                                  float absent = 0.f) {
+    Batch parts[Count / 8];
+#pragma unroll
+    for (int i = 0; i < Count / 8; ++i)
+      parts[i] = Batch::read<1>(array, start, threadIdx.x % 32 * Count + 8 * i, count, absent);
+    return bit_cast<Held>(parts);
+  }
+
+  // Likewise for logits, which are then minus infinity.
+  __device__ __forceinline__ static Held read(const Array& logits, int64_t start, int count) {
+    const int first = threadIdx.x % 32 * Count;
+    const bool whole = (logits.dtype == DType::kFloat32) & (count % Count == 0) &
                        (reinterpret_cast<uintptr_t>(logits.data) % 16 == 0);
-    Eight own;
+    Held own;
 #pragma unroll
     for (float& value : own.value) value = -INFINITY;
     if (whole && first < count)
-      own = load<Eight>(static_cast<const float*>(logits.data) + start + first);
-    return whole ? own : bit_cast<Eight>(Batch::read<1>(logits, start, first, count, -INFINITY));
+      own = load<Held>(static_cast<const float*>(logits.data) + start + first);
+    return whole ? own : read_any(logits, start, count, -INFINITY);
   }
 
   __device__ __forceinline__ float warp_max() const {
     float largest = value[0];
 #pragma unroll
-    for (int i = 1; i < 8; ++i) largest = fmaxf(largest, value[i]);
+    for (int i = 1; i < Count; ++i) largest = fmaxf(largest, value[i]);
     return value_of(__reduce_max_sync(~0u, key_of(largest)));
   }
 };
 
 // Gives lane j the expert with the j-th largest value, or every lane -1 if it cannot be sure.
 //
-// A key holds the distance below the largest value, in steps of 2^-18 / gain, and then the id. So
-// one reduction finds each place. That takes values within a step of each other for equal, which is
-// checked afterwards, as is that none is NaN, no winner lies 64 / gain below the first, and no
-// place was won by less than the margin.
-__device__ __forceinline__ int best_values(const RoutingRule& rule, const Eight& own, Eight* all) {
+// A key holds the distance below the largest value, in steps of Count * 2^-21 / gain, and then the
+// id. So one reduction finds each place. That takes values within a step of each other for equal,
+// which is checked afterwards, as is that none is NaN, no winner lies (96 - 4 * Count) / gain below
+// the first, and no place was won by less than the margin.
+template <int Count>
+__device__ __forceinline__ int best_values(const RoutingRule& rule, const Held<Count>& own,
+                                           Held<Count>* all) {
+  constexpr uint32_t kIds = 32 * Count;
   const int lane = threadIdx.x % 32, top_k = rule.top_k;
-  const float dequant_factor = rule.selection_bias.data ? 16.f : 1.f;
+  const float gain = rule.selection_bias.data ? 16.f : 1.f;
   all[lane] = own;
   const float largest = own.warp_max();
-  const auto key_at = [](float distance) { return __float_as_uint(distance) << 8; };
-  uint32_t keys[8];
+  const auto key_at = [](float distance) { return __float_as_uint(distance) * kIds; };
+  uint32_t keys[Count];
 #pragma unroll
-  for (int i = 0; i < 8; ++i)
+  for (int i = 0; i < Count; ++i)
     keys[i] =
-        key_at(fminf(fmaf(largest - own.value[i], dequant_factor, 32.f), 127.f)) + 8 * lane + i;
+        key_at(fminf(fmaf(largest - own.value[i], gain, 4.f * Count), 127.f)) + Count * lane + i;
 
   // Keys below `next` are taken, and wrap around to lie behind the others.
   uint32_t next = 0, expert = 0;
@@ -340,29 +355,32 @@ __device__ __forceinline__ int best_values(const RoutingRule& rule, const Eight&
   for (int place = 0; place < top_k; ++place) {
     uint32_t least[] = {keys[0] - next, keys[1] - next};
 #pragma unroll
-    for (int i = 2; i < 8; ++i) least[i % 2] = min(keys[i] - next, least[i % 2]);
+    for (int i = 2; i < Count; ++i) least[i % 2] = min(keys[i] - next, least[i % 2]);
     next += __reduce_min_sync(~0u, min(least[0], least[1])) + 1;
-    if (lane == place) expert = (next - 1) % 256;
+    if (lane == place) expert = (next - 1) % kIds;
   }
 
   __syncwarp();
   const auto value_at = [&](uint32_t e) { return reinterpret_cast<const float*>(all)[e]; };
-  const float value = value_at(expert), last = value_at((next - 1) % 256);
+  const float value = value_at(expert), last = value_at((next - 1) % kIds);
   const float margin = margin_at(rule, fmaxf(fabsf(largest), fabsf(last)));
   bool wrong =
       (__shfl_down_sync(~0u, value, 1) > value - margin && lane + 1 < top_k) || next > key_at(96.f);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) wrong |= keys[i] >= next && !(own.value[i] <= last - margin);
+  for (int i = 0; i < Count; ++i) wrong |= keys[i] >= next && !(own.value[i] <= last - margin);
   return __any_sync(~0u, wrong) ? -1 : int(expert);
 }
 
 // From logits to choice values, with minus infinity for experts that cannot win, and with NaN if it
 // cannot be sure which those are.
-__device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Eight& own,
-                                                   Eight* scores) {
-  const int lane = threadIdx.x % 32, real = rule.experts - 8 * lane;
-  const Batch bias = Batch::read<1>(rule.selection_bias, 0, 8 * lane, rule.experts);
-  const Eight logits = own;
+template <int Count>
+__device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Held<Count>& own,
+                                                   Held<Count>* scores) {
+  const int lane = threadIdx.x % 32;
+  const bool biased = rule.selection_bias.data;
+  // Without a bias, the logits stand in for the choice values.
+  const auto rest =
+      biased ? Held<Count>::read_any(rule.selection_bias, 0, rule.experts, -INFINITY) : own;
   if (rule.scoring == Scoring::kSoftmax) {
     const float largest = own.warp_max();
     float total = 0.f;
@@ -377,13 +395,10 @@ __device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Eigh
   }
   scores[lane] = own;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    own.value[i] =
-        rule.selection_bias.data && i < real ? own.value[i] + bias.value[i] : logits.value[i];
-  }
+  for (int i = 0; i < Count; ++i) own.value[i] = (biased ? own.value[i] : 0.f) + rest.value[i];
   if (rule.top_groups == rule.groups) return;
 
-  const int lanes = rule.group_size / 8;
+  const int lanes = rule.group_size / Count;
   BestTwo two;
 #pragma unroll
   for (float value : own.value) two.add(key_of(value));
@@ -392,32 +407,43 @@ __device__ __forceinline__ void score_in_registers(const RoutingRule& rule, Eigh
   const uint32_t least = key_of(value_of(worth) - margin_at(rule, value_of(worth)));
   int better = 0, near_or_better = 0;
 #pragma unroll 8
-  for (int other = 0; other < rule.experts / 8; other += lanes) {
+  for (int other = 0; other < rule.experts / Count; other += lanes) {
     const uint32_t theirs = __shfl_sync(~0u, worth, other);
     better += theirs + (other + lanes <= lane) > worth, near_or_better += theirs >= least;
   }
-  const bool unsure = rule.selection_bias.data && near_or_better > rule.top_groups;
+  const bool unsure = biased && near_or_better > rule.top_groups;
 #pragma unroll
   for (float& value : own.value)
     value = better >= rule.top_groups ? -INFINITY : unsure ? NAN : value;
 }
 
 // Several times faster: a lone warp waits for each instruction that depends on the one before.
-// Gives -1 in the rare cases that it leaves to the other way.
+// Gives -1 in the rare cases that it leaves to the other way. Only eight a lane defer their scores.
+template <int Count>
 __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const Array& logits,
                                                  int64_t token, void* memory) {
-  const int first = threadIdx.x % 32 * 8;
-  Eight own = Eight::read(logits, token * rule.experts, rule.experts);
+  auto own = Held<Count>::read(logits, token * rule.experts, rule.experts);
   if (rule.logit_bias.data) [[unlikely]] {
-    const Batch bias = Batch::read<1>(rule.logit_bias, 0, first, rule.experts);
+    const auto bias = Held<Count>::read_any(rule.logit_bias, 0, rule.experts);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) own.value[i] += bias.value[i];
+    for (int i = 0; i < Count; ++i) own.value[i] += bias.value[i];
   }
-  static_assert(2 * 32 * sizeof(Eight) <= RoutingRule::kMinSelectionBytes);
-  Eight* values = static_cast<Eight*>(memory);
-  if (!defers_scores(rule)) [[unlikely]]
+  auto* values = static_cast<Held<Count>*>(memory);
+  if (Count > 8 || !defers_scores(rule)) [[unlikely]]
     score_in_registers(rule, own, values), values += 32;
   return best_values(rule, own, values);
+}
+
+// All but the most common case. Inlined, its 30 KB would lie ahead of a kernel's hot loops.
+inline __device__ __noinline__ int rank_out_of_line(const RoutingRule& rule, const Array logits,
+                                                    int64_t token, void* memory) {
+  if (rule.experts > 256 && fits_registers<16>(rule)) [[likely]] {
+    const int expert = rank_in_registers<16>(rule, logits, token, memory);
+    if (expert >= 0) [[likely]]
+      return expert;
+    __syncwarp();
+  }
+  return rank_in_memory(rule, logits, token, memory);
 }
 
 }  // namespace selection
@@ -427,17 +453,19 @@ struct Ranking {
   bool has_scores;  // whether the memory starts with the scores, or still with softmax's logits
 };
 
-// `memory` is rule.selection_bytes() of shared memory.
+// `memory` is rule.selection_bytes() of shared memory. The code for `Count` experts a lane is
+// inlined; 16 is only for over 256 experts.
+template <int Count = 8>
 __device__ __forceinline__ Ranking rank_experts(const RoutingRule& rule, const Array& logits,
                                                 int64_t token, void* memory) {
   using namespace selection;
-  if (fits_registers(rule)) [[likely]] {
-    const int expert = rank_in_registers(rule, logits, token, memory);
+  if (fits_registers<Count>(rule)) [[likely]] {
+    const int expert = rank_in_registers<Count>(rule, logits, token, memory);
     if (expert >= 0) [[likely]]
-      return {expert, !defers_scores(rule)};
+      return {expert, Count > 8 || !defers_scores(rule)};
     __syncwarp();
   }
-  return {rank_in_memory(rule, logits, token, memory), true};
+  return {rank_out_of_line(rule, logits, token, memory), true};
 }
 
 // The weights of the experts that rank_experts gave, from the memory that it left.
@@ -452,7 +480,7 @@ __device__ __forceinline__ float weight_of(const RoutingRule& rule, const Rankin
     if (!rule.renormalize) {
       float total = 0.f;
 #pragma unroll
-      for (float logit : static_cast<const selection::Eight*>(memory)[lane].value)
+      for (float logit : static_cast<const selection::Held<8>*>(memory)[lane].value)
         total += __expf(logit - largest);
       weight = __fdividef(weight, warp_sum(total));
     }
@@ -462,10 +490,11 @@ __device__ __forceinline__ float weight_of(const RoutingRule& rule, const Rankin
   return weight * (rule.scale * read_float_or(rule.expert_scale, ranking.expert, 1.f));
 }
 
+template <int Count = 8>
 __device__ __forceinline__ Choice select_experts(const RoutingRule& rule, const Array& logits,
                                                  int64_t token, void* memory,
                                                  bool weighted = true) {
-  const Ranking ranking = rank_experts(rule, logits, token, memory);
+  const Ranking ranking = rank_experts<Count>(rule, logits, token, memory);
   return {ranking.expert, weighted ? weight_of(rule, ranking, memory) : 0.f};
 }
 

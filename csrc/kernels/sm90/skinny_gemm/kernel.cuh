@@ -97,12 +97,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   // Six warpgroups start with 80 registers a thread, too few for a consumer.
   if (warp < 8) {
     if (first.p.source == RowSource::kRouteToken) Router<Format>{first}.route();
-    cutlass::arch::warpgroup_reg_alloc<Pair ? 128 : 112>();
+    cutlass::arch::warpgroup_reg_alloc<128>();
     return Consumer<Format, T>::run(first, warp);
   }
-  if constexpr (!Pair) cutlass::arch::warpgroup_reg_dealloc<64>();
   if (warp < 16) {
-    if constexpr (Pair) cutlass::arch::warpgroup_reg_dealloc<72>();
+    cutlass::arch::warpgroup_reg_dealloc<72>();
     if (first.p.slots.shared) EpilogueWarps<Format, T>{first}.start_on_shared_expert(warp - 8);
     in_each_gemm([&](const B& block, Progress& done) {
       EpilogueWarps<Format, T>{block}.run(done, warp / 4 % 2);
@@ -111,7 +110,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       EpilogueWarps<Format, T>{first}.sum_slots();
     return;
   }
-  if constexpr (Pair) cutlass::arch::warpgroup_reg_dealloc<40>();
+  cutlass::arch::warpgroup_reg_dealloc<40>();
   if (warp < 20) {
     in_each_gemm([](const B& block, Progress& done) { Producers<Format>{block}.gather(done); });
   } else if (warp == 20) {
