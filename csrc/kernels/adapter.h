@@ -43,6 +43,7 @@ struct AdapterGradient {
   int experts, rank, width;
   Array out;
   bool transposed;  // out is [expert, i, j]
+  bool beside;      // it follows another of these kernels, and need not wait for that
 };
 void add_adapter_gradient(const AdapterGradient& problem, Plan& plan);
 

@@ -54,8 +54,7 @@ class Backward {
                plan_);
     }
     const LowRank term = project_gradient(first_);
-    adapter_gradients(first_, p_.layer.projection(false), nullptr);
-    adapter_gradients(second_, p_.layer.projection(true), weight);
+    adapter_gradients(weight);
     products->weight_gradients();
     if (p_.for_hidden.data) {
       products->through_up(term);
@@ -114,19 +113,28 @@ class Backward {
     visit(of.projected_gradient, of.input, of.adapter.a.k, of.for_a, false);
   }
 
-  // `saved` is the forward pass's projection of the input, which lacks the factor `weight`.
-  void adapter_gradients(Adapted of, const RowView& saved, const float* weight) const {
-    if (dtype_ == DType::kFloat16) {  // whose repair changes the projection
-      plan_projection(of.adapter, of.input, of.projected_input, p_.layer, rows_, plan_);
+  // The forward pass saved the inputs' projections. The second lacks the factor `weight`.
+  void adapter_gradients(const float* weight) const {
+    Adapted first = first_, second = second_;
+    if (dtype_ == DType::kFloat16) {  // whose repair changes the projections
+      for (const Adapted& of : {first, second})
+        plan_projection(of.adapter, of.input, of.projected_input, p_.layer, rows_, plan_);
       weight = nullptr;
     } else {
-      of.projected_input = saved;
+      first.projected_input = p_.layer.projection(false);
+      second.projected_input = p_.layer.projection(true);
     }
-    for_gradients(of, [&](RowView projected, RowView rows, int width, Array out, bool of_b) {
-      add_adapter_gradient({dtype_, projected, rows, of_b ? weight : nullptr, rows_.ends, experts_,
-                            of.adapter.rank(), width, out, of_b},
-                           plan_);
-    });
+    // Kernels that read L2 and those that read memory overlap. The first waits for the projections.
+    bool beside = false;
+    for (const Adapted* of : {&first, &second}) {
+      for_gradients(*of, [&](RowView projected, RowView rows, int width, Array out, bool of_b) {
+        if (!out.data || width == 0) return;
+        add_adapter_gradient(
+            {dtype_, projected, rows, of_b && of == &second ? weight : nullptr, rows_.ends,
+             experts_, of->adapter.rank(), width, out, of_b, std::exchange(beside, true)},
+            plan_);
+      });
+    }
   }
 
   void sum_again(RowView left, int left_width, RowView right, int right_width, Array out,

@@ -41,10 +41,11 @@ def takes_adapters(module: Any) -> bool:
 
 
 def _joined(parts: list[Tensor], axis: int, hidden: Tensor) -> Tensor:
-    """Dense, on `hidden`'s device, and of its type or FP32."""
+    """On `hidden`'s device: dense and of its type, or FP32, which the layer rounds and packs."""
     whole = parts[0] if len(parts) == 1 else torch.cat(parts, axis)
-    dtype = hidden.dtype if whole.dtype == hidden.dtype else torch.float32
-    return whole.to(hidden.device, dtype).contiguous()
+    if whole.dtype == hidden.dtype:
+        return whole.to(hidden.device).contiguous()
+    return whole.to(hidden.device, torch.float32)
 
 
 def _pair(factors: list[Factors], scale: float, hidden: Tensor) -> tuple[Tensor | None, ...]:

@@ -38,7 +38,8 @@ class FactorsWrapper(Extension):
         wrapper: Any = self
         adapters = kwargs.get("adapters", {})  # from the wrappers around this one
         routed = len(args) + len(kwargs) >= 2  # Llama 4's own block passes no slots
-        factors = _active_factors(wrapper) if routed and "adapter_names" not in kwargs else []
+        plain = routed and "adapter_names" not in kwargs
+        factors = _active_factors(wrapper, checked=bool(adapters)) if plain else []
         if not factors:
             return super().forward(x, *args, **kwargs)
         kwargs["adapters"] = {**adapters, wrapper.parameter_name: factors}
@@ -53,17 +54,23 @@ def _has_other_forward(experts: Any) -> bool:
     return getattr(forward, "__func__", None) is not type(experts).forward
 
 
-def _active_factors(wrapper: Any) -> list[Factors]:
-    """Empty where there is nothing to add, or where PEFT has to add it."""
+def _takes_factors(experts: Any) -> bool:
+    ours = experts.config._experts_implementation == NAME
+    return ours and not _has_other_forward(experts) and takes_adapters(experts)
+
+
+def _active_factors(wrapper: Any, checked: bool) -> list[Factors]:
+    """Empty where there is nothing to add, or where PEFT has to add it.
+
+    The experts are `checked` if a wrapper around this one has found that they take factors.
+    """
     experts = wrapper.get_base_layer()
     if (
         wrapper.disable_adapters
         or wrapper.merged
         or wrapper.num_experts == 1  # PEFT takes this for a linear layer
         or wrapper.parameter_name not in weight_names(experts)
-        or experts.config._experts_implementation != NAME
-        or _has_other_forward(experts)
-        or not takes_adapters(experts)
+        or not (checked or _takes_factors(experts))
     ):
         return []
     names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]

@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kThreads, 3)
             column = first_column + warp / sharers * kColumns + lane % 8 * kVector;
   const uint32_t pipeline = __cvta_generic_to_shared(shared) + warp * kStages * Stage<Rank>::kBytes,
                  step = kRows * sharers;
+  if (!p.beside) grid_dependency_wait();
   launch_dependents();
-  grid_dependency_wait();
   const uint32_t begin = (expert > 0 ? p.ends[expert - 1] : 0) + warp % sharers * kRows,
                  end = p.ends[expert];
   const auto line_of = [&](uint32_t row) { return p.x.token && row < end ? p.x.token[row] : row; };
@@ -148,6 +148,8 @@ __global__ void __launch_bounds__(kThreads, 3)
             out + int64_t{expert} * p.rank * p.width);
     });
   }
+  // So that this kernel's end implies the previous one's.
+  if (blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
 }
 
 }  // namespace
