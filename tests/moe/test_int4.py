@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 import torch
 from block_cases import Block
+from checking import assert_same_bits
 from layer_cases import Layer
 from training_cases import check_gradients, check_result, with_strays
 from weight_cases import both_dtypes, check_group_gemm, dequantized, random_int4
@@ -110,6 +111,23 @@ def test_scales_with_all_of_their_bits(scale_dtype, dtype, device):
     )
     for tokens in (1, 12, 300):
         layer.check_experts(*layer.inputs(tokens, 2))
+
+
+@pytest.mark.hopper
+def test_a_large_scale_changes_no_other_rows_bits(device):
+    """Hopper's skinny GEMM has a shorter way to dequantise, for scales below 2."""
+    layer = layer_with((32, torch.bfloat16, False), 256, 128, 2, device)
+    inputs = layer.inputs(12, 2)
+    data, scale, _ = layer.w2.given.raw_arguments
+    scale = scale.clone()
+    scale[:, ::32] *= 2.0**12
+    assert scale[:, ::32].abs().min() >= 2 > scale[:, 1::32].abs().max()
+    with forced_kernel("skinny_tma_int4_bfloat16_32x128"):
+        want = layer.experts(*inputs)
+        layer.w2 = dequantized(gmg.Int4Weight.from_checkpoint(data, scale, in_place=True), device)
+        got = layer.experts(*inputs)
+    want[:, ::32] *= 2.0**12
+    assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("rows", [8, 400])

@@ -15,11 +15,19 @@ struct FloatScales {
     uint32_t first, second;
   };
 
+  // Each load has a register of its own. Even one that is predicated off would wait for an earlier
+  // load into the same register.
+  struct Requested {
+    uint32_t narrow, first, second;
+
+    __device__ operator Stored() const { return {narrow | first, second}; }
+  };
+
   // From global memory, far ahead of their use. Gives zeros unless `real`.
-  __device__ __forceinline__ static Stored request(const ScaleGroups& groups, const uint8_t* from,
-                                                   bool real) {
-    const uint32_t narrow = load_ahead<uint16_t>(from, real && groups.log_bytes == 1);
-    return {load_ahead<uint32_t>(from, real && groups.log_bytes > 1, narrow),
+  __device__ __forceinline__ static Requested request(const ScaleGroups& groups,
+                                                      const uint8_t* from, bool real) {
+    return {load_ahead<uint16_t>(from, real && groups.log_bytes == 1),
+            load_ahead<uint32_t>(from, real && groups.log_bytes > 1),
             load_ahead<uint32_t>(from + 4, real && groups.log_bytes > 2)};
   }
 
@@ -106,8 +114,11 @@ struct PrefetchedScales<T, Format, Rows> : FloatScales {
   PairOf<T> own[Rows];
 
   __device__ __forceinline__ PrefetchedScales(const ScaleGroups& groups,
-                                              const Stored (&stored)[Rows]) {
+                                              const Requested (&requested)[Rows]) {
+    Stored stored[Rows];
     PairOf<T> prepared[Rows];
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) stored[r] = requested[r];
     Format::template prepare<T>(groups, stored, prepared);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) own[r] = prepared[r];

@@ -139,16 +139,16 @@ struct RunScales {
 // Likewise for 32 values, from global memory, far ahead of their use.
 template <class T, class Format, int Rows>
 struct PrefetchedScales {
-  using Stored = uint32_t;
-  const Stored (&stored)[Rows];
+  using Requested = uint32_t;
+  const Requested (&stored)[Rows];
 
   // A row's. Gives zeros unless `real`.
-  __device__ __forceinline__ static Stored request(const ScaleGroups&, const uint8_t* from,
-                                                   bool real) {
+  __device__ __forceinline__ static Requested request(const ScaleGroups&, const uint8_t* from,
+                                                      bool real) {
     return load_ahead<std::conditional_t<Format::kGroupK == 16, uint16_t, uint8_t>>(from, real);
   }
 
-  __device__ __forceinline__ PrefetchedScales(const ScaleGroups&, const Stored (&stored)[Rows])
+  __device__ __forceinline__ PrefetchedScales(const ScaleGroups&, const Requested (&stored)[Rows])
       : stored(stored) {}
 
   // For the row's `step`-th eight values.

@@ -84,6 +84,36 @@ struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
     return values;
   }
 
+  // In BF16, with no zero point and a scale below 2, one product gives what `dequantize` does.
+  struct FoldedScale {
+    __nv_bfloat162 steps, offset;  // the first has the low nibble's and the high one's
+
+    // Whether all of a warp's prepared groups have the offset -1/8, and no top bit of exponent.
+    __device__ __forceinline__ static bool serves(const __nv_bfloat162 (&prepared)[4]) {
+      uint32_t bits = 0;
+#pragma unroll
+      for (const auto& group : prepared) bits |= bit_cast<uint32_t>(group) ^ 0xBE000000;
+      return __all_sync(~0u, (bits & 0xFFFF4000) == 0);
+    }
+
+    __device__ __forceinline__ void set(__nv_bfloat16 scale) {
+      steps = __hmul2({scale, scale}, pair_of<__nv_bfloat16>(0x1p127f, 0x1p123f));
+      offset = __hmul2({scale, scale}, pair_of<__nv_bfloat16>(-0.125f, -0.125f));
+    }
+
+    __device__ __forceinline__ e2m1::Pairs dequantize(uint32_t codes) const {
+      e2m1::Pairs values;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t word = codes >> j / 2 * 8 & (j % 2 ? 0x00F000F0 : 0x000F000F);
+        const __nv_bfloat16 step = j % 2 ? steps.y : steps.x;
+        values.pair[j] =
+            bit_cast<uint32_t>(__hfma2(bit_cast<__nv_bfloat162>(word), {step, step}, offset));
+      }
+      return values;
+    }
+  };
+
   __device__ static uint32_t scale_selector(uint32_t offset) { return offset; }
 
   // For groups of at least 128. A byte up to 16 is so many times 2^-9 in E4M3.
@@ -124,6 +154,14 @@ struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
     read(warp_tile.groups, stored,
          [&](int r) { return warp_tile.scales[r / 2] + r % 2 * warp_tile.scale_step; });
     prepare<T>(warp_tile.groups, stored, groups);
+    if constexpr (Pitch == 128 && !kIsHalf<T>) {
+      if (FoldedScale::serves(groups)) [[likely]] {
+        FoldedScale folded[4];
+        return multiply_runs<T, N, 4>(
+            sum, warp_tile, 8 * Pitch, [&](int r) { folded[r].set(groups[r].x); },
+            [&](int r, uint32_t codes, int) { return folded[r].dequantize(codes); });
+      }
+    }
     multiply_runs<T, N, Pitch == 64 ? 2 : 4>(
         sum, warp_tile, 8 * Pitch, [](int) {},
         [&](int r, uint32_t codes, int) { return dequantize(codes, groups[r]); });

@@ -170,7 +170,7 @@ struct Fp4RegisterTile : FourBitValues {
 
 struct Int4RegisterTile : FourBitValues {
   using Format = Int4;
-  Int4::Stored stored[2][2];
+  Int4::Requested stored[2][2];
 
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
     RegisterValues::load(from, left);

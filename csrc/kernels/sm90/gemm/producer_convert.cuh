@@ -70,7 +70,7 @@ struct ConvertProducer : TmaProducer<S> {
   using Scales = PrefetchedScales<T, Format, kLanes>;
   struct Packed {
     Words<4> values[kLanes];
-    typename Scales::Stored scales[kLanes];
+    typename Scales::Requested scales[kLanes];
   };
 
   __device__ __forceinline__ void request(Packed& packed, const uint8_t* const (&values)[kLanes],
