@@ -118,6 +118,7 @@ enum class Producer : int {
 // How the consumer warpgroups divide the work.
 enum class Consumers : int {
   kCooperative,  // each takes half of a tile's columns
+  kQuartered,    // each of four takes a quarter of them
   kPingPong,     // they take whole tiles in turn
   kUnswapped,    // each takes 64 rows of x as wgmma's A, which elsewhere is w
 };

@@ -8,7 +8,15 @@ import torch
 from checking import assert_rows_close, assert_same_bits
 from layer_cases import Layer
 from nvfp4_cases import random_bytes
-from training_cases import OPTIONS, check_result, every_option, layer_of, with_counts, with_strays
+from training_cases import (
+    OPTIONS,
+    check_gradients,
+    check_result,
+    every_option,
+    layer_of,
+    with_counts,
+    with_strays,
+)
 from weight_cases import (
     WeightCase,
     both_dtypes,
@@ -57,6 +65,29 @@ def test_only_true_takes_fp8_and_only_for_many_rows(format):
         assert ("float8" in chosen) == (quantize is True and tokens == 500), chosen
         if tokens < 500:
             assert chosen == kernels_of(layer, tokens)
+
+
+@pytest.mark.hopper
+@both_formats
+@pytest.mark.parametrize("width", [1920, 2048])
+def test_only_wide_experts_take_fp8_in_the_down_projection(format, width):
+    chosen = kernels_of(layer_of(format, 128, width, 2, "cpu", quantize_activations=True), 500)
+    assert chosen.count("float8") == 1 + (width == 2048), chosen
+
+
+@both_formats
+@every_option
+def test_wide_experts(format, option, device):
+    layer = layer_of(format, 128, 2048, 3, device, quantize_activations=True, **OPTIONS[option])
+    check_result(layer, *with_strays(layer, 350 if device == "cuda" else 9, 2))
+
+
+@pytest.mark.gpu
+@both_formats
+@every_option
+def test_gradients_pass_through(format, option):
+    layer = layer_of(format, 544, 160, 5, "cuda", quantize_activations=True, **OPTIONS[option])
+    check_gradients(layer, *with_strays(layer, 400, 3))
 
 
 @pytest.mark.hopper

@@ -92,7 +92,9 @@ std::string describe(const LayerProblem& layer, const std::vector<LayerProblem>&
                         " of ");
   return concat(rows, w.groups, " ", w.spec.name, " experts with H = ", w.k,
                 " and I = ", p.down.weights.k, ", by the ", p.prefill ? kPrefill : kDecode, " path",
-                p.quantizes_x ? " with FP8 activations" : "",
+                p.quantizes_h   ? " with FP8 activations"
+                : p.quantizes_x ? " with FP8 activations for gate and up"
+                                : "",
                 p.rank() > 0 ? concat(", with adapters of rank ", p.rank()) : "",
                 !p.shared            ? ""
                 : passes.size() == 1 ? "; the shared expert joins them"
@@ -142,8 +144,10 @@ int64_t saving_workspace_bytes(int64_t tokens, int64_t top_k, int64_t hidden, in
   p.x = Operand::matrix(nullptr, DType::kBFloat16, tokens, hidden, hidden);
   first.k = second.rows = hidden, second.k = intermediate;
   int64_t bytes = decode_bytes(p, std::min<int64_t>(tokens, kDecodeChunk));
-  for (const bool quantizes_x : {false, true})
-    p.quantizes_x = quantizes_x, bytes = std::max(bytes, prefill_bytes(p, tokens));
+  for (const bool quantizes_x : {false, true}) {
+    p.quantizes_x = p.quantizes_h = quantizes_x;
+    bytes = std::max(bytes, prefill_bytes(p, tokens));
+  }
   return bytes + round_up(sizeof(float) * tokens, 128);  // a shared expert's gates
 }
 

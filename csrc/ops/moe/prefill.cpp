@@ -21,12 +21,12 @@ GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int row
 // One of the layer's two.
 GemmProblem fused_gemm(const LayerProblem& layer, const SkinnyGemm& gemm,
                        const SortedRows& sorted) {
-  GemmProblem p =
-      fused_gemm(gemm, sorted, layer.slots(), layer.quantizes_x ? DType::kE4M3 : gemm.dtype);
+  const bool first = &gemm == &layer.up, fp8 = first ? layer.quantizes_x : layer.quantizes_h;
+  GemmProblem p = fused_gemm(gemm, sorted, layer.slots(), fp8 ? DType::kE4M3 : gemm.dtype);
   p.expected_rows = layer.expected_rows(), p.max_group_rows = layer.x.rows;
   p.batch_invariant = layer.batch_invariant;
   // Kernels are chosen by the rank, before the term has its addresses.
-  p.epilogue.low_rank.rank = (&gemm == &layer.up ? layer.up_adapter : layer.down_adapter).rank();
+  p.epilogue.low_rank.rank = (first ? layer.up_adapter : layer.down_adapter).rank();
   if (layer.masked) p.sizes = layer.live.counts, p.cumulative = false, p.capacity = layer.x.rows;
   return p;
 }
@@ -47,8 +47,8 @@ bool takes_quantized_x(const LayerProblem& p, const SkinnyGemm& gemm, Plan& plan
   const Operand& w = gemm.weights;
   if (p.up.weights.spec.bits != p.down.weights.spec.bits) return false;
   if (w.spec.converts_to_fp8()) {
-    // Measured: with fewer rows, narrow experts lose more by the extra pass than their GEMMs gain.
-    const bool gains = p.rows_of_expert() >= 64 || p.down.weights.k >= 2048;
+    // Measured: with fewer rows, 16 bits are faster.
+    const bool gains = p.rows_of_expert() >= 64;
     return p.quantizes == true && !p.x.spec.is_quantized() &&
            (gains || p.batch_invariant || !plan.policy.forced.empty()) &&
            has_kernel(gemm, DType::kE4M3, plan);
@@ -59,11 +59,14 @@ bool takes_quantized_x(const LayerProblem& p, const SkinnyGemm& gemm, Plan& plan
          has_kernel(gemm, w.spec.element, plan);
 }
 
-// The start of the weights, where most experts are busy and reading them binds.
+// The start of the weights, where most experts are busy and reading them binds. With 4 bits,
+// the routing's kernels lose more behind these loads than the GEMM gains.
 Prefetch start_of(const Operand& w, const LayerProblem& p) {
   constexpr int64_t kBytes = 8 << 20;
   const int64_t expert = w.rows * w.row_bytes(), rows = p.rows_of_expert();
-  if (rows < 4 || rows > 64 || w.group_stride != expert || !w.has_aligned_lines()) return {};
+  if (rows < 4 || rows > 64 || w.spec.bits == 4 || w.group_stride != expert ||
+      !w.has_aligned_lines())
+    return {};
   return {w.data, uint32_t(std::min(kBytes, w.stack().groups * expert) / Prefetch::kChunkBytes)};
 }
 
@@ -92,9 +95,10 @@ struct Scratch {
                             (fp8 ? !fp8_input * first.k
                                  : 2 * (fp8_input || first.spec.is_quantized()) * padded(first.k)));
     x_scales = arena.take<float>((fp8 && !fp8_input) * tokens * ceil_div(first.k, kFp8Block));
-    h_fp8 = arena.take<uint8_t>(fp8 * slots * second.k);
-    h_scales = arena.take<float>(fp8 * slots * ceil_div(second.k, kFp8Block));
-    h = arena.take<uint8_t>(fp8 && second.has_block_scales() ? 0 : 2 * slots * padded(second.k));
+    h_fp8 = arena.take<uint8_t>(p.quantizes_h * slots * second.k);
+    h_scales = arena.take<float>(p.quantizes_h * slots * ceil_div(second.k, kFp8Block));
+    h = arena.take<uint8_t>(
+        p.quantizes_h && second.has_block_scales() ? 0 : 2 * slots * padded(second.k));
     y = p.masked ? static_cast<uint8_t*>(p.out.data)
                  : arena.take<uint8_t>(2 * slots * round_up(second.rows, 8));
     z = {p.preactivation ? p.preactivation : arena.take<uint16_t>(p.unfused * slots * first.rows),
@@ -141,8 +145,7 @@ void plan_up(const LayerProblem& p, const Scratch& scratch, GemmProblem& up, Gem
   plan_gemm(up, plan);
 }
 
-void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
-                        GemmProblem down, Plan& plan) {
+void prepare_fp8_x(const LayerProblem& p, const Scratch& scratch, GemmProblem& up, Plan& plan) {
   if (const Operand& x = p.x; x.spec.is_quantized()) {
     // The kernel numbers the rows of all groups in turn.
     const int64_t rest = p.masked ? x.scale_group_stride - x.rows * x.scale_row_stride : 0;
@@ -158,6 +161,25 @@ void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProbl
     else
       up.x.set_block_scales(input.scales, 0, input.blocks, up.w.scale != nullptr);
   }
+}
+
+void prepare_16_bit_x(const LayerProblem& p, const Scratch& scratch, bool permutes, GemmProblem& up,
+                      Plan& plan) {
+  up.x.data = p.x.data;
+  if (permutes || p.x.spec.is_quantized()) {
+    add_copy({p.x, p.live, {scratch.x, up.dtype}, permutes, !p.masked}, plan);
+    up.x.data = scratch.x;
+    if (permutes) pad(up.x);
+  }
+  if (p.quantizes_input()) {
+    add_quantize_fp8(quantizing(p, up.w, up.x.data, scratch.x, nullptr, p.x.rows, up.x.k), plan);
+    up.x.data = scratch.x;
+  }
+}
+
+void multiply_with_fp8_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
+                         GemmProblem down, Plan& plan) {
+  prepare_fp8_x(p, scratch, up, plan);
   down.x.data = scratch.h_fp8, down.fused = down.dequantizes();
   const bool by_blocks = down.w.has_block_scales();
   if (by_blocks) {
@@ -175,8 +197,8 @@ void multiply_quantized(const LayerProblem& p, const Scratch& scratch, GemmProbl
   plan_gemm(down, plan);
 }
 
-void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
-                         GemmProblem down, Plan& plan) {
+void multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
+                            GemmProblem down, Plan& plan) {
   down.x.data = scratch.h;
   const GemmKernel& second = found(select_gemm_kernel(down, plan));
   up.epilogue.permutes_out = second.needs_permuted_x();
@@ -186,16 +208,8 @@ void multiply_in_16_bits(const LayerProblem& p, const Scratch& scratch, GemmProb
   const bool overlaps = !p.rounds(down.w) && !adapts_down && first.serves_dependency &&
                         second.estimate(second, down, plan.gpu).gains_by_overlap;
 
-  up.x.data = p.x.data;
-  if (first.needs_permuted_x() || p.x.spec.is_quantized()) {
-    add_copy({p.x, p.live, {scratch.x, up.dtype}, first.needs_permuted_x(), !p.masked}, plan);
-    up.x.data = scratch.x;
-    if (first.needs_permuted_x()) pad(up.x);
-  }
-  if (p.quantizes_input()) {
-    add_quantize_fp8(quantizing(p, up.w, up.x.data, scratch.x, nullptr, p.x.rows, up.x.k), plan);
-    up.x.data = scratch.x;
-  }
+  p.quantizes_x ? prepare_fp8_x(p, scratch, up, plan)
+                : prepare_16_bit_x(p, scratch, first.needs_permuted_x(), up, plan);
   up.epilogue.low_rank = plan_projection(p.up_adapter, {p.x.data, p.x.k, scratch.rows.token},
                                          p.projection(false), p, scratch.rows, plan);
   plan_up(p, scratch, up, down, overlaps, plan);
@@ -220,6 +234,12 @@ bool prefers_quantized_x(const LayerProblem& p) {
   return !p.masked && p.rows_of_expert() >= 24;
 }
 
+// Measured: with 4-bit weights and a short k, the GEMM gains less than quantising its rows costs.
+bool gains_by_fp8_h(const LayerProblem& p, const Plan& plan) {
+  const Operand& w = p.down.weights;
+  return !w.spec.converts_to_fp8() || w.k >= 2048 || is_forced<GemmKernel>(plan);
+}
+
 }  // namespace
 
 GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,
@@ -235,7 +255,7 @@ void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
       plan.forces(kDecode) || is_forced<SkinnyKernel>(plan) || is_forced<SingleKernel>(plan);
   const bool wanted = plan.forces(kPrefill) || is_forced<GemmKernel>(plan) || prefers_prefill ||
                       p.masked || p.batch_invariant || outgrows_skinny_gemms(p, plan.gpu);
-  p.prefill = p.quantizes_x = p.unfused = false;
+  p.prefill = p.quantizes_x = p.quantizes_h = p.unfused = false;
   if (p.rank() > 0) {
     p.prefill = true;
     p.unfused = plan.forces(kUnfused) || is_forced<SkinnyKernel>(plan) ||
@@ -245,6 +265,7 @@ void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
   } else if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
     p.quantizes_x = p.quantizes.value_or(prefers_quantized_x(p)) &&
                     takes_quantized_x(p, p.up, plan) && takes_quantized_x(p, p.down, plan);
+    p.quantizes_h = p.quantizes_x && gains_by_fp8_h(p, plan);
     p.prefill = p.quantizes_x ||
                 (has_kernel(p.up, p.up.dtype, plan) && has_kernel(p.down, p.up.dtype, plan));
   }
@@ -267,7 +288,7 @@ SlotSource plan_prefill(LayerProblem p, Plan& plan) {
   if (p.unfused) {
     plan_unfused(p, slots, {scratch.rows, scratch.z, {scratch.h, down.k}, y}, plan);
   } else {
-    (p.quantizes_x ? multiply_quantized : multiply_in_16_bits)(p, scratch, up, down, plan);
+    (p.quantizes_h ? multiply_with_fp8_h : multiply_with_16_bit_h)(p, scratch, up, down, plan);
   }
   if (p.masked) return slots;
   add_combine(

@@ -47,8 +47,11 @@ struct TileShape {
                         kUnswapped = C == Consumers::kUnswapped, kPromotes = Promotes,
                         kFp8 = sizeof(E) == 1, kDequantizes = F::kBits < 8 * sizeof(E);
   static constexpr int kTokens = Tokens, kWeightRows = WeightRows;
-  static constexpr int kRowTiles = WeightRows / (kPingPong ? 64 : 128);  // of a warpgroup; by 64
-  static constexpr int kConsumerWarps = kUnswapped && kRowTiles == 1 ? 12 : 8;
+  static constexpr int kSharers = kPingPong                    ? 1
+                                  : C == Consumers::kQuartered ? 4
+                                                               : 2;  // of w's rows
+  static constexpr int kRowTiles = WeightRows / 64 / kSharers;       // of a warpgroup; by 64
+  static constexpr int kConsumerWarps = kSharers == 4 ? 16 : kUnswapped && kRowTiles == 1 ? 12 : 8;
   static constexpr int kSubtiles = kConsumerWarps == 12 ? 6 : Tokens == 256 ? 4 : 2;
   static constexpr bool kHasBlockScales = kFp8 && Promotes;
 
@@ -98,7 +101,7 @@ struct Block {
     Tile tiles[kTileSlots];
     struct alignas(16) {
       float x[S::kUnswapped ? 4 : S::kTokens], w[64 * S::kRowTiles];
-    } scales[2];
+    } scales[S::kSharers == 4 ? 4 : 2];
     alignas(16) float block_scales[2][S::kHasBlockScales ? kBatch * kScalePitch : 4];
     uint2 table[S::kFp8 && S::kDequantizes ? 256 : 1];  // see mainloop_w4a8.cuh
   };

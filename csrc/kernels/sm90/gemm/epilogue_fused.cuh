@@ -18,8 +18,7 @@ class FusedEpilogue : protected Block<S> {
   // For each of two boxes. Value 4b + 2h + i is row 8b + 2c + i and column 16 * warp + 8h + g.
   using Accumulators = float[2][S::kTokens / 2];
   static constexpr int kRows = kSubtileTokens, kValues = kRows / 2;
-  static constexpr bool kSplitsK = S::kProducer == Producer::kGatherK,
-                        kAdapts = !kSplitsK && !S::kFp8;
+  static constexpr bool kSplitsK = S::kProducer == Producer::kGatherK, kAdapts = !kSplitsK;
 
  public:
   __device__ __forceinline__ FusedEpilogue(const B& block, int warpgroup)
@@ -82,8 +81,7 @@ class FusedEpilogue : protected Block<S> {
       if (!gates)
         store<Pairs>(tile, sum[1], p.out.data, p.out_row_stride, first_column(tile, 1), p.n, false);
     };
-    !S::kFp8&& epilogue.permutes_out ? store_result(std::true_type{})
-                                     : store_result(std::false_type{});
+    epilogue.permutes_out ? store_result(std::true_type{}) : store_result(std::false_type{});
   }
 
   __device__ void finish() const {}
@@ -91,11 +89,8 @@ class FusedEpilogue : protected Block<S> {
  protected:
   __device__ void renumber() {
     number = thread_number();
-    // These main loops have no register to keep it in.
-    if (S::kFp8 || S::Format::kWideScales) warpgroup = number / 128;
-  }
-  __device__ bool is_half() const {
-    return S::kFp8 ? p.epilogue.dtype == DType::kFloat16 : kIsHalf<T>;
+    // This main loop has no register to keep it in.
+    if (S::Format::kWideScales) warpgroup = number / 128;
   }
   __device__ int thread() const { return number % 128; }
   __device__ int own_column() const { return thread() / 32 * 16 + number % 32 / 4; }
@@ -154,15 +149,16 @@ class FusedEpilogue : protected Block<S> {
                 min(first_column(tile, i / 2) + own_column() + i % 2 * 8, p.n - 1)];
       }
     };
-    is_half() ? with_element_type<__half>(p.epilogue.bias, read)
-              : with_element_type<__nv_bfloat16>(p.epilogue.bias, read);
+    with_element_type<T>(p.epilogue.bias, read);
     for_each_value(tile, [&](int i) {
       set(sum[0][i], sum[0][i] + biases[0][i / 2 % 2]),
           set(sum[1][i], sum[1][i] + biases[1][i / 2 % 2]);
     });
   }
 
-  __device__ __forceinline__ void weigh(const Tile& tile, Accumulators& sum) const {
+  template <int Boxes>
+  __device__ __forceinline__ void weigh(const Tile& tile,
+                                        float (&sum)[Boxes][S::kTokens / 2]) const {
     float weights[ceil_div(S::kTokens, 32)];
 #pragma unroll
     for (int i = 0; i < ceil_div(S::kTokens, 32); ++i)
@@ -173,7 +169,7 @@ class FusedEpilogue : protected Block<S> {
       const float weight =
           __shfl_sync(~0u, weights[i / kValues], i % kValues / 4 * 8 + number % 4 * 2 + i % 2);
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
+      for (int j = 0; j < 2 * Boxes; ++j)
         set(sum[j / 2][i + j % 2 * 2], sum[j / 2][i + j % 2 * 2] * weight);
     });
   }
@@ -229,7 +225,7 @@ class FusedEpilogue : protected Block<S> {
 #pragma unroll
       for (int i = 0; i < 2 && row + 16 * i < S::kTokens; ++i) {
         uint32_t packed[4];
-        round_pairs(values + row / 2 + 8 * i, packed, is_half());
+        round_pairs(values + row / 2 + 8 * i, packed, kIsHalf<T>);
         cute::SM90_U16x8_STSM_T::copy(packed[0], packed[1], packed[2], packed[3],
                                       *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(
                                           written + subtile + i * 16 * 128)));
@@ -240,10 +236,7 @@ class FusedEpilogue : protected Block<S> {
       for (int i = 0; i < 2; ++i) {
         const uint32_t offset = subtile + i * 16 * 128;
         if constexpr (Pairs) {
-          chunks[i] = k_permuted_chunk(chunk % 4, [&](int c, int word) {
-            const auto two = load_shared<uint32_t>((read ^ 16 * c) + offset + 4 * word);
-            return c < 2 || own + 16 < end ? two : 0;
-          });
+          chunks[i] = permuted_chunk(read + offset, chunk % 4, own + 16 < end);
         } else {
           chunks[i] = load_shared<Words<4>>(read + offset);
         }
@@ -251,6 +244,14 @@ class FusedEpilogue : protected Block<S> {
 #pragma unroll
       for (int i = 0; i < 2; ++i, out += 16 * stride) store_if(row + 16 * i < rows, out, chunks[i]);
     }
+  }
+
+  // Chunk j of the 32 staged values from `from` on, K-permuted. Unless `whole`, only 16 exist.
+  __device__ __forceinline__ static Words<4> permuted_chunk(uint32_t from, int j, bool whole) {
+    return k_permuted_chunk(j, [&](int c, int word) {
+      const auto two = load_shared<uint32_t>((from ^ 16 * c) + 4 * word);
+      return c < 2 || whole ? two : 0;
+    });
   }
 
   // Without a branch, which would keep the next subtile from starting.

@@ -30,6 +30,35 @@ __device__ __forceinline__ int first_row(const Block<S>& block, const Tile& tile
   return tile.n / 2 + 64 * part + half * (block.p.n / 2);
 }
 
+// Where a consumer finds the scale groups of one of the tile's rows of 4-bit weights, from a value
+// `k` of the stage on.
+template <class S>
+struct RowScales {
+  const Block<S>& block;
+  uint32_t place, start;  // the second is the row's in global memory, modulo 16
+
+  __device__ __forceinline__ RowScales(const Block<S>& block, uint32_t row, uint32_t k = 0)
+      : block(block),
+        place(kept(S::kScalesAt + row * S::kScalePitch + byte(k))),
+        start(S::kCopiesScales ? kept(row * block.p.w.scale_groups.row_bytes) : 0) {}
+
+  __device__ uint32_t byte(uint32_t k) const {
+    return S::Format::scale_byte(block.p.w.scale_groups, k);
+  }
+
+  // How far into their place the scales of the stage at k start. TMA brings a row's 16 bytes again
+  // with each stage that needs some of them.
+  __device__ __forceinline__ uint32_t offset(uint32_t k) const {
+    return (start + byte(k)) & (!S::kCopiesScales || block.s.loads_scales ? 15 : 3);
+  }
+
+  // A stage's float scales may be half a word, so their offset changes with k.
+  __device__ __forceinline__ StagedScales staged(uint32_t stage, uint32_t k) const {
+    if constexpr (S::Format::kFloatScales) return {stage + place + offset(k), 0};
+    return {stage + place + (offset(k) & ~3), S::Format::scale_selector(start % 4)};
+  }
+};
+
 // Where the rows of that box's half end.
 template <class S>
 __device__ __forceinline__ int last_row(const Block<S>& block, int box) {

@@ -4,7 +4,7 @@
 // a tile is as wide as its group needs, and ragged groups waste next to nothing. The two blocks of
 // a cluster share the loads of one operand. A block's warps are, in order:
 //
-//   8 or 12   consumers, which run the main loop and the epilogue
+//   8 to 16   consumers, which run the main loop and the epilogue
 //   1         the producer's TMA warp
 //   1         the tile scheduler, which reads the groups' sizes and lists the block's work tiles
 //   2         assist the producer: they gather, trim stages or fetch block scales

@@ -5,39 +5,10 @@
 // cores work on the chunk before, and the other warpgroup keeps them busy between its stages.
 #pragma once
 
+#include "kernels/sm90/gemm/gather.cuh"
 #include "kernels/sm90/gemm/tile_loop.cuh"
 
 namespace gmg::sm90::gemm {
-
-// Where a consumer's lane finds its 4-bit weights in a stage. Its row r is g + 8 * (r % 2) of the
-// warp's 16, in the warpgroup's box r / 2.
-template <class S>
-struct FourBitLane {
-  const Block<S>& block;
-  uint32_t weights, scales, row_start;  // the last is of its scales in global memory, modulo 16
-
-  __device__ __forceinline__ FourBitLane(const Block<S>& block, int warpgroup) : block(block) {
-    const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16, g = lane_id() / 4;
-    // A load of matrices takes a chunk of both boxes, or with FP8 two chunks of one.
-    const uint32_t half = lane_id() / 16;
-    weights = kept(chunk_offset<S::kLineBytes>(row + lane_id() % 16 + (S::kFp8 ? 0 : 64 * half),
-                                               S::kFp8 ? half : 0));
-    // With FP8, the lanes of a row share out its two halves and those of row g + 8.
-    const uint32_t share = to_row(lane_id() % 2) +
-                           S::Format::scale_byte(block.p.w.scale_groups, lane_id() % 4 / 2 * 128);
-    scales = kept(S::kScalesAt + (row + g) * S::kScalePitch + (S::kFp8 ? share : 0));
-    row_start = S::kCopiesScales ? kept(g * block.p.w.scale_groups.row_bytes) : 0;
-  }
-
-  __device__ static uint32_t to_row(int r) { return (r / 2 * 64 + r % 2 * 8) * S::kScalePitch; }
-
-  // How far into their place the scales of the stage at k start. TMA brings a row's 16 bytes again
-  // with each stage that needs some of them.
-  __device__ __forceinline__ uint32_t offset(uint32_t k) const {
-    return (row_start + S::Format::scale_byte(block.p.w.scale_groups, k)) &
-           (!S::kCopiesScales || block.s.loads_scales ? 15 : 3);
-  }
-};
 
 template <class S>
 struct DequantMainloop : Block<S> {
@@ -57,39 +28,38 @@ struct DequantMainloop : Block<S> {
   __device__ __forceinline__ void multiply(float (&sum)[Registers], const e2m1::Pairs& top,
                                            const e2m1::Pairs& bottom, uint32_t x, int chunk,
                                            int step, bool adds = true) const {
-    start_from_registers<T, N>(
-        sum,
-        {top.pair[2 * step], bottom.pair[2 * step], top.pair[2 * step + 1],
-         bottom.pair[2 * step + 1]},
-        describe<true>(x + chunk / 2 * (s.tokens * 128 / 16) + chunk % 2 * 4 + 2 * step), adds);
+    multiply_pairs<T, N>(sum, top, bottom, x + chunk / 2 * (s.tokens * 128 / 16),
+                         chunk % 2 * 2 + step, adds);
   }
 
+  // A lane's row r is g + 8 * (r % 2) of the warp's 16, in the warpgroup's box r / 2.
   template <int N>
   __device__ __forceinline__ void accumulate_four_bit(Accumulators& sum, int stages) {
-    const FourBitLane<S> lane(*this, warpgroup);
-    const ScaleGroups& groups = p.w.scale_groups;
-    const uint32_t weights = lane.weights,
-                   selector = kept(Format::scale_selector(lane.row_start % 4));
+    const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16;
+    // A load of matrices takes a chunk of both boxes.
+    const uint32_t weights =
+        kept(chunk_offset<S::kLineBytes>(row + lane_id() % 16 + lane_id() / 16 * 64, 0));
+    const RowScales<S> first(*this, row + lane_id() / 4);
+    const uint32_t selector = kept(first.staged(0, 0).selector);
     uint32_t k = 0, stage, own;
     Words<4> codes;
     GroupScales<T, Format, 4> scales;
     const auto read_scales = [&](int pair) {
       scales.read(
-          groups,
+          p.w.scale_groups,
           [&](int r) -> StagedScales {
-            return {own + lane.to_row(r), Format::kFloatScales ? 0 : selector};
+            return {own + r / 2 * kBoxOfScales + r % 2 * 8 * S::kScalePitch,
+                    Format::kFloatScales ? 0 : selector};
           },
-          pair, !S::kCopiesScales || s.loads_scales);
+          pair, s.loads_scales);
     };
     const auto start_stage = [&] {
-      stage = this->address(at);
-      // A stage's float scales may be half a word, so their offset changes with k.
-      own = stage + lane.scales + (lane.offset(k) & (Format::kFloatScales ? ~0 : ~3));
+      stage = this->address(at), own = first.staged(stage, k).address;
       this->wait_for(at);
       codes = load_matrices(stage + weights), read_scales(0);
     };
-    // Float scales take longer to prepare, so wide tiles do that while the stage before ends.
-    constexpr bool kStartsEarly = Format::kFloatScales && !S::kLongLines;
+    // Float scales take longer to prepare, so that is done while the stage before ends.
+    constexpr bool kStartsEarly = Format::kFloatScales;
     if (kStartsEarly) start_stage();
 #pragma unroll 1
     do {

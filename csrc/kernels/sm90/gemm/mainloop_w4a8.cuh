@@ -2,8 +2,8 @@
 // registers. x has one scale for each row.
 //
 // The tensor cores truncate their FP8 sums, so those move to FP32 after a stage or half of one. A
-// warpgroup multiplies 128 values of one of its two boxes while it converts the next. The loop is
-// bound by issue slots, so every instruction counts.
+// warpgroup multiplies 128 values of its box while it converts the next. The loop is bound by issue
+// slots, so it has only that one box, by as many rows of x as its registers hold.
 //
 // A format's Fp8Run is 128 values of a row. The four lanes that share two rows each make one of a
 // stage's four runs, from the address of its scales. It has:
@@ -15,7 +15,8 @@
 //   unit                    what those values must be multiplied by
 #pragma once
 
-#include "kernels/sm90/gemm/mainloop_dequant.cuh"
+#include "kernels/sm90/gemm/one_box.cuh"
+#include "kernels/sm90/gemm/tile_loop.cuh"
 
 namespace gmg::sm90::gemm {
 
@@ -23,7 +24,7 @@ template <class S>
 struct W4a8Mainloop : Block<S> {
   using B = Block<S>;
   using B::p, B::s;
-  using Accumulators = float[2][S::kTokens / 2];
+  using Box = float[S::kTokens / 2];
   using Run = typename S::Format::Fp8Run;
 
   const int warpgroup;
@@ -39,18 +40,15 @@ struct W4a8Mainloop : Block<S> {
 
   __device__ uint32_t table() const { return cute::cast_smem_ptr_to_uint(this->memory.table); }
 
-  // `own` is the lane's run, which is made with a box's first half.
-  __device__ __forceinline__ void convert(Converted& to, Run& own, const FourBitLane<S>& lane,
-                                          int box, int half, uint32_t k) const {
+  // `own` is the lane's run, which is made with a stage's first half.
+  __device__ __forceinline__ void convert(Converted& to, Run& own, uint32_t weights,
+                                          const RowScales<S>& scales, int half, uint32_t k) const {
     const uint32_t stage = this->address(at);
-    if (half == 0)
-      own = {p.w.scale_groups, stage + lane.scales + lane.offset(k) + lane.to_row(2 * box),
-             table()};
+    if (half == 0) own = {p.w.scale_groups, stage + scales.place + scales.offset(k), table()};
     const Run runs[] = {own.of_lane(2 * half), own.of_lane(2 * half + 1)};
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
-      const Words<4> codes =
-          load_matrices(stage + (lane.weights ^ 64 * half ^ 32 * pair) + box * 64 * S::kLineBytes);
+      const Words<4> codes = load_matrices(stage + (weights ^ 64 * half ^ 32 * pair));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int chunk = 2 * pair + i / 2;
@@ -71,8 +69,8 @@ struct W4a8Mainloop : Block<S> {
   }
 
   template <int N>
-  __device__ __forceinline__ void accumulate(Accumulators& sum) {
-    const FourBitLane<S> lane(*this, warpgroup);
+  __device__ __forceinline__ void accumulate(Box& sum, uint32_t weights,
+                                             const RowScales<S>& scales) {
     float product[N / 2] = {};
     // Where ptxas can see that a product overwrites its registers, it moves them about and spills.
     const auto start = [&](const Converted& w, uint32_t stage, int half) {
@@ -86,46 +84,37 @@ struct W4a8Mainloop : Block<S> {
       }
       cute::warpgroup_commit_batch();
     };
-    const auto finish = [&](int box, const Converted& w, int half) {
+    const auto finish = [&](const Converted& w, int half) {
       const float top = __shfl_sync(~0u, w.unit, 2 * half, 4),
                   bottom = __shfl_sync(~0u, w.unit, 2 * half + 1, 4);
       cute::warpgroup_wait<0>();
-      add_scaled(sum[box], product, top, bottom);
+      add_scaled(sum, product, top, bottom);
     };
     Converted first, second;
     Run own;
     uint32_t k = 0;
     this->wait_for(at);
-    convert(first, own, lane, 0, 0, k);
+    convert(first, own, weights, scales, 0, k);
 #pragma unroll 1
     while (k + 128 < p.k) {
       const uint32_t used = at.stage, stage = this->operand_address(at);
-#pragma unroll
-      for (int box = 0; box < 2; ++box) {
-        start(first, stage, 0);
-        convert(second, own, lane, box, 1, k);
-        Run::kSharesUnit ? cute::warpgroup_wait<0>() : finish(box, first, 0);
-        if (box == 1 && (k += S::kStageK) < p.k) this->advance(at), this->wait_for(at);
-        start(second, stage, 1);
-        convert(first, own, lane, 1 - box, 0, k);
-        finish(box, second, 1);
-      }
+      start(first, stage, 0);
+      convert(second, own, weights, scales, 1, k);
+      Run::kSharesUnit ? cute::warpgroup_wait<0>() : finish(first, 0);
+      if ((k += S::kStageK) < p.k) this->advance(at), this->wait_for(at);
+      start(second, stage, 1);
+      convert(first, own, weights, scales, 0, k);
+      finish(second, 1);
       if (k < p.k) this->release(used);
     }
-    if (k < p.k) {
-      start(first, this->operand_address(at), 0);
-      convert(second, own, lane, 1, 0, k);
-      finish(0, first, 0);
-      start(second, this->operand_address(at), 0);
-      finish(1, second, 0);
-    }
+    if (k < p.k) start(first, this->operand_address(at), 0), finish(first, 0);
     const uint32_t x_scales = this->address(at) + S::kXScalesAt + thread_number() % 4 * 8;
 #pragma unroll
     for (int token = 0; token < N; token += 8) {
       const auto two = load_shared<float2>(x_scales + 4 * token);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float& value = sum[i / 4][token / 2 + i % 4];
+      for (int i = 0; i < 4; ++i) {
+        float& value = sum[token / 2 + i];
         value *= i % 2 ? two.y : two.x;
         cute::warpgroup_fence_operand(value);
       }
@@ -138,9 +127,12 @@ struct W4a8Mainloop : Block<S> {
       store_shared(table() + 8 * threadIdx.x, Run::entry(threadIdx.x));
       sync_threads<256>(3);
     }
-    consume_tiles(*this, warpgroup,
-                  [&]<int N>(Accumulators& sum, int)
-                      __attribute__((always_inline)) { accumulate<N>(sum); });
+    const OneBoxLane<S> lane{*this};
+    const uint32_t weights = lane.weights();
+    const RowScales<S> scales = lane.scales(lane_id() % 2, lane_id() % 4 / 2 * 128);
+    consume_tiles(*this, warpgroup, [&]<int N>(Box(&sum)[1], int) __attribute__((always_inline)) {
+      accumulate<N>(sum[0], weights, scales);
+    });
   }
 };
 

@@ -31,6 +31,7 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
   if (p.fused) {
     if (p.out.dtype == DType::kFloat32) return false;
     if (kernel.producer == Producer::kTransposed) return suits_fusion(p);
+    if (kernel.consumers == Consumers::kQuartered && p.epilogue.low_rank.rank > 0) return false;
     // FP8 sums move to FP32 after 128 values, which must have one float scale.
     if (size_of(p.dtype) == 1 && p.w.spec.has_float_scales() && p.w.scale_groups.log_values < 7)
       return false;

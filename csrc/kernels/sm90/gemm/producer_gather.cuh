@@ -16,6 +16,7 @@ template <class S>
 struct GatherProducer : Block<S> {
   using B = Block<S>;
   using B::memory, B::p, B::s, B::params;
+  static constexpr int kTileBoxes = S::kWeightRows / 64;
 
   // The first two of x's descriptors are free, and serve w's scales.
   static void describe(Params& params, const Plan& plan) {
@@ -65,10 +66,10 @@ struct GatherProducer : Block<S> {
     warp_arrive(memory.full[at.stage]);
   }
 
-  // Each block of a cluster loads two of the boxes for both.
+  // Each block of a cluster loads half of the boxes for both.
   template <int Cluster>
   __device__ __forceinline__ void load_tile(const Tile& tile, Progress& progress) const {
-    constexpr int kBoxes = 4 / Cluster;
+    constexpr int kBoxes = kTileBoxes / Cluster;
     const int matrix = p.w.group_stride ? p.w.index_of(tile.group) : 0,
               first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
     const bool with_scales = S::kFourBit && s.loads_scales;
@@ -145,30 +146,47 @@ struct GatherProducer : Block<S> {
     }
   };
 
-  // Where TMA does not load them, a gather thread copies the scales of one row in each box.
+  // Where TMA does not load them, a gather thread copies the scales of one row in each box. Beside
+  // the consumers these warps issue slowly, so a stage must take few instructions.
   struct GroupScaleCopier {
-    const B& block;
-    const Rows& rows;
+    const Operand& w;
+    const int group;
+    // Within the expert. The rows are multiples of 8 apart, and so equally far off alignment.
+    uint32_t starts[kTileBoxes];
 
-    // Bytes past the row's end become zeros: the next row's could turn a zero into NaN.
-    __device__ __forceinline__ void copy(uint32_t to, int stage) const {
-      const Tile& tile = rows.tile;
-      const Operand& w = block.p.w;
-      const ScaleGroups& groups = w.scale_groups;
-      const int first = S::Format::scale_byte(groups, stage * S::kStageK),
-                thread = thread_number() % kAssistThreads;
-      const uint8_t* from = w.scale_bytes_of(tile.group);
-#pragma unroll 1
-      for (int i = 0; i < groups.span(S::kStageK); i += 4) {
+    __device__ __forceinline__ GroupScaleCopier(const B& block, const Rows& rows)
+        : w(block.p.w), group(rows.tile.group) {
+      const int own = threadIdx.x % kAssistThreads;
 #pragma unroll
-        for (int box = 0; box < 4; ++box) {
-          const int start =
-                        min(first_row(block, tile, box) + thread, w.rows - 1) * groups.row_bytes +
-                        first,
-                    left = groups.row_bytes - first - i + (start & 3);
-          copy4_first(to + (64 * box + thread) * S::kScalePitch + i,
-                      indexed(from, left > 0 ? (start + i) & ~3 : 0, 1), min(max(left, 0), 4));
+      for (int box = 0; box < kTileBoxes; ++box)
+        starts[box] = min(first_row(block, rows.tile, box) + own, w.rows - 8 + own % 8) *
+                      w.scale_groups.row_bytes;
+    }
+
+    __device__ __forceinline__ void copy(uint32_t to, int stage) const {
+      const ScaleGroups& groups = w.scale_groups;
+      const int byte = S::Format::scale_byte(groups, stage * S::kStageK),
+                span = groups.span(S::kStageK), first = byte - (starts[0] + byte) % 4;
+      const uint8_t* from = w.scale_bytes_of(group) + first;
+      to += threadIdx.x % kAssistThreads * S::kScalePitch;
+      if (byte + span <= groups.row_bytes) [[likely]] {
+#pragma unroll
+        for (int i = 0; i < S::kScalePitch; i += 4) {
+          if (i > 0 && i >= span) break;
+#pragma unroll
+          for (int box = 0; box < kTileBoxes; ++box)
+            copy4(to + 64 * box * S::kScalePitch + i, indexed(from, starts[box], 1) + i, true);
         }
+        return;
+      }
+      // Bytes past the row's end become zeros: the next row's could turn a zero into NaN.
+#pragma unroll 1
+      for (int i = 0; i < span; i += 4) {
+        const int bytes = min(max(groups.row_bytes - first - i, 0), 4);
+#pragma unroll
+        for (int box = 0; box < kTileBoxes; ++box)
+          copy4_first(to + 64 * box * S::kScalePitch + i,
+                      indexed(from + (bytes > 0 ? i : 0), starts[box], 1), bytes);
       }
     }
   };
@@ -306,7 +324,7 @@ struct GatherProducer : Block<S> {
   }
 };
 
-// A tile has 256 rows of weights, in four boxes. A stage holds those, their scales or x's, and then
+// A tile has its weights in boxes of 64 rows. A stage holds those, their scales or x's, and then
 // blocks of x with lines of 128 bytes.
 template <class Shape>
 struct Stage<GatherProducer, Shape> : Shape {
@@ -328,15 +346,15 @@ struct Stage<GatherProducer, Shape> : Shape {
   // so they may lie some way into it.
   static constexpr int kScalePitch = !kFourBit ? 4 : F::kFloatScales && !kLongLines ? 32 : 16;
   // With 4 bits by FP8, a tile's last stage also brings the scales of x's rows.
-  static constexpr int kScalesAt = 256 * kLineBytes,
-                       kXScalesAt = kScalesAt + (F::kBits < 16 ? 256 * kScalePitch : 0),
+  static constexpr int kScalesAt = Shape::kWeightRows * kLineBytes,
+                       kXScalesAt =
+                           kScalesAt + (F::kBits < 16 ? Shape::kWeightRows * kScalePitch : 0),
                        kWBytes = kXScalesAt + (kFourBit && Shape::kFp8 ? 1024 : 0);
   static constexpr int kArrivals = 2, kLandings = kAssistThreads;
-  static constexpr int kProducerRegisters = kScaled && Shape::kTokens <= 96 &&
-                                                    !(kLongLines && kCopiesScales && !Shape::kFp8)
-                                                ? 40
-                                                : 56,
-                       kConsumerRegisters = kProducerRegisters == 40 ? 232 : 224;
+  static constexpr int kProducerRegisters = kScaled && !kFourBit ? 40 : 56,
+                       kConsumerRegisters = Shape::kConsumerWarps == 16 ? 104
+                                            : kProducerRegisters == 40  ? 232
+                                                                        : 224;
 };
 
 }  // namespace gmg::sm90::gemm

@@ -1,9 +1,21 @@
-// The loop over tiles of the main loops that dequantise, whose warpgroups each have two boxes of w.
+// What the main loops that dequantise share.
 #pragma once
 
 #include "kernels/sm90/gemm/block.cuh"
 
 namespace gmg::sm90::gemm {
+
+// Starts the product of the `step`-th 16 of 64 K-permuted values, which lie at `x`. `top` has row g
+// of their chunk of 32, and `bottom` row g + 8.
+template <class T, int N, int Registers>
+__device__ __forceinline__ void multiply_pairs(float (&sum)[Registers], const e2m1::Pairs& top,
+                                               const e2m1::Pairs& bottom, uint32_t x, int step,
+                                               bool adds = true) {
+  const int j = step % 2 * 2;
+  start_from_registers<T, N>(sum,
+                             {top.pair[j], bottom.pair[j], top.pair[j + 1], bottom.pair[j + 1]},
+                             describe<true>(x + 2 * step), adds);
+}
 
 // Calls `accumulate.template operator()<N>(sum, stages)` for each tile, with its width as N.
 template <class S, class Accumulate>
@@ -11,7 +23,7 @@ __device__ __forceinline__ void consume_tiles(const Block<S>& block, int warpgro
                                               Accumulate accumulate) {
   typename S::template Epilogue<S> epilogue(block, warpgroup);
   block.for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
-    float sum[2][S::kTokens / 2] = {};
+    float sum[S::kRowTiles][S::kTokens / 2] = {};
     pin_all(sum);
     epilogue.prepare(tile);
     with_width<S::kStep, S::kTokens, S::kStep>(

@@ -6,6 +6,7 @@
 #include "kernels/sm90/gemm/epilogue_deferred.cuh"
 #include "kernels/sm90/gemm/epilogue_fp8.cuh"
 #include "kernels/sm90/gemm/epilogue_linear.cuh"
+#include "kernels/sm90/gemm/epilogue_one_box.cuh"
 #include "kernels/sm90/gemm/epilogue_transposed.cuh"
 #include "kernels/sm90/gemm/kernel.cuh"
 #include "kernels/sm90/gemm/mainloop_dense.cuh"
@@ -13,6 +14,7 @@
 #include "kernels/sm90/gemm/mainloop_fp8_block.cuh"
 #include "kernels/sm90/gemm/mainloop_fp8_gather.cuh"
 #include "kernels/sm90/gemm/mainloop_fp8_runs.cuh"
+#include "kernels/sm90/gemm/mainloop_narrow.cuh"
 #include "kernels/sm90/gemm/mainloop_transposed.cuh"
 #include "kernels/sm90/gemm/mainloop_w4a8.cuh"
 #include "kernels/sm90/gemm/producer_convert.cuh"
@@ -47,9 +49,12 @@ using Fused = Gemm<TileShape<T, Dense, 160, 256, kCooperative>, GatherProducer, 
 template <class T, class F, int Tokens>
 using FusedDequant = Gemm<TileShape<T, F, Tokens, 256, kCooperative>, GatherProducer,
                           DequantMainloop, FusedEpilogue, DependentScheduler>;
+template <class T, class F>
+using FusedNarrow = Gemm<TileShape<T, F, 64, 256, kQuartered>, GatherProducer, NarrowMainloop,
+                         OneBoxEpilogue, DependentScheduler>;
 template <class F>
-using FusedW4a8 =
-    Gemm<TileShape<E4m3, F, 96, 256, kCooperative>, GatherProducer, W4a8Mainloop, FusedEpilogue>;
+using FusedW4a8 = Gemm<TileShape<E4m3, F, 160, 128, kCooperative>, GatherProducer, W4a8Mainloop,
+                       OneBoxEpilogue, DependentScheduler>;
 using FusedFp8 = Gemm<TileShape<E4m3, Fp8, 128, 256, kUnswapped>, GatherProducer, Fp8GatherMainloop,
                       Fp8Epilogue, DependentScheduler>;
 

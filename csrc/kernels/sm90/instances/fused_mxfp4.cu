@@ -2,7 +2,7 @@
 #include "kernels/sm90/instances/families.cuh"
 
 namespace gmg::sm90::gemm {
-static const Instances<FusedDequant<Bf16, Mxfp4, 64>, FusedDequant<Bf16, Mxfp4, 144>,
-                       FusedDequant<__half, Mxfp4, 64>, FusedDequant<__half, Mxfp4, 144>>
+static const Instances<FusedNarrow<Bf16, Mxfp4>, FusedDequant<Bf16, Mxfp4, 144>,
+                       FusedNarrow<__half, Mxfp4>, FusedDequant<__half, Mxfp4, 144>>
     registered;
 }
