@@ -39,7 +39,7 @@ class FactorsWrapper(Extension):
         adapters = kwargs.get("adapters", {})  # from the wrappers around this one
         routed = len(args) + len(kwargs) >= 2  # Llama 4's own block passes no slots
         plain = routed and "adapter_names" not in kwargs
-        factors = _active_factors(wrapper, checked=bool(adapters)) if plain else []
+        factors = _active_factors(wrapper, checked=len(adapters) > 0) if plain else []
         if not factors:
             return super().forward(x, *args, **kwargs)
         kwargs["adapters"] = {**adapters, wrapper.parameter_name: factors}
