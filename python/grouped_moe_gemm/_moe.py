@@ -70,9 +70,11 @@ def _experts_with_gradients(
     if not block and training is None:
         return apply(SharingExperts if wide else Experts, workspace, *layer, *wide)
     block, (masters, fp8) = block or tuple(Block()), training or Training()
-    check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, None, block)
+    gate = block[SHARED_GATE]
+    if fp8 or gate is not None:  # whose kernels run before the layer's own checks
+        check_experts(hidden, w13, w2, topk_weights, topk_ids, options, workspace, None, block)
     wide, gates = wide or _wide(hidden), None
-    if (gate := block[SHARED_GATE]) is not None:
+    if gate is not None:
         gates, _ = apply(
             SharingRoute if wide else Route, hidden, gate[None], *GATE_RULE, False, *wide
         )
