@@ -93,7 +93,7 @@ struct SkinnyGemm {
 
   // Whether Hopper's kernel and the single kernel can load the weights' rows.
   bool has_loadable_rows() const {
-    const int unit = weights.spec.group_k() * weights.spec.bits == 64 ? 8 : 16;
+    const int unit = weights.spec.group_k() == 16 || weights.spec.has_float_scales() ? 8 : 16;
     return weights.has_aligned_lines(unit) && weights.row_bytes() % unit == 0;
   }
   bool has_ragged_rows() const {

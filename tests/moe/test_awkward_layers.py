@@ -11,28 +11,31 @@ from grouped_moe_gemm import _C
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 RAGGED = [(176, 64), (256, 176), (1040, 400), (48, 16), (4112, 48)]  # odd multiples of 16
+ragged_formats = pytest.mark.parametrize("format", ["nvfp4", "int4_long"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "kernel",
-    [k for k in _C.skinny_kernels() + _C.single_kernels() if "nvfp4" in k.name],
+    [k for k in _C.skinny_kernels() + _C.single_kernels() if "nvfp4" in k.name or "int4" in k.name],
     ids=lambda kernel: kernel.name,
 )
 @pytest.mark.parametrize("option", ["plain", "gpt_oss", "relu2"])
-def test_nvfp4_rows_of_an_odd_number_of_scale_groups(kernel, option):
+def test_rows_of_an_odd_multiple_of_eight_bytes(kernel, option):
     dtype = torch.bfloat16 if "bfloat16" in kernel.name else torch.float16
+    format = "nvfp4" if "nvfp4" in kernel.name else "int4_long"
     for h, i in RAGGED:
-        layer = layer_of("nvfp4", h, i, 5, "cuda", dtype, **OPTIONS[option])
+        layer = layer_of(format, h, i, 5, "cuda", dtype, **OPTIONS[option])
         for tokens in (1, 3) if "single" in kernel.name else (1, 3, 40):
             with forced_kernel(kernel.name):
                 check_result(layer, *with_strays(layer, tokens, 3))
 
 
+@ragged_formats
 @both_dtypes
 @pytest.mark.parametrize(("h", "i"), RAGGED[:3])
-def test_a_shared_expert_joins_such_rows(h, i, dtype, device):
-    block = Block.random("nvfp4", h, i, 9, device, dtype)
+def test_a_shared_expert_joins_such_rows(format, h, i, dtype, device):
+    block = Block.random(format, h, i, 9, device, dtype)
     for tokens in (1, 8, 30, 300):
         block.check_experts(*with_strays(block.layer, tokens, 3))
 
@@ -53,9 +56,11 @@ def test_most_slots_may_be_remote(format, width, device):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("tokens", "family"), [(1, "single"), (40, "skinny_tma"), (999, "gather")])
-def test_such_rows_take_the_kernels_of_their_neighbours(tokens, family):
+@ragged_formats
+def test_such_rows_take_the_kernels_of_their_neighbours(format, tokens, family):
     for width in (176, 192):
-        layer = layer_of("nvfp4", 512, width, 32, "cpu")
+        layer = layer_of(format, 512, width, 32, "cpu")
         hidden, *choice = layer.inputs(tokens, 4)
         plan = gmg.explain(gmg.fused_experts, hidden, *layer.weights, *choice)
-        assert any(family in launch.kernel for launch in plan.launches), plan
+        kernels = " ".join(launch.kernel for launch in plan.launches)
+        assert family in kernels and "portable" not in kernels, plan

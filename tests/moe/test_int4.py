@@ -84,6 +84,17 @@ def test_whole_rows_may_have_any_multiple_of_eight(h, i, dtype, device):
         check_result(layer, *with_strays(layer, tokens, 2))
 
 
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_ragged_rows_beside_every_variant(variant, device):
+    """One weight has whole rows of an odd multiple of 8 bytes, and the other has the variant."""
+    whole = None, *variant[1:]
+    for h, i, first, second in [(528, 128, whole, variant), (512, 144, variant, whole)]:
+        w13, w2 = random_int4(5, 2 * i, h, device, *first), random_int4(5, h, i, device, *second)
+        layer = Layer(w13, w2, {"quantize_activations": False}, torch.bfloat16, device)
+        for tokens in (1, 25):
+            check_result(layer, *with_strays(layer, tokens, 2))
+
+
 @pytest.mark.parametrize("variant", VARIANTS[1::5], ids=str)
 def test_gradients_pass_through(variant, device):
     layer = layer_with(variant, 256, 128, 3, device)

@@ -15,7 +15,7 @@ from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
 # The values of a group; "int4_rows" has one group a row.
 INT4_GROUPS = {"int4": 32, "int4_64": 64, "int4_128": 128, "int4_rows": None}
-FORMATS = [*[f for f in weight_cases.FORMATS if f != "int4"] * 3, *INT4_GROUPS]
+FORMATS = [*[f for f in weight_cases.FORMATS if f != "int4"] * 3, *INT4_GROUPS, "int4_rows"]
 ACTIVATIONS = [*["silu"] * 6, "gelu", "gelu_tanh", "situ", "swiglustep", *UNGATED]
 VIEWS = {"padded": (0, 16), "ragged": (0, 1), "shifted": (1, 15), "repeated": None}
 MAX_BYTES = 128 << 30
@@ -133,6 +133,8 @@ def layer_sizes(d, h_step, i_step):
         experts = d.count("experts", 4096)
         return d.width("h", h_step), d.width("i", i_step), experts, d.count("k", min(experts, 32))
     i = model.intermediate // d.pick("shards", 1, 1, 2, 4, 8)
+    if i_step <= 16 and d.pick("odd share", False, True):
+        i = i // 32 * 32 + 16
     return model.hidden + -model.hidden % h_step, i + -i % i_step, model.experts, model.top_k
 
 

@@ -153,8 +153,9 @@ def _four_bits() -> Cases:
     for path, pins in PATHS.items():
         if "format" not in pins and "prefill" not in path:
             yield f"ragged INT4, {path}", layers.fused_experts, SMALL | pins | RAGGED_INT4
-    pins = SMALL | int4(None, None, False, h=176, i=80) | {"tokens": 150}
-    yield "INT4 with K an odd multiple of 16", layers.fused_experts, pins
+    for tokens, kernel in [(1, ""), (1, "decode"), (21, "decode"), (150, "")]:
+        pins = SMALL | int4(None, None, False, h=176, i=80) | {"tokens": tokens, "kernel": kernel}
+        yield "INT4 with K an odd multiple of 16", layers.fused_experts, pins
     widest = int4(32, torch.float32, True)
     for name, variant in {"ragged INT4": RAGGED_INT4, "INT4 with zero points": widest}.items():
         yield f"expanding {name}", layers.fused_experts_gradients, EXPANDED | variant

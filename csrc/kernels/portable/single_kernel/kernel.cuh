@@ -473,7 +473,8 @@ struct RegisterSingle {
     using Format = typename RegisterTile::Format;
     if constexpr (HasRaggedForm<Format>) {
       if (layer.up.has_ragged_rows() || layer.down.has_ragged_rows())
-        function = single_kernel<Fp4RegisterTile<typename Format::RaggedForm>, T, true>;
+        function = single_kernel<typename RegisterTile::template For<typename Format::RaggedForm>,
+                                 T, true>;
     }
     plan.add(kernel.name.c_str(), function,
              {.blocks = {layer.blocks.value, layer.up.slots.tokens},

@@ -16,7 +16,7 @@ unsigned max_register_tiles(const GpuSpec& gpu) { return gpu.hopper ? 340 : 400;
 
 constexpr int kMaxTokens = counter::kTiles - counter::kNextTile;
 
-// Whole tiles, loads of 16 bytes, and offsets within an expert of 32 bits.
+// Whole tiles, wide loads, and offsets within an expert of 32 bits.
 bool suits(const SkinnyGemm& gemm) {
   const Operand& w = gemm.weights;
 

@@ -43,8 +43,8 @@ struct FormatOf {
 template <class F, class T>
 inline constexpr float kSkinnyFactor = F::kWideScales ? 1.f : F::template kFactor<T>;
 
-// The decode kernels need rows at multiples of 16 bytes. For a format whose scale groups are 8
-// bytes, they are compiled once more, for this form of it.
+// The decode kernels need rows at multiples of 16 bytes. For a format whose rows may be
+// odd multiples of 8 bytes, they are compiled once more, for this form of it.
 template <class F>
 concept HasRaggedForm = requires { typename F::RaggedForm; };
 

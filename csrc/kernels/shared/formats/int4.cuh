@@ -9,7 +9,13 @@
 
 namespace gmg {
 
-struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
+// With `Ragged`, rows may start at any multiple of 8 bytes, as they do with one scale each and a K
+// that is an odd multiple of 16.
+template <bool Ragged>
+struct Int4In : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
+  using RaggedForm = Int4In<true>;
+  static constexpr bool kRagged = Ragged;
+
   template <class T>
   static constexpr float kFactor = std::is_same_v<T, __nv_bfloat16> ? 64.f : 1.f;
 
@@ -149,6 +155,8 @@ struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
   template <class T, int N, int Pitch, int Max>
   __device__ __forceinline__ static void multiply(float (&sum)[2][Max][4],
                                                   const WarpTile& warp_tile) {
+    constexpr int kHeld = Pitch == 64 || Ragged ? 2 : 4;
+    const uint32_t row_step = Ragged ? warp_tile.weight_step : 8 * Pitch;
     Stored stored[4];
     PairOf<T> groups[4];
     read(warp_tile.groups, stored,
@@ -157,15 +165,17 @@ struct Int4 : FormatOf<spec_number("INT4")>, LaneRuns, FloatScales {
     if constexpr (Pitch == 128 && !kIsHalf<T>) {
       if (FoldedScale::serves(groups)) [[likely]] {
         FoldedScale folded[4];
-        return multiply_runs<T, N, 4>(
-            sum, warp_tile, 8 * Pitch, [&](int r) { folded[r].set(groups[r].x); },
+        return multiply_runs<T, N, kHeld>(
+            sum, warp_tile, row_step, [&](int r) { folded[r].set(groups[r].x); },
             [&](int r, uint32_t codes, int) { return folded[r].dequantize(codes); });
       }
     }
-    multiply_runs<T, N, Pitch == 64 ? 2 : 4>(
-        sum, warp_tile, 8 * Pitch, [](int) {},
+    multiply_runs<T, N, kHeld>(
+        sum, warp_tile, row_step, [](int) {},
         [&](int r, uint32_t codes, int) { return dequantize(codes, groups[r]); });
   }
 };
+
+using Int4 = Int4In<false>;
 
 }  // namespace gmg

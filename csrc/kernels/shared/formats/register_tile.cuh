@@ -31,11 +31,14 @@ struct RegisterValues {
     return int(64 * half + lane_id() % 4 * 16) < left;
   }
 
+  template <bool Ragged = false>
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      const uint8_t* own = from.values + i / 2 * from.bottom + i % 2 * 64;
       values[i % 2][i / 2] =
-          load_once(from.values + i / 2 * from.bottom + i % 2 * 64, exists(i % 2, left));
+          Ragged ? load_halves_once(own, left - int(i % 2 * 64 + lane_id() % 4 * 16))
+                 : load_once(own, exists(i % 2, left));
     }
   }
 
@@ -94,16 +97,16 @@ struct FourBitValues : RegisterValues {
 template <WeightFormat F>
 struct Fp4RegisterTile : FourBitValues {
   using Format = F;
+  template <class Other>
+  using For = Fp4RegisterTile<Other>;
   static constexpr int kLaneScale = 32 / F::kGroupK;
   uint32_t scales[2][2], second_scales[2][2];  // the second only where they come byte by byte
 
-  __device__ __forceinline__ void load_ragged(const RegisterSource& from, int left) {
+  __device__ __forceinline__ void load_ragged_scales(const RegisterSource& from, int left) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int bytes = left - int(i % 2 * 64 + lane_id() % 4 * 16);
       const uint8_t* own = from.scales + i / 2 * from.scale_bottom + i % 2 * 4 * kLaneScale;
-      values[i % 2][i / 2] =
-          load_halves_once(from.values + i / 2 * from.bottom + i % 2 * 64, bytes);
       scales[i % 2][i / 2] = load_ahead<uint8_t>(own, bytes > 0);
       second_scales[i % 2][i / 2] = load_ahead<uint8_t>(own + 1, bytes > 8);
     }
@@ -116,8 +119,8 @@ struct Fp4RegisterTile : FourBitValues {
   }
 
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
-    if constexpr (F::kRagged) return load_ragged(from, left);
-    RegisterValues::load(from, left);
+    RegisterValues::load<F::kRagged>(from, left);
+    if constexpr (F::kRagged) return load_ragged_scales(from, left);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       scales[i % 2][i / 2] = load_ahead<std::conditional_t<kLaneScale == 2, uint16_t, uint8_t>>(
@@ -168,12 +171,15 @@ struct Fp4RegisterTile : FourBitValues {
   }
 };
 
+template <WeightFormat F>
 struct Int4RegisterTile : FourBitValues {
-  using Format = Int4;
+  using Format = F;
+  template <class Other>
+  using For = Int4RegisterTile<Other>;
   Int4::Requested stored[2][2];
 
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
-    RegisterValues::load(from, left);
+    RegisterValues::load<F::kRagged>(from, left);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       stored[i % 2][i / 2] = Int4::request(
