@@ -63,11 +63,14 @@ class Router:
     def exact(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.select(x.detach().float() @ self.weight.float().T)
 
-    def tokens(self, count: int) -> Tensor:
+    def choose(self, count: int) -> Tensor:
+        return popularity(self.model.experts).expand(count, -1).multinomial(self.model.top_k)
+
+    def tokens(self, count: int, choose: Callable[[int], Tensor] | None = None) -> Tensor:
         """Tokens that lean on their experts' rows, so that rounding cannot change the choice."""
         model, weight = self.model, self.weight.float()
         torch.manual_seed(count)
-        chosen = popularity(model.experts).expand(count, -1).multinomial(model.top_k)
+        chosen = (choose or self.choose)(count)
         lean = torch.zeros(count, model.experts).scatter_(1, chosen, 10.0) @ weight
         x = (torch.randn(count, model.hidden) + lean).to(self.weight.dtype)
 
@@ -114,11 +117,11 @@ class Layer:
             return F.linear(self.activate(F.linear(rows * share, w13, first)), w2, second)
         return F.linear(self.activate(F.linear(rows, w13, first)), w2, second) * share
 
-    def exact(self, x: Tensor) -> Tensor:
-        def expert(e: int, rows: Tensor, share: Tensor) -> Tensor:
-            return self.expert(e, rows, share, self.w13.expert(e), self.w2.expert(e))
+    def exact_expert(self, e: int, rows: Tensor, share: Tensor) -> Tensor:
+        return self.expert(e, rows, share, self.w13.expert(e), self.w2.expert(e))
 
-        return expert_loop(x.detach().float(), *self.router.exact(x), expert)
+    def exact(self, x: Tensor) -> Tensor:
+        return expert_loop(x.detach().float(), *self.router.exact(x), self.exact_expert)
 
     def exact_gradients(self, x: Tensor, dy: Tensor, some: list[int]) -> list[Tensor]:
         """Of x, the router, and `some` experts' w13 and w2. One expert is in FP32 at a time."""

@@ -6,8 +6,10 @@ from typing import Any
 import grouped_moe_gemm as gmg
 
 from .cases.base import Call
-from .cases.layers import Eager, Forward, Routed
+from .cases.layers import Forward, Routed
 from .cases.products import Gemm, Hgemm, Quantize, RouterGemm, Tiles
+from .cases.serving import Block, Masked, OnRank, Rank
+from .cases.training import Adapted, Eager
 from .shapes import INT4_GROUPS
 from .weights import Weights
 
@@ -30,11 +32,15 @@ def _routing(c: Routed) -> gmg.Routing:
     return gmg.Routing(model.top_k, model.scoring, model.renormalize, **rule | c.routing.vectors)
 
 
-def _options(c: Forward) -> dict[str, Any]:
-    # The peers' FP8 layers quantise their activations, so ours may too.
-    options: dict[str, Any] = {"quantize_activations": None} if c.w13.format == "fp8" else {}
+def _precision(c: Forward | OnRank) -> dict[str, Any]:
+    """The peers' FP8 layers quantise their activations, so ours may too."""
     if c.format.endswith("-a8"):
-        options["quantize_activations"] = True
+        return {"quantize_activations": True}
+    return {"quantize_activations": None} if c.w13.format == "fp8" else {}
+
+
+def _options(c: Forward) -> dict[str, Any]:
+    options = _precision(c)
     if c.model.plain:
         return options
     return options | {
@@ -46,12 +52,38 @@ def _options(c: Forward) -> dict[str, Any]:
     }
 
 
-def layer(c: Forward) -> Call:
+def layer(c: Forward, **more: Any) -> Call:
     weights = weight_of(c.w13), weight_of(c.w2)
-    return partial(gmg.fused_moe, c.x, c.router, *weights, _routing(c), **_options(c))
+    return partial(gmg.fused_moe, c.x, c.router, *weights, _routing(c), **_options(c) | more)
 
 
-sweep = selection = host = train = layer
+sweep = selection = host = skew = train = layer
+
+
+def block(c: Block) -> Call:
+    w13, w2 = map(weight_of, c.shared)
+    return layer(c, shared=gmg.SharedExpert(w13, w2, gate=c.gate))
+
+
+def rank(c: Rank) -> Call:
+    arguments = c.x, weight_of(c.w13), weight_of(c.w2), c.share, c.ids
+    return partial(gmg.fused_experts, *arguments, expert_map=c.expert_map, **_precision(c))
+
+
+def masked(c: Masked) -> Call:
+    arguments = c.x, weight_of(c.w13), weight_of(c.w2), c.counts
+    return partial(
+        gmg.masked_experts, *arguments, hidden_scale=c.x_scale, out=c.out, **_precision(c)
+    )
+
+
+def train_fp8(c: Forward) -> Call:
+    return layer(c, precision="fp8")
+
+
+def lora(c: Adapted) -> Call:
+    a13, b13, a2, b2 = c.adapters
+    return layer(c, lora=gmg.LoRA(a13, b13, a2, b2), quantize_activations=False)
 
 
 def experts(c: Forward) -> Call:

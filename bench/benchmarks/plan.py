@@ -39,7 +39,15 @@ OPS = {
         "An NVFP4 layer on equal tokens", ("softmax", "grouped"), ("deepseek-v3-tp8",), _DECODE
     ),
     "host": Op("The host's time to queue a layer", _EXPERTS, _LAYERS[:1], _DECODE),
+    "block": Op("The layer with a shared expert", _EXPERTS, _LAYERS[:1], (*_DECODE, 8192)),
+    "skew": Op("The layer under skewed routing", _EXPERTS, ("qwen3-30b",), (64, 512)),
+    "rank": Op("One of eight ranks' experts", _EXPERTS, ("deepseek-v3-ep8",), (64, 4096)),
+    "masked": Op(
+        "A masked layout, by an expert's tokens", _EXPERTS[2:7], ("deepseek-v3-ep32",), (16, 128)
+    ),
     "train": Op("Forward and backward", _EXPERTS, _TRAINED, (8192,)),
+    "train-fp8": Op("Forward and backward in FP8", ("bf16",), _TRAINED[1:], (8192,)),
+    "lora": Op("Forward and backward to adapters", _WEIGHTS, ("qwen3-30b",), (4096,)),
     "eager": Op("Autograd on, with the host's time", _EAGER, ("mixtral",), (8192,)),
     "router": Op("Router GEMM", ("bf16", "fp32"), _ROUTERS, (1, 2, 4, 8, 12, 16)),
     "route": Op("Router GEMM and selection", ("bf16", "fp16"), _LAYERS, (1, 8, 16)),
@@ -78,6 +86,8 @@ class Row:
                 return f"H and I must be multiples of {step}"
             if self.format == "grouped" and (shape.experts % 16 or 2 * shape.top_k > shape.experts):
                 return "E must be a multiple of 16, and at least twice top-k"
+            if self.op in ("block", "rank", "masked") and not shape.plain:
+                return "this op takes only softmax routing and SwiGLU"
             if self.format.startswith("modules") and not shape.plain:
                 return "separate modules take only softmax routing and SwiGLU"
         elif shape.k % step:
@@ -137,7 +147,14 @@ PRESETS = {
         *_INT4_AND_A8,
         *rows("selection"),
         *rows("host", formats=["nvfp4"]),
+        *rows("block", formats=["fp8", "nvfp4"]),
+        *rows("block", ["deepseek-v3-tp8"], ["fp8"]),
+        *rows("skew", formats=["bf16", "fp8"]),
+        *rows("rank", formats=["fp8"]),
+        *rows("masked", formats=["fp8"]),
         *rows("train", formats=_COMPARED),
+        *rows("train-fp8"),
+        *rows("lora", formats=["bf16", "nvfp4"]),
         *rows("eager"),
         *rows("tiles"),
         *rows("gemm"),

@@ -78,14 +78,16 @@ _MODELS = (
           activation="relu2"),
     Model("kimi-k2-tp8", 7168, 256, 384, 8),
     Model("deepseek-v4-flash-tp4", 4096, 512, 256, 6),
+    Model("deepseek-v3-ep8", 7168, 2048, 32, 8),
+    Model("deepseek-v3-ep32", 7168, 2048, 8, 8),
     Model("wide128", 3584, 4736, 128, 8),
 )  # fmt: skip
 MODELS = {model.name: model for model in _MODELS}
+GATED_SHARED_EXPERT = {"qwen3.5-35b"}
 
 _MATRICES = (
     Matrix("llama4-up", 5120, 8192, 16),
     Matrix("llama4-down", 8192, 5120, 16),
-    Matrix("deepseek-v3-ep8-up", 7168, 4096, 32),
     *(matrix for model in _MODELS for matrix in model.matrices),
 )
 MATRICES = {matrix.name: matrix for matrix in _MATRICES}

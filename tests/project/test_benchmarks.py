@@ -17,6 +17,7 @@ sys.path.insert(0, str(ROOT / "bench"))
 
 import run
 from benchmarks import clocks, measuring, options, plan
+from benchmarks.cases import CASES
 from benchmarks.results import Results, cliffs, new_record
 from benchmarks.shapes import MODELS, Model
 
@@ -118,6 +119,22 @@ def test_a_wrong_result_of_ours_is_not_timed_and_fails_the_run(
     assert list(record["contenders"]["ours"]) == ["failed"] and "us" in record["contenders"]["loop"]
     assert message in record["contenders"]["ours"]["failed"]
     assert not Results([], [record]).passed()
+
+
+@pytest.mark.parametrize(("op", "option"), [("block", "shared"), ("lora", "lora")])
+def test_a_layer_that_drops_its_option_fails_the_check(op, option, measure, gmg, monkeypatch):
+    real = gmg.fused_moe
+    monkeypatch.setattr(
+        gmg, "fused_moe", lambda *a, **options: real(*a, **options | {option: None})
+    )
+    record = measure(plan.Row(op, TINY, "bf16", 40))
+    assert "the result has a relative error" in record["contenders"]["ours"]["failed"]
+
+
+def test_skewed_tokens_give_nine_tenths_of_their_slots_to_top_k_experts():
+    case = CASES["skew"](Model("wide", 512, 32, 32, 4), "bf16", 500)
+    counts = case.ids.flatten().bincount()
+    assert counts.topk(4).values.sum() / counts.sum() == pytest.approx(0.9, abs=0.03)
 
 
 def test_graphs_take_turns_and_the_loop_stays_out_of_them(measure, monkeypatch):

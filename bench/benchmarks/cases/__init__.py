@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import layers, products
+from . import layers, products, serving, training
 from .base import Case
 
 CASES: dict[str, Callable[..., Case]] = {
@@ -11,8 +11,14 @@ CASES: dict[str, Callable[..., Case]] = {
     "sweep": layers.Sweep,
     "selection": layers.Selection,
     "host": layers.Host,
-    "train": layers.Training,
-    "eager": layers.Eager,
+    "block": serving.Block,
+    "skew": serving.Skew,
+    "rank": serving.Rank,
+    "masked": serving.Masked,
+    "train": training.Training,
+    "train-fp8": training.Fp8Training,
+    "lora": training.Adapted,
+    "eager": training.Eager,
     "route": layers.Route,
     "router": products.RouterGemm,
     "gemm": products.gemm,

@@ -73,3 +73,6 @@ def layer(c: Forward) -> Call | None:
         return out
 
     return call
+
+
+skew = layer

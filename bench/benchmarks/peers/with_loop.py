@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cases.base import Call
-from ..cases.layers import Eager, Forward
+from ..cases.layers import Forward
+from ..cases.training import Eager
 from ..formulas import expert_loop
 from ..weights import DENSE
 from .with_torch import routed
@@ -24,7 +25,7 @@ def layer(c: Forward) -> Call | None:
     return call if c.format in DENSE else None
 
 
-train = layer
+skew = train = layer
 
 
 def eager(c: Eager) -> Call | None:

@@ -50,7 +50,7 @@ def layer(c: Forward) -> Call | None:
     return call
 
 
-train = layer
+skew = train = layer
 
 
 def router(c: RouterGemm) -> Call | None:
