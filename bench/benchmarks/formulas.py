@@ -23,6 +23,17 @@ def _lead(values: Tensor, count: int) -> Tensor:
     return (last - following) / last.abs()
 
 
+def uneven_choice(tokens: int, experts: int, top_k: int) -> Tensor:
+    return popularity(experts).expand(tokens, -1).multinomial(top_k)
+
+
+def skewed_choice(tokens: int, experts: int, top_k: int) -> Tensor:
+    """`top_k` experts get 90% of the slots, and the others share the rest evenly."""
+    score, busy = torch.rand(tokens, experts), torch.randperm(experts)[:top_k]
+    score[:, busy] = torch.where(torch.rand(tokens, top_k) < 0.9, 2.0, -1.0)
+    return score.topk(top_k).indices
+
+
 class Router:
     """A model's routing, with random parameters."""
 
@@ -63,14 +74,13 @@ class Router:
     def exact(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.select(x.detach().float() @ self.weight.float().T)
 
-    def choose(self, count: int) -> Tensor:
-        return popularity(self.model.experts).expand(count, -1).multinomial(self.model.top_k)
-
-    def tokens(self, count: int, choose: Callable[[int], Tensor] | None = None) -> Tensor:
+    def tokens(
+        self, count: int, choose: Callable[[int, int, int], Tensor] = uneven_choice
+    ) -> Tensor:
         """Tokens that lean on their experts' rows, so that rounding cannot change the choice."""
         model, weight = self.model, self.weight.float()
         torch.manual_seed(count)
-        chosen = (choose or self.choose)(count)
+        chosen = choose(count, model.experts, model.top_k)
         lean = torch.zeros(count, model.experts).scatter_(1, chosen, 10.0) @ weight
         x = (torch.randn(count, model.hidden) + lean).to(self.weight.dtype)
 

@@ -11,7 +11,7 @@ import torch
 from . import clocks
 from .cases import CASES
 from .cases.base import Call, Case, Padded
-from .plan import Row
+from .plan import OPS, Row
 from .results import OURS, Record, describe, new_record
 
 
@@ -81,7 +81,7 @@ def measure(
                 module = import_module(
                     ".ours" if name == OURS else f".peers.with_{name}", __package__
                 )
-                adapter = getattr(module, row.op.replace("-", "_"), None)
+                adapter = getattr(module, OPS[row.op].adapter or row.op.replace("-", "_"), None)
                 if adapter is None or (call := adapter(case)) is None:
                     continue
                 clock = getattr(module, "CLOCK", case.clock)

@@ -6,9 +6,9 @@ from typing import Any
 import grouped_moe_gemm as gmg
 
 from .cases.base import Call
-from .cases.layers import Forward, Routed
+from .cases.layers import Forward, Routed, WithExperts
 from .cases.products import Gemm, Hgemm, Quantize, RouterGemm, Tiles
-from .cases.serving import Block, Masked, OnRank, Rank
+from .cases.serving import Block, Masked, Rank
 from .cases.training import Adapted, Eager
 from .shapes import INT4_GROUPS
 from .weights import Weights
@@ -32,7 +32,7 @@ def _routing(c: Routed) -> gmg.Routing:
     return gmg.Routing(model.top_k, model.scoring, model.renormalize, **rule | c.routing.vectors)
 
 
-def _precision(c: Forward | OnRank) -> dict[str, Any]:
+def _precision(c: WithExperts) -> dict[str, Any]:
     """The peers' FP8 layers quantise their activations, so ours may too."""
     if c.format.endswith("-a8"):
         return {"quantize_activations": True}
@@ -57,7 +57,7 @@ def layer(c: Forward, **more: Any) -> Call:
     return partial(gmg.fused_moe, c.x, c.router, *weights, _routing(c), **_options(c) | more)
 
 
-sweep = selection = host = skew = train = layer
+sweep = selection = host = train = layer
 
 
 def block(c: Block) -> Call:

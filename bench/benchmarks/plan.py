@@ -15,6 +15,7 @@ class Op:
     shapes: Sequence[str]
     sizes: Sequence[int] = ()  # none: a training batch
     unit: str = "tokens"  # ops that count anything else take matrices, and not models
+    adapter: str = ""  # another op, whose adapters serve this one too
 
 
 _WEIGHTS = ("bf16", "fp16", "fp8", "nvfp4", "mxfp4", "int4", "int4-g32")
@@ -40,10 +41,12 @@ OPS = {
     ),
     "host": Op("The host's time to queue a layer", _EXPERTS, _LAYERS[:1], _DECODE),
     "block": Op("The layer with a shared expert", _EXPERTS, _LAYERS[:1], (*_DECODE, 8192)),
-    "skew": Op("The layer under skewed routing", _EXPERTS, ("qwen3-30b",), (64, 512)),
+    "skew": Op(
+        "The layer under skewed routing", _EXPERTS, ("qwen3-30b",), (64, 512), adapter="layer"
+    ),
     "rank": Op("One of eight ranks' experts", _EXPERTS, ("deepseek-v3-ep8",), (64, 4096)),
     "masked": Op(
-        "A masked layout, by an expert's tokens", _EXPERTS[2:7], ("deepseek-v3-ep32",), (16, 128)
+        "A masked layout, by an expert's tokens", _WEIGHTS[2:], ("deepseek-v3-ep32",), (16, 128)
     ),
     "train": Op("Forward and backward", _EXPERTS, _TRAINED, (8192,)),
     "train-fp8": Op("Forward and backward in FP8", ("bf16",), _TRAINED[1:], (8192,)),

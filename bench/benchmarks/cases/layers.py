@@ -35,21 +35,31 @@ class Route(Routed):
         return torch.zeros(len(ids), self.model.experts).scatter_(1, ids.long(), share.float())
 
 
-class Forward(Routed):
-    def __init__(self, model: Model, format: str, tokens: int) -> None:
+class WithExperts(Case):
+    limit = peer_limit = 0.01
+
+    def __init__(self, model: Model, format: str) -> None:
         self.model, self.format = model, format
         self.layer = resident(Layer, model, format.removesuffix("-a8"))
-        self.routing, self.router = self.layer.router, self.layer.router.weight
         self.w13, self.w2 = self.layer.w13, self.layer.w2
+        if format == "fp8" or format.endswith("-a8"):  # the activations may be quantised too
+            self.fp8, self.limit, self.peer_limit = True, FP8_LIMIT, FP8_LIMIT
+
+    def count_work(self, ids: Tensor, other_bytes: int) -> None:
+        """`ids` has the expert of each slot that is multiplied."""
+        used = len(ids.unique())
+        self.flops = 2 * ids.numel() * sum(m.n * m.k for m in self.model.matrices)
+        self.bytes = self.w13.bytes(used) + self.w2.bytes(used) + other_bytes
+
+
+class Forward(Routed, WithExperts):
+    def __init__(self, model: Model, format: str, tokens: int) -> None:
+        super().__init__(model, format)
+        self.routing, self.router = self.layer.router, self.layer.router.weight
         self.x, self.rows = self.tokens(tokens), sample(tokens)
         self.expected = self.layer.exact(self.x[self.rows])
         self.share, self.ids = self.routing.exact(self.x)
-        used = len(self.ids.unique())
-        self.flops = 2 * tokens * model.top_k * sum(m.n * m.k for m in model.matrices)
-        self.bytes = self.w13.bytes(used) + self.w2.bytes(used)
-        self.bytes += self.router.nbytes + 2 * self.x.nbytes
-        if format == "fp8" or format.endswith("-a8"):  # the activations may be quantised too
-            self.fp8, self.limit, self.peer_limit = True, FP8_LIMIT, FP8_LIMIT
+        self.count_work(self.ids, self.router.nbytes + 2 * self.x.nbytes)
 
     def tokens(self, count: int) -> Tensor:
         return self.routing.tokens(count)

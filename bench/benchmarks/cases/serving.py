@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formulas import Layer, expert_loop
+from ..formulas import expert_loop, skewed_choice, uneven_choice
 from ..shapes import GATED_SHARED_EXPERT, Model
-from ..weights import BF16, popularity, random_fp8, random_weights, resident, spread
-from .base import Case, sample
-from .layers import FP8_LIMIT, Forward
+from ..weights import BF16, popularity, random_fp8, random_weights, spread
+from .base import sample
+from .layers import Forward, WithExperts
 
 RANKS = 8
 MASKED_ROOM = 4096  # 32 ranks send up to 128 tokens each
@@ -33,39 +33,12 @@ class Block(Forward):
 
 
 class Skew(Forward):
-    """top-k experts get 90% of the slots, and the others share the rest evenly."""
-
-    def choose(self, count: int) -> Tensor:
-        experts, top_k = self.model.experts, self.model.top_k
-        score, busy = torch.rand(count, experts), torch.randperm(experts)[:top_k]
-        score[:, busy] = torch.where(torch.rand(count, top_k) < 0.9, 2.0, -1.0)
-        return score.topk(top_k).indices
-
     def tokens(self, count: int) -> Tensor:
-        return self.routing.tokens(count, self.choose)
+        return self.routing.tokens(count, skewed_choice)
 
 
-class OnRank(Case):
-    """The model's experts are one rank's, and the caller has routed."""
-
-    limit = peer_limit = 0.01
-
-    def __init__(self, model: Model, format: str) -> None:
-        self.model, self.format = model, format
-        self.layer = resident(Layer, model, format.removesuffix("-a8"))
-        self.w13, self.w2 = self.layer.w13, self.layer.w2
-        if format == "fp8" or format.endswith("-a8"):
-            self.fp8, self.limit, self.peer_limit = True, FP8_LIMIT, FP8_LIMIT
-
-    def count_work(self, ids: Tensor, activation_bytes: int) -> None:
-        """`ids` has the local expert of each slot that is here."""
-        used = len(ids.unique())
-        self.flops = 2 * len(ids) * sum(m.n * m.k for m in self.model.matrices)
-        self.bytes = self.w13.bytes(used) + self.w2.bytes(used) + activation_bytes
-
-
-class Rank(OnRank):
-    """It gets every token, with global ids. The first slot is here, so that some work is."""
+class Rank(WithExperts):
+    """The model's experts are one rank's, which gets every token, with global ids."""
 
     def __init__(self, model: Model, format: str, tokens: int) -> None:
         super().__init__(model, format)
@@ -73,8 +46,8 @@ class Rank(OnRank):
         everyone, first = RANKS * model.experts, RANKS // 2 * model.experts
         self.expert_map = torch.full((everyone,), -1, dtype=torch.int32)
         self.expert_map[first : first + model.experts] = torch.arange(model.experts)
-        self.ids = popularity(everyone).expand(tokens, -1).multinomial(model.top_k).int()
-        self.ids[0, 0] = first
+        self.ids = uneven_choice(tokens, everyone, model.top_k).int()
+        self.ids[0, 0] = first  # so that it has some work
         self.x = torch.randn(tokens, model.hidden, dtype=self.layer.router.weight.dtype)
         self.share, self.rows = torch.randn(tokens, model.top_k).softmax(-1), sample(tokens)
         local = self.expert_map[self.ids]
@@ -88,7 +61,7 @@ class Rank(OnRank):
         self.count_work(local[local >= 0], (visitors + tokens) * self.x[0].nbytes)
 
 
-class Masked(OnRank):
+class Masked(WithExperts):
     """FP8 rows in DeepEP's low-latency layout. The unused ones have NaN for their scales."""
 
     def __init__(self, model: Model, format: str, mean_rows: int) -> None:

@@ -1,5 +1,6 @@
 """The cases of the layer's forward and backward pass."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,17 @@ class Step(Forward):
             return y.detach(), *torch.autograd.grad(y, self.leaves, self.dy, allow_unused=True)
 
         return step
+
+    def compared_gradients(self, gradients: list[Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each one's name, and its part that is checked beside the reference."""
+        raise NotImplementedError
+
+    def check(self, result: Any, ours: bool) -> float:
+        y, *gradients = result
+        error, limit = super().check(y, ours), 2.5 * (self.limit if ours else self.peer_limit)
+        for name, got, want in self.compared_gradients(gradients):
+            require(f"the gradient of {name}", got, want, limit)
+        return error
 
     def saved_mib(self, call: Call) -> float | None:
         """What autograd holds for backward, beyond the inputs."""
@@ -62,17 +74,12 @@ class Training(Step):
         self.passes = 3 if format in DENSE else 2
         self.flops, self.bytes = self.passes * self.flops, self.passes * self.bytes
 
-    def check(self, result: Any, ours: bool) -> float:
-        y, *gradients = result
-        error, limit = super().check(y, ours), 2.5 * (self.limit if ours else self.peer_limit)
+    def compared_gradients(self, gradients: list[Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
         names = ("x", "the router", "w13", "w2")
         for name, got, want in zip(names, gradients, self.gradients, strict=False):
             if name == "the router" and self.model.top_k == 1 and self.model.renormalize:
                 continue  # the only share is 1, so this gradient is all rounding
-            if name in names[2:]:
-                got = got[self.some]
-            require(f"the gradient of {name}", got, want, limit)
-        return error
+            yield name, got[self.some] if name in names[2:] else got, want
 
 
 class Fp8Training(Training):
@@ -104,13 +111,8 @@ class Adapted(Step):
         self.leaves = [leaf.requires_grad_() for leaf in (self.x, *self.adapters)]
         self.flops, self.bytes = 2 * self.flops, 2 * self.bytes
 
-    def check(self, result: Any, ours: bool) -> float:
-        y, *gradients = result
-        error, limit = super().check(y, ours), 2.5 * (self.limit if ours else self.peer_limit)
-        names = ("x", "a13", "b13", "a2", "b2")
-        for name, got, want in zip(names, gradients, self.gradients, strict=True):
-            require(f"the gradient of {name}", got, want, limit)
-        return error
+    def compared_gradients(self, gradients: list[Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
+        return zip(("x", "a13", "b13", "a2", "b2"), gradients, self.gradients, strict=True)
 
 
 def _linear(weight: Tensor) -> nn.Linear:

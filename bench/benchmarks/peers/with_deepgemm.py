@@ -73,6 +73,3 @@ def layer(c: Forward) -> Call | None:
         return out
 
     return call
-
-
-skew = layer

@@ -99,6 +99,3 @@ def layer(c: Forward) -> Call | None:
         return moe_fused_mul_sum(y.view(len(c.x), top_k, -1), share)
 
     return call
-
-
-skew = layer

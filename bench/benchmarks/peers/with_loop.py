@@ -25,7 +25,7 @@ def layer(c: Forward) -> Call | None:
     return call if c.format in DENSE else None
 
 
-skew = train = layer
+train = layer
 
 
 def eager(c: Eager) -> Call | None:

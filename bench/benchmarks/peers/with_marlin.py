@@ -28,6 +28,3 @@ def layer(c: Forward) -> Call | None:
         c.x, w13, w2, None, None, s13, s2, *routed(), scalar_types.float4_e2m1f.id,
         global_scale1=g13, global_scale2=g2, workspace=workspace,
     )  # fmt: skip
-
-
-skew = layer

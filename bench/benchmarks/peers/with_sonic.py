@@ -20,6 +20,3 @@ def train(c: Forward, inference: bool = False) -> Call | None:
 
 def layer(c: Forward) -> Call | None:
     return train(c, inference=True) if len(c.x) >= 8192 else None
-
-
-skew = layer

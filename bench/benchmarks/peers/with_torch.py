@@ -50,7 +50,7 @@ def layer(c: Forward) -> Call | None:
     return call
 
 
-skew = train = layer
+train = layer
 
 
 def router(c: RouterGemm) -> Call | None:

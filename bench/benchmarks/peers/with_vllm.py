@@ -47,6 +47,3 @@ def layer(c: Forward) -> Call | None:
     if c.format == "fp8":
         quant = fp8_w8a8_moe_quant_config(c.w13.scale, c.w2.scale, block_shape=[128, 128])
     return lambda: fused_experts(c.x, c.w13.data, c.w2.data, *routed(), quant_config=quant)
-
-
-skew = layer
