@@ -27,10 +27,10 @@ struct LayerProblem {
 
   // A batch runs in chunks, each a problem of its own. `batch` has the tokens of all.
   int batch, chunk;
-  bool prefill;  // the path
-  bool quantizes_x,
-      quantizes_h;  // whether prefill multiplies FP8 in the first GEMM, and the second
-  bool unfused;     // prefill adds the adapters' terms in steps of their own
+  bool prefill;      // the path
+  bool quantizes_x;  // prefill multiplies FP8 in the first GEMM
+  bool quantizes_h;  // and in the second
+  bool unfused;      // prefill adds the adapters' terms in steps of their own
   void* workspace;
   int64_t workspace_bytes;  // negative where the plan is to get its own
 

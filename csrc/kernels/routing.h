@@ -68,9 +68,12 @@ struct RoutingRule {
 
   // The shared memory that one warp selects in: a score and a key for each expert, and a key for
   // each group. Selection in registers has scores and keys for 256 or 512 experts.
+  GMG_HOST_DEVICE static constexpr int min_selection_bytes(int experts) {
+    return experts > 256 ? 4096 : 2048;
+  }
   GMG_HOST_DEVICE int selection_bytes() const {
     const int bytes = round_up(4 * (2 * round_up(experts, 32) + groups), 16),
-              least = experts > 256 ? 4096 : 2048;
+              least = min_selection_bytes(experts);
     return bytes > least ? bytes : least;
   }
 };

@@ -428,6 +428,8 @@ __device__ __forceinline__ int rank_in_registers(const RoutingRule& rule, const 
 #pragma unroll
     for (int i = 0; i < Count; ++i) own.value[i] += bias.value[i];
   }
+  // 16 a lane are only for over 256 experts.
+  static_assert(2 * 32 * sizeof own <= RoutingRule::min_selection_bytes(Count > 8 ? 257 : 1));
   auto* values = static_cast<Held<Count>*>(memory);
   if (Count > 8 || !defers_scores(rule)) [[unlikely]]
     score_in_registers(rule, own, values), values += 32;

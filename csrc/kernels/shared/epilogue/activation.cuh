@@ -98,6 +98,22 @@ __device__ __forceinline__ float tanh_silu(float gate) {
   return fmaf(0.5f * gate, fast_tanh(0.5f * gate), 0.5f * gate);
 }
 
+// Calls `visit` with a function of (gate, up), so that a loop inside it does not branch. Without a
+// gate it calls `otherwise`.
+template <class Visit, class Otherwise>
+__device__ __forceinline__ void with_gated(const Activation& activation, Visit visit,
+                                           Otherwise otherwise) {
+  if (activation.is_silu()) {
+    visit([](float gate, float up) { return tanh_silu(gate) * up; });
+  } else if (activation.is_common()) {
+    visit([&](float gate, float up) { return common_gated(activation, gate, up); });
+  } else if (activation.gated()) {
+    visit([&](float gate, float up) { return other_gated(activation, gate, up); });
+  } else {
+    otherwise();
+  }
+}
+
 // SiLU as `common_gated` has it, and its derivative.
 struct SigmoidSilu {
   float value, slope;

@@ -128,18 +128,11 @@ struct Fp8Epilogue : Block<S> {
           [](float& value, float bias) { value += bias; });
     }
     const bool gated = epilogue.activation.gated();
-    if (epilogue.activation.is_silu()) {
+    const auto activate = [&](auto of) {
 #pragma unroll
-      for (int i = 0; i < kFp8Block / 2; ++i) sum[0][i] = tanh_silu(sum[0][i]) * sum[1][i];
-    } else if (epilogue.activation.is_common()) {
-#pragma unroll
-      for (int i = 0; i < kFp8Block / 2; ++i)
-        sum[0][i] = common_gated(epilogue.activation, sum[0][i], sum[1][i]);
-    } else if (gated) {
-#pragma unroll
-      for (int i = 0; i < kFp8Block / 2; ++i)
-        sum[0][i] = other_gated(epilogue.activation, sum[0][i], sum[1][i]);
-    }
+      for (int i = 0; i < kFp8Block / 2; ++i) sum[0][i] = of(sum[0][i], sum[1][i]);
+    };
+    with_gated(epilogue.activation, activate, [] {});
 #pragma unroll 1
     for (int half = 0; half < 2 - gated; ++half) {
       number = thread_number();

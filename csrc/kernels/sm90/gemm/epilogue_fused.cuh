@@ -18,7 +18,7 @@ class FusedEpilogue : protected Block<S> {
   // For each of two boxes. Value 4b + 2h + i is row 8b + 2c + i and column 16 * warp + 8h + g.
   using Accumulators = float[2][S::kTokens / 2];
   static constexpr int kRows = kSubtileTokens, kValues = kRows / 2;
-  static constexpr bool kSplitsK = S::kProducer == Producer::kGatherK, kAdapts = !kSplitsK;
+  static constexpr bool kSplitsK = S::kProducer == Producer::kGatherK;
 
  public:
   __device__ __forceinline__ FusedEpilogue(const B& block, int warpgroup)
@@ -26,7 +26,7 @@ class FusedEpilogue : protected Block<S> {
 
   // Each warp fetches the scales of its weight rows, far ahead of their use.
   __device__ __forceinline__ void prepare(const Tile& tile) {
-    if constexpr (kAdapts) {
+    if constexpr (!kSplitsK) {
       if (p.epilogue.low_rank.rank > 0 && tile.head == 0) [[unlikely]]
         LowRankAdder<S>{*this, tile}.stage(0);
     }
@@ -59,20 +59,15 @@ class FusedEpilogue : protected Block<S> {
     if (epilogue.row_weight) weigh(tile, sum);
     if (p.epilogue.bias.data) add_bias(tile, sum);
     if (activation.interleaved) deinterleave(tile, sum);
-    if (activation.is_silu()) {
-      for_each_value(tile, [&](int i) { set(sum[0][i], tanh_silu(sum[0][i]) * sum[1][i]); });
-    } else if (activation.is_common()) {
-      for_each_value(
-          tile, [&](int i) { set(sum[0][i], common_gated(activation, sum[0][i], sum[1][i])); });
-    } else if (activation.gated()) {
-      for_each_value(tile,
-                     [&](int i) { set(sum[0][i], other_gated(activation, sum[0][i], sum[1][i])); });
-    } else {
+    const auto activate = [&](auto gated) {
+      for_each_value(tile, [&](int i) { set(sum[0][i], gated(sum[0][i], sum[1][i])); });
+    };
+    with_gated(activation, activate, [&] {
       for_each_value(tile, [&](int i) {
         set(sum[0][i], ungated(activation, sum[0][i])),
             set(sum[1][i], ungated(activation, sum[1][i]));
       });
-    }
+    });
     const bool gates = activation.gated();
     const auto store_result = [&]<bool Pairs>(std::bool_constant<Pairs>) {
       store<Pairs>(tile, sum[0], p.out.data, p.out_row_stride,
@@ -131,7 +126,7 @@ class FusedEpilogue : protected Block<S> {
   }
 
   __device__ __forceinline__ void add_low_rank(const Tile& tile, Accumulators& sum) const {
-    if constexpr (kAdapts) {
+    if constexpr (!kSplitsK) {
       if (p.epilogue.low_rank.rank == 0) [[likely]]
         return;
       LowRankAdder<S>{*this, tile}.add(

@@ -54,13 +54,7 @@ class OneBoxEpilogue : FusedEpilogue<S> {
         if (i % 4 < 2) set(sum[i], gated(sum[i], sum[i + 2]));
       });
     };
-    if (activation.is_silu()) {
-      activate([](float gate, float up) { return tanh_silu(gate) * up; });
-    } else if (activation.is_common()) {
-      activate([&](float gate, float up) { return common_gated(activation, gate, up); });
-    } else {
-      activate([&](float gate, float up) { return other_gated(activation, gate, up); });
-    }
+    with_gated(activation, activate, [] {});
     store<32>(tile, sum);
   }
 

@@ -55,7 +55,7 @@ struct GatherProducer : Block<S> {
     const int byte = 64 * stage + lane % 8 * 8;
     const uint32_t to = this->address(at) + chunk_offset<64>(line, lane % 8 / 2) + lane % 2 * 8;
 #pragma unroll 1
-    for (int box = 0; box < 4; ++box) {
+    for (int box = 0; box < kTileBoxes; ++box) {
       const int row = first_row(*this, tile, box) + line, left = 2 * byte < p.k ? p.n - row : 0;
       const uint8_t* from = indexed(p.w.values_of(tile.group) + byte, row, stride);
 #pragma unroll
