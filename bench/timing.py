@@ -8,12 +8,14 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from typing import TypeVar
 
 import torch
 import triton  # type: ignore[import-untyped, import-not-found, unused-ignore]
 import triton.language as tl  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
 Call = Callable[[], object]
+_Name = TypeVar("_Name")
 _EVICT_BYTES = 128 << 20
 
 
@@ -67,12 +69,12 @@ class Graph:
 
 
 def in_turns(
-    graphs: dict[str, Graph], announce: Callable[[str], None] = lambda name: None
-) -> dict[str, float]:
+    graphs: dict[_Name, Graph], announce: Callable[[_Name], None] = lambda name: None
+) -> dict[_Name, float]:
     """The time of each call. Their graphs have one `about_us`, and meet the same clocks."""
     about_us = next(iter(graphs.values())).about_us
     idle = Graph(lambda: None, about_us)
-    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    samples: dict[_Name, list[float]] = {name: [] for name in graphs}
     for _ in range(9):
         for name, graph in graphs.items():
             announce(name)

@@ -1,9 +1,11 @@
 """Checks and times the contenders on one row."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,6 +40,14 @@ def _usable(device: str) -> bool:
     return device == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
+def _forms(contender: ModuleType, op: str, case: Case) -> dict[str, Call]:
+    """The contender's calls for this case. A single one has the empty name."""
+    adapter = getattr(contender, OPS[op].adapter or op.replace("-", "_"), None)
+    found = adapter(case) if adapter else None
+    forms = found if isinstance(found, dict) else {"": found}
+    return {form: call for form, call in forms.items() if call is not None}
+
+
 def _checked(case: Case, call: Call, ours: bool, outcome: dict[str, Any]) -> Call:
     timed = case.timed(call)
     result = call.unpad(timed()) if isinstance(call, Padded) else timed()
@@ -52,8 +62,12 @@ def measure(
     row: Row, contenders: list[str], device: str, announce: Callable[[str], None]
 ) -> Record:
     """`announce` hears whose code is about to run, so that a crash can be laid at its door."""
-    record, graphs, walled = new_record(row), dict[str, Any](), dict[str, Call]()
-    outcomes = record["contenders"]
+    record, graphs, walled = new_record(row), dict[str, Any](), dict[str, dict[str, Call]]()
+    outcomes, checked = record["contenders"], dict[tuple[str, str], dict[str, Any]]()
+
+    def keep_if_fastest(name: str, form: str, us: float) -> None:
+        if us < outcomes[name].get("us", math.inf):
+            outcomes[name] = checked[name, form] | {"us": round(us, 2)}
 
     @contextmanager
     def turn(name: str) -> Iterator[None]:
@@ -81,25 +95,27 @@ def measure(
                 module = import_module(
                     ".ours" if name == OURS else f".peers.with_{name}", __package__
                 )
-                adapter = getattr(module, OPS[row.op].adapter or row.op.replace("-", "_"), None)
-                if adapter is None or (call := adapter(case)) is None:
-                    continue
                 clock = getattr(module, "CLOCK", case.clock)
                 clock = "eager" if device == "cpu" and clock == "graph" else clock
-                outcomes[name] = {"clock": clock}
-                call = _checked(case, call, name == OURS, outcomes[name])
-                if clock == "graph":
-                    graphs[name] = timing.Graph(call, floor)
-                else:
-                    walled[name] = call
+                for form, call in _forms(module, row.op, case).items():
+                    outcome = {"clock": clock} | ({"form": form} if form else {})
+                    outcomes[name] = checked[name, form] = outcome
+                    call = _checked(case, call, name == OURS, outcome)
+                    if clock == "graph":
+                        graphs.setdefault(name, {})[form] = timing.Graph(call, floor)
+                    else:
+                        walled.setdefault(name, {})[form] = call
             if "failed" in outcomes.get(name, ()):
                 gc.collect()  # a traceback may hold a graph, which must not be freed in a capture
         if graphs:
-            for name, us in timing.in_turns(graphs, announce).items():
-                outcomes[name]["us"] = round(us, 2)
+            every = {(name, form): graphs[name][form] for name in graphs for form in graphs[name]}
+            for (name, form), us in timing.in_turns(every, lambda key: announce(key[0])).items():
+                keep_if_fastest(name, form, us)
+            every.clear()
             graphs.clear()
-    for name, call in list(walled.items()):
+    timer = clocks.host_us if case.clock == "host" else clocks.eager_us
+    for name, calls in list(walled.items()):
         with turn(name):
-            timer = clocks.host_us if case.clock == "host" else clocks.eager_us
-            outcomes[name]["us"] = round(timer(call, device), 2)
+            for form, call in calls.items():
+                keep_if_fastest(name, form, timer(call, device))
     return record

@@ -9,7 +9,7 @@ from pathlib import Path
 from _checkout import add_backend_options
 
 from . import plan
-from .peers import PEERS, default_peers, provider
+from .peers import ON_REQUEST, PEERS, default_peers, provider
 from .plan import OPS, PRESETS, Key, Row
 from .shapes import MATRICES, MODELS, Matrix, Model
 
@@ -71,7 +71,8 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     add("--skip", nargs="+", type=Path, default=[], metavar="JSON",
         help="leave out the rows on which these results have a time of ours")  # fmt: skip
     add("--list", action="store_true", help="print the rows, and measure nothing")
-    add("--peers", nargs="*", choices=PEERS, help="default: those installed, but for marlin")
+    add("--peers", nargs="*", choices=PEERS,
+        help=f"default: those installed, but for {' and '.join(ON_REQUEST)}")  # fmt: skip
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--seconds", type=_positive(float), default=float("inf"), help="stop measuring after this")
     add("--patience", type=_positive(float), default=900, metavar="SECONDS",

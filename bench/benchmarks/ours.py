@@ -36,7 +36,7 @@ def _precision(c: WithExperts) -> dict[str, Any]:
     """The peers' FP8 layers quantise their activations, so ours may too."""
     if c.format.endswith("-a8"):
         return {"quantize_activations": True}
-    return {"quantize_activations": None} if c.w13.format == "fp8" else {}
+    return {"quantize_activations": None} if c.w13.format == "fp8" and c.fp8 else {}
 
 
 def _options(c: Forward) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def train_fp8(c: Forward) -> Call:
 
 def lora(c: Adapted) -> Call:
     a13, b13, a2, b2 = c.adapters
-    return layer(c, lora=gmg.LoRA(a13, b13, a2, b2), quantize_activations=False)
+    return layer(c, lora=gmg.LoRA(a13, b13, a2, b2))
 
 
 def experts(c: Forward) -> Call:

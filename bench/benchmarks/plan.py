@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .shapes import INT4_GROUPS, MATRICES, MODELS, TRAINING_ROWS, Matrix, Model
+from .shapes import INT4_GROUPS, MATRICES, MODELS, TRAINING_ROWS, Matrix, Model, stored_format
 
 Key = tuple[str, str, str, int]
 
@@ -19,7 +19,7 @@ class Op:
 
 
 _WEIGHTS = ("bf16", "fp16", "fp8", "nvfp4", "mxfp4", "int4", "int4-g32")
-_EXPERTS = (*_WEIGHTS, "mxfp4-a8", "int4-a8")  # the last two by FP8 activations
+_EXPERTS = (*_WEIGHTS, "fp8-a16", "mxfp4-a8", "int4-a8")
 _PRODUCTS = ("bf16", "fp16", "fp8", "fp8-row", "fp8-row-precise")
 _EAGER = ("modules-forward", "modules-step", "stacked-forward", "stacked-step")
 _LAYERS = ("qwen3.5-35b", "qwen3-30b", "deepseek-v3-tp8", "mixtral", "gpt-oss")
@@ -82,7 +82,7 @@ class Row:
     def obstacle(self) -> str | None:
         """Why this row cannot exist, if it cannot."""
         shape = self.shape
-        step = ({"nvfp4": 16, "mxfp4": 32} | INT4_GROUPS).get(self.format.removesuffix("-a8")) or 1
+        step = ({"nvfp4": 16, "mxfp4": 32} | INT4_GROUPS).get(stored_format(self.format)) or 1
         step = {"selection": 16, "tiles": 64}.get(self.op, step)
         if isinstance(shape, Model):
             if shape.hidden % step or shape.intermediate % step:
@@ -127,17 +127,32 @@ def rows(
 
 
 _COMPARED = ("bf16", "fp8", "nvfp4")
-_INT4_AND_A8 = [
+_QUANTISED = [
+    *rows("layer", ["gpt-oss-plain"], ["mxfp4"]),
+    *rows("layer", ["deepseek-v4-flash-tp4"], ["mxfp4"], [1, 64, 8192]),
     *rows("layer", ["kimi-k2-tp8"], ["int4-g32"]),
     *rows("layer", ["qwen3-30b"], ["int4"], [1, 64, 8192]),
     *rows("layer", ["qwen3-30b"], ["int4-a8"], [512, 8192]),
-    *rows("layer", ["gpt-oss", "deepseek-v4-flash-tp4"], ["mxfp4-a8"], [512, 8192]),
+    *rows("layer", ["gpt-oss-plain", "deepseek-v4-flash-tp4"], ["mxfp4-a8"], [512, 8192]),
+    *rows("layer", ["qwen3.5-35b"], ["fp8-a16"], [512, 8192]),
+    *rows("layer", ["deepseek-v3-tp8"], ["fp8-a16"], [8192]),
 ]
+_SERVING = [
+    *rows("block", formats=["fp8", "nvfp4"]),
+    *rows("block", ["deepseek-v3-tp8"], ["fp8"]),
+    *rows("skew", formats=["bf16", "fp8"]),
+    *rows("rank", formats=["fp8"]),
+    *rows("masked", formats=["fp8"]),
+]
+_FP8_AND_LORA_STEPS = [*rows("train-fp8"), *rows("lora", formats=["bf16", "nvfp4"])]
 PRESETS = {
     "comparison": [
         *rows("layer", _LAYERS[:4], _COMPARED),
         *rows("layer", ["wide128"], ["bf16"], [1, 32]),
+        *_QUANTISED,
+        *_SERVING,
         *rows("train", formats=["bf16"]),
+        *_FP8_AND_LORA_STEPS,
         *rows("gemm", formats=["bf16", "fp8-row", "fp8"]),
         *rows("gemm", ["wide128-up"], ["bf16"], [8, 256]),
         *rows("router", sizes=[1, 8, 16]),
@@ -147,17 +162,12 @@ PRESETS = {
         *rows("router"),
         *rows("hgemm", formats=["fp16"]),
         *rows("layer", formats=_WEIGHTS[:5]),
-        *_INT4_AND_A8,
+        *_QUANTISED,
         *rows("selection"),
         *rows("host", formats=["nvfp4"]),
-        *rows("block", formats=["fp8", "nvfp4"]),
-        *rows("block", ["deepseek-v3-tp8"], ["fp8"]),
-        *rows("skew", formats=["bf16", "fp8"]),
-        *rows("rank", formats=["fp8"]),
-        *rows("masked", formats=["fp8"]),
+        *_SERVING,
         *rows("train", formats=_COMPARED),
-        *rows("train-fp8"),
-        *rows("lora", formats=["bf16", "nvfp4"]),
+        *_FP8_AND_LORA_STEPS,
         *rows("eager"),
         *rows("tiles"),
         *rows("gemm"),

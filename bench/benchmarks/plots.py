@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from .plan import OPS
 from .results import OURS, Record, Results, contenders_of, series_of, times_of
 
-# Label, colour and marker. The colours are Okabe and Ito's, which suit colour-blind readers.
+# Label, colour and marker. Most colours are Okabe and Ito's, which suit colour-blind readers.
 _STYLES = {
     OURS: ("grouped_moe_gemm", "#D55E00", "o"),
     "torch": ("torch", "#0072B2", "s"),
@@ -18,7 +18,9 @@ _STYLES = {
     "deepgemm": ("DeepGEMM", "#CC79A7", "D"),
     "humming": ("Humming", "#56B4E9", "v"),
     "sonic": ("SonicMoE", "#E69F00", "P"),
+    "triton_kernels": ("triton_kernels", "#F0E442", "<"),
     "marlin": ("Marlin", "#6A3D9A", "*"),
+    "colonels": ("FlashInfer's Colonels", "#8C510A", ">"),
 }
 _FLOOR: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "label": "Floor"}
 _SETTINGS: Any = {

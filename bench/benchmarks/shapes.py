@@ -1,4 +1,4 @@
-"""The named models and matrices."""
+"""The named models, matrices and formats."""
 
 from dataclasses import dataclass
 
@@ -57,6 +57,16 @@ class Matrix:
 # The values that share a scale, in INT4's formats. None stands for a whole row.
 INT4_GROUPS = {"int4": 128, "int4-g32": 32, "int4-row": None}
 
+
+def stored_format(format: str) -> str:
+    """The weights' format. A layer's may end in the bits of its activations."""
+    return format.removesuffix("-a8").removesuffix("-a16")
+
+
+def takes_fp8_activations(format: str) -> bool:
+    return format == "fp8" or format.endswith("-a8")
+
+
 _BIAS = "selection_bias"
 _MODELS = (
     Model("qwen3.5-35b", 2048, 512, 256, 8),
@@ -76,6 +86,7 @@ _MODELS = (
     Model("granite-3.1-1b", 1024, 512, 32, 8),
     Model("nemotron-3-super", 1024, 2688, 512, 22, "sigmoid", scale=5.0, vector=_BIAS,
           activation="relu2"),
+    Model("gpt-oss-plain", 2880, 2880, 128, 4),
     Model("kimi-k2-tp8", 7168, 256, 384, 8),
     Model("deepseek-v4-flash-tp4", 4096, 512, 256, 6),
     Model("deepseek-v3-ep8", 7168, 2048, 32, 8),

@@ -1,9 +1,12 @@
 """Results as Markdown."""
 
 from collections.abc import Iterator
+from statistics import geometric_mean
 
 from .plan import OPS
-from .results import METHOD, OURS, Record, Results, contenders_of, series_of, times_of
+from .results import METHOD, OURS, Record, Results, contenders_of, key_of, series_of, times_of
+
+DRAW = 1.02  # a smaller lead counts as a draw
 
 
 def _time(us: float | None) -> str:
@@ -18,13 +21,34 @@ def _cell(record: Record, name: str) -> str:
     return _time(outcome.get("us")) + saved
 
 
-def _speed_up(record: Record) -> str:
+def _lead(record: Record) -> tuple[float, str] | None:
+    """The fastest peer's time over ours, and that peer."""
     peers = times_of(record)
     ours = peers.pop(OURS, 0)
-    if not peers or ours <= 0:
-        return ""
+    if not peers or min(ours, *peers.values()) <= 0:
+        return None
     fastest = min(peers, key=peers.__getitem__)
-    return f"{peers[fastest] / ours:.2f} ({fastest})"
+    return peers[fastest] / ours, fastest
+
+
+def _speed_up(record: Record) -> str:
+    return "{:.2f} ({})".format(*lead) if (lead := _lead(record)) else ""
+
+
+def _summary(records: list[Record]) -> Iterator[str]:
+    leads = {key_of(record): lead for record in records if (lead := _lead(record))}
+    if not leads:
+        return
+    mean = geometric_mean(ratio for ratio, _ in leads.values())
+    close = [key for key, (ratio, _) in leads.items() if ratio < DRAW]
+    yield "\n## Summary\n"
+    yield (
+        f"A peer ran {len(leads)} of the {len(records)} rows. The geometric mean of the fastest "
+        f"peer's time over ours is {mean:.2f}. That ratio is below {DRAW} on {len(close)} of them."
+    )
+    yield from [""] if close else []
+    for key in close:
+        yield "- {}: {:.3f} ({})".format("/".join(map(str, key)), *leads[key])
 
 
 def progress(record: Record) -> str:
@@ -51,7 +75,7 @@ def _table(op: str, records: list[Record]) -> Iterator[str]:
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
 
     yield f"\n## {OPS[op].title}\n"
-    if op == "train":
+    if any("saved_mib" in got for record in records for got in record["contenders"].values()):
         yield "The brackets hold the MiB that are saved for backward.\n"
     yield f"| {' | '.join(columns)} |"
     yield "|---|---" + "|--:" * (len(columns) - 2) + "|"
@@ -83,4 +107,4 @@ def markdown(results: Results) -> str:
                 "",
                 *([f"- Cliff in {cliff}" for cliff in results.cliffs()] or ["No cliffs."]),
             ]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *_summary(results.rows)]) + "\n"

@@ -36,6 +36,16 @@ class Weights:
     scale: Any = None
     global_scale: Any = None
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, n, words = self.data.shape
+        values_a_word = 8 if self.format in INT4_GROUPS else 2 if "fp4" in self.format else 1
+        return experts, n, words * values_a_word
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(t for t in (self.data, self.scale, self.global_scale) if t is not None)
+
     def expert(self, e: int) -> Tensor:
         """FP32 [N, K]."""
         data = self.data[e].detach()
@@ -52,6 +62,9 @@ class Weights:
         if self.format == "mxfp4":
             return fp4_values(data, 2 ** (scale - 127))
         return fp4_values(data, scale) * self.global_scale[e]
+
+    def in_bf16(self, experts: int) -> Tensor:
+        return torch.stack([self.expert(e).to(BF16) for e in range(experts)])
 
     def bytes(self, experts: int) -> int:
         return experts * sum(t[0].nbytes for t in (self.data, self.scale) if t is not None)

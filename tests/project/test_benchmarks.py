@@ -97,6 +97,22 @@ def test_only_an_a8_row_rounds_its_activations(format, measure):
     assert plain["error"] < 0.01 < rounded["error"]
 
 
+@pytest.mark.parametrize(("op", "format"), [("layer", "fp8-a16"), ("lora", "fp8")])
+def test_fp8_weights_by_16_bits_get_neither_fp8s_option_nor_its_floor(op, format, gmg):
+    from benchmarks import ours
+
+    case = CASES[op](TINY, format, 300)
+    assert "quantize_activations" not in getattr(ours, op)(case).keywords
+    assert not case.fp8 and case.limit == 0.01
+
+
+@pytest.mark.parametrize(("op", "format"), [("lora", "nvfp4"), ("train-fp8", "bf16")])
+def test_torch_is_a_peer_on_the_lora_and_fp8_steps(op, format, measure):
+    record = measure(plan.Row(op, Model("small", 128, 128, 4, 2), format, 9))
+    assert_all_timed(record)
+    assert "torch" in record["contenders"]
+
+
 def test_one_expert_a_token_trains_although_the_router_has_no_gradient(measure):
     assert_all_timed(measure(plan.Row("train", replace(TINY, top_k=1), "bf16", 5)))
 
@@ -203,7 +219,7 @@ def test_the_documented_commands_run_or_at_least_choose_rows(command, tmp_path):
 
 
 def test_presets_hold_distinct_rows_that_exist():
-    assert len(plan.PRESETS["comparison"]) == 96
+    assert len(plan.PRESETS["comparison"]) == 145
     for rows in plan.PRESETS.values():
         assert len({row.key for row in rows}) == len(rows) and not any(r.obstacle for r in rows)
 
@@ -250,9 +266,20 @@ def test_merged_files_give_one_table_and_a_plot_for_each_op(command, tmp_path, c
     assert command("--from a.json b.json --out both") == 0
     table = capsys.readouterr().out
     assert "| tiny | bf16 | 8 | 1.0 | 10.0 | 30.0 | 20.0 | 2.00 (sonic) |" in table
+    assert "A peer ran 3 of the 3 rows" in table and "over ours is 2.15." in table
     assert sorted(os.listdir(tmp_path / "both")) == ["gemm.png", "layer.png", "results.md"]
     assert command("--from a.json b.json --peers torch --plots none") == 0
     assert "| 10.0 | 30.0 | 3.00 (torch) |" in capsys.readouterr().out
+
+
+def test_the_summary_lists_the_rows_that_are_lost_or_drawn(command, tmp_path, capsys):
+    times = {1: {"vllm": 90.0}, 2: {"torch": 101.0}, 3: {"torch": 110.0}, 4: {}}
+    saved(tmp_path / "a.json", {("layer", "bf16", n): {"ours": 100.0} | times[n] for n in times})
+    assert command("--from a.json --plots none") == 0
+    summary = capsys.readouterr().out.split("## Summary")[1]
+    assert "A peer ran 3 of the 4 rows" in summary and "over ours is 1.00." in summary
+    lost = ["layer/tiny/bf16/1: 0.900 (vllm)", "layer/tiny/bf16/2: 1.010 (torch)"]
+    assert re.findall(r"^- (.*)", summary, re.M) == lost
 
 
 def test_without_matplotlib_there_is_a_table_and_a_hint(command, tmp_path, monkeypatch, capsys):

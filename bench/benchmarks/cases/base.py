@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], Any]
+Forms = dict[str, Call | None]  # a peer's ways to do one job, of which the fastest counts
 SAMPLED_ROWS = 128
 
 

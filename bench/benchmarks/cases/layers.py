@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formulas import Layer, Router
-from ..shapes import Model
+from ..shapes import Model, stored_format, takes_fp8_activations
 from ..weights import DENSE, resident
 from .base import Case, sample
 
@@ -40,9 +40,9 @@ class WithExperts(Case):
 
     def __init__(self, model: Model, format: str) -> None:
         self.model, self.format = model, format
-        self.layer = resident(Layer, model, format.removesuffix("-a8"))
+        self.layer = resident(Layer, model, stored_format(format))
         self.w13, self.w2 = self.layer.w13, self.layer.w2
-        if format == "fp8" or format.endswith("-a8"):  # the activations may be quantised too
+        if takes_fp8_activations(format):
             self.fp8, self.limit, self.peer_limit = True, FP8_LIMIT, FP8_LIMIT
 
     def count_work(self, ids: Tensor, other_bytes: int) -> None:

@@ -67,6 +67,7 @@ class Masked(WithExperts):
     def __init__(self, model: Model, format: str, mean_rows: int) -> None:
         super().__init__(model, format)
         torch.manual_seed(mean_rows)
+        self.mean_rows = mean_rows
         experts, hidden, total = model.experts, model.hidden, model.experts * mean_rows
         ids = popularity(experts).multinomial(total, True).sort().values
         self.counts = torch.bincount(ids, minlength=experts).int()

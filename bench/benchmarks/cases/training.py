@@ -50,7 +50,7 @@ class Step(Forward):
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             y = call()
-        weights = (*vars(self.w13).values(), *vars(self.w2).values(), *self.layer.biases)
+        weights = (*self.w13.tensors, *self.w2.tensors, *self.layer.biases)
         for given in filter(torch.is_tensor, (y, self.router, *self.leaves, *weights)):
             saved.pop(given.untyped_storage().data_ptr(), None)
         return sum(saved.values()) / 2**20
@@ -92,7 +92,7 @@ class Adapted(Step):
     """With the gradients of the input and of adapters on both weights. The rest is frozen."""
 
     def __init__(self, model: Model, format: str, tokens: int) -> None:
-        super().__init__(model, format, tokens)
+        super().__init__(model, "fp8-a16" if format == "fp8" else format, tokens)
         self.dy, self.adapters = torch.randn_like(self.x), list[Tensor]()
         for m in model.matrices:
             a = torch.randn(m.groups, LORA_RANK, m.k, dtype=self.x.dtype) * m.k**-0.5

@@ -1,7 +1,7 @@
 """The peers. `with_<name>.py` has a function for each op that the peer can run.
 
 Such an adapter takes the case and returns the call to time, or None if the peer has no kernel for
-it. Repacking of weights and padding of rows stay outside that call.
+it. One that has several ways returns `Forms`. Repacking and padding stay outside the timed call.
 """
 
 from importlib import metadata
@@ -12,12 +12,19 @@ PEERS = {
     "torch": ("torch",),
     "loop": ("torch",),
     "vllm": ("vllm",),
-    "deepgemm": ("vllm", "deep_gemm"),
+    "deepgemm": ("deep_gemm", "vllm"),
     "humming": ("humming",),
     "sonic": ("sonicmoe",),
+    "triton_kernels": ("triton_kernels", "vllm"),
     "marlin": ("vllm",),
+    "colonels": ("flashinfer",),
 }
-_DISTRIBUTIONS = {"humming": "humming-kernels", "sonicmoe": "sonic-moe"}
+ON_REQUEST = ("marlin", "colonels")  # they compile for minutes
+_DISTRIBUTIONS = {
+    "humming": "humming-kernels",
+    "sonicmoe": "sonic-moe",
+    "flashinfer": "flashinfer-python",
+}
 
 
 def provider(peer: str) -> str | None:
@@ -26,10 +33,9 @@ def provider(peer: str) -> str | None:
 
 
 def default_peers(device: str) -> list[str]:
-    """Marlin runs only on request, since the driver takes long to compile it."""
     if device == "cpu":
         return ["torch", "loop"]
-    return [peer for peer in PEERS if peer != "marlin" and provider(peer)]
+    return [peer for peer in PEERS if peer not in ON_REQUEST and provider(peer)]
 
 
 def versions(peers: list[str]) -> dict[str, str]:

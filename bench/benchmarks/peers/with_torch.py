@@ -1,5 +1,6 @@
 """torch's own operators, with no wait for the device."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor
 from ..cases.base import Call
 from ..cases.layers import Forward, Routed
 from ..cases.products import Gemm, Hgemm, RouterGemm, Tiles
-from ..weights import BF16
+from ..cases.training import Adapted
+from ..weights import BF16, Weights
+
+_Product = Callable[[Tensor, Tensor], Tensor]  # of rows that are sorted by expert, and their ends
 
 
 def routed(c: Routed) -> tuple[Tensor, Tensor]:
@@ -23,9 +27,11 @@ def route(c: Routed) -> Call:
     return partial(routed, c)
 
 
-def layer(c: Forward) -> Call | None:
-    if c.format != "bf16":
-        return None
+def _product(weight: Tensor) -> _Product:
+    return lambda rows, offs: torch._grouped_mm(rows, weight.mT, offs)
+
+
+def _layer(c: Forward, first: _Product, second: _Product) -> Call:
     top_k, device = c.model.top_k, c.x.device
 
     def call() -> Tensor:
@@ -34,15 +40,14 @@ def layer(c: Forward) -> Call | None:
         every = torch.arange(len(c.router), device=device)
         offs = torch.searchsorted(experts, every, right=True).int()
 
-        def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            result = torch._grouped_mm(rows, weight.mT, offs)
+        def biased(result: Tensor, bias: Tensor | None) -> Tensor:
             return result if bias is None else result + bias[experts]
 
         y = c.x[order // top_k]
         if c.model.weight_on_input:
             y = y * share.flatten()[order, None]
-        y = c.layer.activate(product(y, c.w13.data, c.layer.biases[0]))
-        y = product(y, c.w2.data, c.layer.biases[1])
+        y = c.layer.activate(biased(first(y, offs), c.layer.biases[0]))
+        y = biased(second(y, offs), c.layer.biases[1])
         back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))
         y = y[back].view(len(c.x), top_k, -1)
         return (y if c.model.weight_on_input else y * share[..., None]).sum(1)
@@ -50,7 +55,23 @@ def layer(c: Forward) -> Call | None:
     return call
 
 
-train = layer
+def layer(c: Forward) -> Call | None:
+    return _layer(c, _product(c.w13.data), _product(c.w2.data)) if c.format == "bf16" else None
+
+
+train = train_fp8 = layer  # torch has no FP8 step, so its BF16 one is the rival
+
+
+def lora(c: Adapted) -> Call | None:
+    """Separate low-rank products, beside BF16 weights that are dequantised beforehand."""
+
+    def adapted(w: Weights, *adapters: Tensor) -> _Product:
+        base, a, b = map(_product, (w.in_bf16(c.model.experts), *adapters))
+        return lambda rows, offs: base(rows, offs) + b(a(rows, offs), offs)
+
+    if c.x.dtype != BF16:
+        return None
+    return _layer(c, adapted(c.w13, *c.adapters[:2]), adapted(c.w2, *c.adapters[2:]))
 
 
 def router(c: RouterGemm) -> Call | None:
@@ -76,6 +97,5 @@ def tiles(c: Tiles) -> Call | None:
     """BF16 operands, dequantised beforehand."""
     if len(c.ids) % c.used:
         return None
-    x = c.x.expert(0).to(BF16).unflatten(0, (c.used, -1))
-    w = torch.stack([c.w.expert(e).to(BF16) for e in range(c.used)])
+    x, w = c.x.expert(0).to(BF16).unflatten(0, (c.used, -1)), c.w.in_bf16(c.used)
     return lambda: torch.bmm(x, w.mT).flatten(0, 1)
