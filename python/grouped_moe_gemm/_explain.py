@@ -20,7 +20,7 @@ from ._precision import narrowed, new_blocks
 from ._quantize import new_fp8
 from ._routing import arguments_of
 from ._runtime.arguments import WEIGHTS, Block, Rule
-from ._runtime.library import _operator, pack_one, refused_layout, require_tensor
+from ._runtime.library import _operator, check_but_layouts, pack_one, refused_layout, require_tensor
 from ._shared import block_of, check_interleavable
 from ._weights import Fp8Weight, Weight, operand_of
 
@@ -216,29 +216,32 @@ def _plan_layer(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> E
     )
     operands, precision = ("hidden", "w13", "w2", *Block._fields), given.get("precision")
     before = given["hidden"], given["w13"], given["w2"]
-    *three, cast, _ = narrowed(*before, block, precision, given["out"] is None)
+    scale, out = given.get("hidden_scale"), given["out"]
+    *three, cast, _ = narrowed(*before, block, precision, out is None, scale)
     steps = _conversions(operands, (*before, *block), (*three, *cast))
     given |= zip(operands, (*three, *cast), strict=True)
-    hidden, scale, out = given["hidden"], given.get("hidden_scale"), given["out"]
-    dtype = result_dtype(hidden, scale, given.get("out_dtype"), out)
+    dtype = result_dtype(given["hidden"], scale, given.get("out_dtype"), out)
     if out is None:
-        given["out"] = new_result(hidden, dtype)
+        given["out"] = new_result(given["hidden"], dtype)
     if given["interleaved"]:
         check_interleavable(given["w13"])
     given = {"apply_router_weight_on_input": False, "expert_map": None} | given
     for key in ("w13", "w2"):
         parts = key, f"{key}_scale", f"{key}_row_scale"
         given |= zip(parts, operand_of(key, given[key]), strict=True)
-    if precision:
-        given["quantize_activations"] = True
-        for key in (key for key in WEIGHTS if given[key] is not None):
-            given[key], given[f"{key}_scale"] = new_blocks(given[key])
-            steps.append(f"{key} is quantised to FP8, with a scale for each 128 by 128 values")
     fields = "activation", "limit", "alpha", "up_offset"
     given |= zip(fields, activation_arguments(given["activation"]), strict=True)
     if "routing" in given:
         given |= zip(Rule._fields, arguments_of(given["routing"]), strict=True)
-    return plan_of(name, [given[each.name] for each in _operator(name)._schema.arguments], steps)
+    names = [argument.name for argument in _operator(name)._schema.arguments]
+    if precision:  # the call checks its arguments before it quantises them
+        placed = (_with_address(index, given[key]) for index, key in enumerate(names))
+        check_but_layouts(_operator(f"_validate_{name}"), *placed)
+        given["quantize_activations"] = True
+        for key in (key for key in WEIGHTS if given[key] is not None):
+            given[key], given[f"{key}_scale"] = new_blocks(given[key])
+            steps.append(f"{key} is quantised to FP8, with a scale for each 128 by 128 values")
+    return plan_of(name, [given[key] for key in names], steps)
 
 
 _PLANNERS: dict[Callable[..., Tensor], Callable[..., Explanation]] = {

@@ -204,6 +204,7 @@ def test_the_portable_kernels_refuse_it():
         _C.force_portable(False)
 
 
+@pytest.mark.parametrize("planned_on", ["cpu", "meta"])
 @pytest.mark.parametrize(
     ("message", "format", "options"),
     [
@@ -217,7 +218,11 @@ def test_the_portable_kernels_refuse_it():
         ),
     ],
 )
-def test_bad_arguments_are_named(message, format, options):
+def test_bad_arguments_are_named_by_the_call_and_by_explain(message, format, options, planned_on):
     layer = layer_of(format, 128, 128, 3, "cpu")
+    given = named(layer, *layer.inputs(5, 2)) | options
     with pytest.raises(ValueError, match=message):
-        layer.experts(*layer.inputs(5, 2), **options)
+        gmg.fused_experts(**given)
+    given = {key: x.to(planned_on) if hasattr(x, "to") else x for key, x in given.items()}
+    with pytest.raises(ValueError, match=message):
+        gmg.explain(gmg.fused_experts, **given)
