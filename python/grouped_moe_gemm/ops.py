@@ -49,7 +49,8 @@ def moe_workspace_bytes(
     """Enough scratch memory for `fused_experts_out` and `fused_moe_out`, with any options.
 
     `num_experts` is the number of the router's rows. The result also serves fewer tokens, and stops
-    growing at 32,768 tokens, since more go in chunks. `lora_rank` is the larger of the two ranks.
+    growing at 32,768 tokens, since more go in chunks. `lora_rank` is the larger of the two ranks,
+    rounded up to a multiple of 8.
     """
     h, i = hidden_size, intermediate_size
     token = 2 * h + 4 * num_experts

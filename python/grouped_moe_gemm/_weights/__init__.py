@@ -1,4 +1,4 @@
-"""Quantised expert weights. They keep the checkpoint's own layout, so loading repacks nothing.
+"""Quantised expert weights, in the layouts of their checkpoints. GPTQ and AWQ are converted.
 
 A format is a subclass of `QuantizedWeight` in a file of its own, and an entry of `FORMATS`.
 """
