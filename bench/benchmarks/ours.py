@@ -36,7 +36,7 @@ def _precision(c: WithExperts) -> dict[str, Any]:
     """The peers' FP8 layers quantise their activations, so ours may too."""
     if c.format.endswith("-a8"):
         return {"quantize_activations": True}
-    return {"quantize_activations": None} if c.w13.format == "fp8" and c.fp8 else {}
+    return {"quantize_activations": None} if c.format == "fp8" else {}
 
 
 def _options(c: Forward) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import triton  # type: ignore[import-untyped, import-not-found, unused-ignore]
 import triton.language as tl  # type: ignore[import-untyped, import-not-found, unused-ignore]
 from torch import Tensor
 
-from ..cases.base import Call
+from ..cases.base import Call, Forms
 from ..cases.serving import Block
 from ..weights import Weights
 from .glue import Experts, as_layer, operands_of, softmax_route
@@ -83,7 +83,7 @@ def joined(experts: Experts, c: Block) -> Call | None:
     return call
 
 
-def beside(experts: Experts, dense: Callable[[Block], Call | None], c: Block) -> Call | None:
+def _beside(experts: Experts, dense: Callable[[Block], Call | None], c: Block) -> Call | None:
     """As dense GEMMs on a second stream. `dense` gives the call of the shared expert alone."""
     if (routed := as_layer(experts, c)) is None or (shared := dense(c)) is None:
         return None
@@ -100,3 +100,7 @@ def beside(experts: Experts, dense: Callable[[Block], Call | None], c: Block) ->
         return out
 
     return call
+
+
+def both_ways(experts: Experts, dense: Callable[[Block], Call | None], c: Block) -> Forms:
+    return {"joined": joined(experts, c), "beside": _beside(experts, dense, c)}

@@ -118,9 +118,9 @@ def shared_alone(c: Block) -> Call | None:
 def block(c: Block) -> Forms:
     if not _fits(c.format):
         return {}
-    from .shared_expert import beside, joined
+    from .shared_expert import both_ways
 
-    return {"joined": joined(_experts, c), "beside": beside(_experts, shared_alone, c)}
+    return both_ways(_experts, shared_alone, c)
 
 
 def masked(c: Masked) -> Call | None:

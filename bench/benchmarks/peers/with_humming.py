@@ -86,10 +86,8 @@ def _swiglu(down: Any, h: Tensor, **layout: Any) -> dict[str, Any]:
 
 def _grouped(w: Weights, x: Tensor, x_scale: Tensor | None, offs: Tensor) -> Call:
     module = _repacked(w, x_scale is not None, by_row=w.format == "fp8-row")
-    (options, _), layout = (
-        _options(module, "grouped_contiguous", len(x)),
-        F.pad(offs.long(), (1, 0)),
-    )
+    options, _ = _options(module, "grouped_contiguous", len(x))
+    layout = F.pad(offs.long(), (1, 0))
     return lambda: module(x, input_scale=x_scale, expert_layout=layout, **options)
 
 
@@ -154,9 +152,9 @@ def _shared_alone(c: Block) -> Call:
 def block(c: Block) -> Forms:
     if not provider("vllm"):
         return {}
-    from .shared_expert import beside, joined
+    from .shared_expert import both_ways
 
-    return {"joined": joined(_experts, c), "beside": beside(_experts, _shared_alone, c)}
+    return both_ways(_experts, _shared_alone, c)
 
 
 def masked(c: Masked) -> Call | None:

@@ -65,6 +65,6 @@ layer, rank = partial(as_layer, _experts), partial(as_rank, _experts)
 
 
 def block(c: Block) -> Forms:
-    from .shared_expert import beside, joined
+    from .shared_expert import both_ways
 
-    return {"joined": joined(_experts, c), "beside": beside(_experts, shared_alone, c)}
+    return both_ways(_experts, shared_alone, c)
