@@ -17,6 +17,9 @@ struct GpuSpec {
   // Whether it runs the kernels of sm90/. Only then do kernels use PDL, or take more shared memory
   // than kPortableSharedBytes.
   bool hopper = false;
+  // Its memory's bandwidth over an H100's, to whose times the cost models are fitted. It is 1 for
+  // the portable kernels, whose models know no other GPU's arithmetic either.
+  double memory_speed = 1;
 };
 
 // The GPU that calls on this device's tensors are planned for; see common/support.h for the CPU's.

@@ -68,11 +68,13 @@ std::string refusal(const std::string& name, int capability, int driver,
                 kReinstall);
 }
 
-ServedGpu::ServedGpu(const std::string& name, int capability, int sms, int driver)
+ServedGpu::ServedGpu(const std::string& name, int capability, int sms, int driver,
+                     double memory_speed)
     : portable_{name, capability, sms}, own_(portable_) {
   if (const std::string why = refusal(name, capability, driver); !why.empty())
     throw std::runtime_error(why);
   own_.hopper = capability == kHopper && has_hopper_kernels();
+  if (own_.hopper && memory_speed > 0) own_.memory_speed = memory_speed;
 }
 
 const GpuSpec& imagined_gpu() {

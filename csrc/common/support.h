@@ -33,7 +33,8 @@ std::string refusal(const std::string& name, int capability, int driver,
 // Both ways to plan for one GPU. Throws its refusal.
 class ServedGpu {
  public:
-  ServedGpu(const std::string& name, int capability, int sms, int driver = 0);
+  ServedGpu(const std::string& name, int capability, int sms, int driver = 0,
+            double memory_speed = 1);
   const GpuSpec& current() const { return portable_forced.load() ? portable_ : own_; }
 
  private:

@@ -73,7 +73,8 @@ struct GemmProblem {
   int expected_rows, max_group_rows;
   bool batch_invariant;  // the layer has no other path, however few the rows
   bool pdl;
-  bool fused;  // it takes a kernel that can gather, and has the whole epilogue
+  bool fused;     // it takes a kernel that can gather, and has the whole epilogue
+  int spare_sms;  // that Hopper's GEMM leaves to a kernel that runs beside it
 
   DType dtype;    // of x
   bool promotes;  // sums move to FP32 after each stage
@@ -134,11 +135,11 @@ struct GemmSchedule {
   int clusters, n_blocks;  // in the grid; along n
   int cluster_group;       // for the greedy scheduler: clusters that take adjacent tiles; else 0
   int stages, stage_bytes;
-  bool streams_w;     // L2 should give it up first
-  bool loads_scales;  // w's scale bytes suit TMA
-  bool copies_w;      // w's rows do not, and come by cp.async
-  bool stores_boxes;  // the result suits TMA
-  bool stores_fours;  // it does not, but lies in aligned vectors of four
+  bool streams_w;        // L2 should give it up first
+  bool loads_scales;     // w's scale bytes suit TMA
+  bool copies_odd_rows;  // only w's even rows do, and the others come by cp.async
+  bool stores_boxes;     // the result suits TMA
+  bool stores_fours;     // it does not, but lies in aligned vectors of four
 };
 
 struct GemmEstimate {
@@ -162,6 +163,7 @@ struct GemmKernel : Kernel {
   void (*add)(const GemmKernel&, const GemmProblem&, const GemmSchedule&, Plan&);
   bool serves_dependency = false;
   int stage_k = 0, scale_pitch = 0;  // the second is a weight row's room for scales in a stage
+  bool takes_odd_rows = false;       // of 4-bit weights, that start at odd multiples of 8 bytes
 
   bool fuses() const { return producer >= Producer::kCopies; }
   bool dequantizes() const { return spec.is_quantized() && spec.bits < 8 * size_of(dtype); }

@@ -60,7 +60,7 @@ GemmEstimate timed(const GemmKernel& kernel, const GemmProblem& p, const GroupLo
       load.groups * load.rows * load.k * size +
       double(load.ragged ? p.likely_rows() : p.out_rows()) * p.n * size_of(p.out.dtype);
   const double sms = (rounds * tile + storing) / kClocksPerMicrosecond,
-               memory = bytes / kBytesPerMicrosecond;
+               memory = bytes / (kBytesPerMicrosecond * gpu.memory_speed);
   return {kStart + std::max(sms, memory) + 0.1 * std::min(sms, memory), s, width, waves,
           memory > sms                             ? "memory"
           : kernel.producer == Producer::kElements ? "unaligned loads"

@@ -69,19 +69,6 @@ struct LayerProblem {
 // The most tokens that each path takes at once. They bound the workspace.
 inline constexpr int kDecodeChunk = 1024, kPrefillChunk = 32768;
 
-// Measured: the skinny GEMMs are bound by mma.sync from about this many rows, and their sort and
-// their sums in FP32 grow dear with the slots, the more so if the routing is skewed. 4 bits gain
-// sooner where their scales load quickly. NVFP4 has no narrow tiles otherwise, and gains later.
-inline bool outgrows_skinny_gemms(const LayerProblem& p, const GpuSpec& gpu) {
-  const Operand& w = p.up.weights;
-  if (!gpu.hopper)
-    return p.rows_of_expert() >= (w.spec.bits == 4 ? 24 : 16) || p.batch > kDecodeChunk;
-  const bool boxes = w.has_aligned_scales() || w.spec.has_float_scales(),
-             copies = w.spec.group_k() == 16 && !boxes;
-  return p.rows_of_expert() >= (boxes ? 12 : 17) ||
-         p.up.slots.routed_slots() >= (copies ? 2560 : 2048);
-}
-
 // Fills `table`, with `groups` groups of at most `group_rows` rows.
 void add_grouping(const SlotSource& slots, const SlotTable& table, int group_rows, int groups,
                   bool pdl, Plan& plan);

@@ -75,7 +75,8 @@ struct SharedGates {
 };
 void add_gates(const SharedGates& problem, Plan& plan);
 
-// out[token, :] = the sum of weight[row] * y[row, :] over the token's slots, in their order.
+// out[token, :] = the sum of weight[row] * y[row, :] over the token's slots, in their order. It
+// leaves y undefined.
 struct RowCombine {
   const void* y;  // of out's dtype; the stride is a multiple of 8
   int64_t y_stride;
@@ -85,8 +86,9 @@ struct RowCombine {
   Array out;
   // At most one of these adds a last term: the token's shared slot, or what `out` holds.
   bool shared = false, accumulates = false;
-  const float* gates = nullptr;  // for the shared slots; null for ones
-  bool sparse = false;           // most tokens have at most two slots that are not empty
+  const float* gates = nullptr;    // for the shared slots; null for ones
+  bool sparse = false;             // most tokens have at most two slots that are not empty
+  const uint8_t* spent = nullptr;  // scratch memory from here up to y becomes undefined too
 };
 void add_combine(const RowCombine& problem, Plan& plan);
 

@@ -60,7 +60,11 @@ double estimated_cost(const SkinnyKernel& kernel, const SkinnyGemm& gemm, const 
   // Only the portable kernels for eight tokens fit three blocks on an SM, which FP4 needs.
   const bool wants_three = in_layer && !kernel.persistent() && w.spec.bits == 4;
   const double many_tiles = kernel.tokens <= 8 ? 0 : wants_three ? 0.3 : 0.01;
-  const double extras = (in_layer ? 0.1 : 0.6) * x_bytes + short_lines + epilogue + many_tiles;
+  // Faster memory, as on an H200, outruns the many small copies that fill a short tile's stage.
+  const bool outruns = gemm.slots.tokens > 1 && w.spec.bits > 4 && gpu.memory_speed > 1;
+  const double copies = outruns ? 0.18 * (gpu.memory_speed - 1) * 128 / rows : 0;
+  const double extras =
+      (in_layer ? 0.1 : 0.6) * x_bytes + short_lines + epilogue + many_tiles + copies;
   return (kernel.persistent() ? 1 : kPortablePenalty) * padding * passes * idle_sms * (1 + extras);
 }
 
@@ -102,9 +106,10 @@ SkinnySchedule schedule_skinny_gemm(const SkinnyKernel& kernel, const SkinnyGemm
 double skinny_microseconds(const SkinnyKernel& kernel, const SkinnyGemm& gemm, const GpuSpec& gpu) {
   const RowLoad load = gemm.load();
   const double bytes = load.busy_experts * gemm.weights.rows * gemm.weights.row_bytes();
-  const double dequantizing = gemm.weights.spec.bits == 4 ? 1.4 : 1;
-  return 2 +
-         estimated_cost(kernel, gemm, load, gpu) / kPortablePenalty * dequantizing * bytes / 3.1e6;
+  // Dequantising 4 bits takes longer than an H100's memory does.
+  const double pace =
+      gemm.weights.spec.bits == 4 ? std::max(1.4, 1 / gpu.memory_speed) : 1 / gpu.memory_speed;
+  return 2 + estimated_cost(kernel, gemm, load, gpu) / kPortablePenalty * pace * bytes / 3.1e6;
 }
 
 }  // namespace gmg

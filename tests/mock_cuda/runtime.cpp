@@ -172,11 +172,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   *properties = {};
   std::strcpy(properties->name, "a mock GPU");
   properties->major = device.capability / 10, properties->minor = device.capability % 10;
-  properties->multiProcessorCount = device.sms;
+  properties->multiProcessorCount = device.sms, properties->memoryBusWidth = 5120;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
+  if (attribute == cudaDevAttrMemoryClockRate) return *value = 2619000, cudaSuccess;  // an H100's
   if (attribute != cudaDevAttrMaxSharedMemoryPerBlockOptin) std::abort();
   return *value = runtime().devices.at(index).shared_bytes, cudaSuccess;
 }

@@ -15,20 +15,23 @@ from weight_cases import both_dtypes
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
-# NVFP4's narrow tiles need rows of scales that TMA can load. The others' are copied too.
+# TMA loads the first scales of each format, and every other row of the last two shapes.
 SHAPES = [
     ("nvfp4", 768, 256),
     ("mxfp4", 512, 512),
     ("mxfp4", 544, 160),
     ("mxfp4", 960, 96),
+    ("nvfp4", 576, 160),
     ("int4_long", 640, 384),
+    ("nvfp4", 1040, 176),
+    ("int4_long", 1040, 176),
 ]
 every_shape = pytest.mark.parametrize(("format", "h", "i"), SHAPES)
 
 
-def tiles_of(format, dtype, tokens):
+def tiles_of(format, dtype, tile):
     name = format.removesuffix("_long"), str(dtype).removeprefix("torch.")
-    return forced_kernel("gemm_gather_{}_{}_{}x256".format(*name, tokens))
+    return forced_kernel("gemm_gather_{}_{}_{}".format(*name, tile))
 
 
 @every_shape
@@ -38,9 +41,9 @@ def test_both_widths_of_tile_give_the_same_bits(format, h, i, dtype, option):
     layer = layer_of(format, h, i, 5, "cuda", dtype, **OPTIONS[option])
     for tokens in (30, 230):
         inputs = with_strays(layer, tokens, 2)
-        with tiles_of(format, dtype, 64):
+        with tiles_of(format, dtype, "64x256" + "_ragged" * (format == "nvfp4" and h % 256 > 0)):
             narrow = check_result(layer, *inputs)
-        with tiles_of(format, dtype, 144):
+        with tiles_of(format, dtype, "144x256"):
             assert_same_bits(narrow, layer.experts(*inputs))
 
 

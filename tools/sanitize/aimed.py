@@ -127,6 +127,9 @@ def _fused(kernel: Any) -> Ways:
     yield layers.fused_moe, pins | {"format": other}
     yield layers.fused_experts, pins | JOINED | {"gate": torch.float32, "i": 512 if narrow else 160}
     yield masked.masked_experts, pins | MASKED
+    if kernel.needs_hopper and re.search("int4|nvfp4.*(144x256|ragged)", kernel.name):
+        odd_rows = {"h": 1040, "i": 48} | ({"group": None} if format == "int4" else {})
+        yield layers.fused_experts, pins | odd_rows
 
 
 def _backward(kernel: Any) -> Ways:

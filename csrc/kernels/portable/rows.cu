@@ -2,6 +2,7 @@
 
 #include "kernels/rows.h"
 #include "kernels/shared/device/array.cuh"
+#include "kernels/shared/device/discard.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/vector.cuh"
 
@@ -33,9 +34,26 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const RowGather p) {
   }
 }
 
+// What a combine drops from L2: y's rows, and so many lines before y.
+struct Discards {
+  bool rows;
+  uint32_t lines;
+};
+
+// Of a large y, too little is still in L2.
+Discards discards_of(const RowCombine& p) {
+  constexpr int64_t kMaxBytes = 64 << 20;
+  if (!has_whole_lines(p.y, 2 * (p.y_stride | p.n)) ||
+      2 * int64_t{p.n} * p.tokens * p.top_k > kMaxBytes)
+    return {};
+  const int64_t spent = p.spent ? static_cast<const uint8_t*>(p.y) - p.spent : 0;
+  return {true, uint32_t(std::min(spent, kMaxBytes / 2) / kL2LineBytes)};
+}
+
 // A thread takes `Chunks` vectors of a token's columns, and has loads for eight in flight.
 template <class T, int Chunks, bool Extra>
-__global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int parts) {
+__global__ void __launch_bounds__(kThreads, Chunks == 1 ? 6 : 0)
+    combine_rows(const RowCombine p, int parts, Discards discards) {
   constexpr int kSlots = 8 / Chunks;
   const int lane = threadIdx.x % 32, token = blockIdx.x / parts, step = blockDim.x * kVector;
   const int column = (blockIdx.x - token * parts) * Chunks * step + threadIdx.x * kVector;
@@ -87,6 +105,19 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const RowCombine p, int
 #pragma unroll
   for (int c = 0; c < Chunks; ++c)
     Vector<T>::rounded(total[c]).write(out + c * step, p.n - column - c * step);
+  if (Chunks > 1 || !discards.rows) return;
+  // Eight lanes have read the same line of each slot.
+  __syncwarp();
+#pragma unroll 1
+  for (int first = 0; first < p.top_k; first += 8) {
+    const int64_t row = __shfl_sync(~0u, own, first + lane % 8);
+    if (row >= 0 && column < p.n)
+      discard_line(static_cast<const T*>(p.y) + row * p.y_stride + column - lane % 8 * kVector);
+  }
+#pragma unroll 1
+  for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; i < discards.lines;
+       i += gridDim.x * blockDim.x)
+    discard_line(static_cast<const uint8_t*>(p.y) - (i + 1) * kL2LineBytes);
 }
 
 // A block for each 64 columns of a group. Eight lanes share a row.
@@ -139,7 +170,7 @@ void add_combine(const RowCombine& p, Plan& plan) {
              extra    ? combine_rows<T, 1, true>
              : sparse ? combine_rows<T, 4, false>
                       : combine_rows<T, 1, false>,
-             grid, p, parts);
+             grid, p, parts, discards_of(p));
   });
 }
 

@@ -61,13 +61,12 @@ bool takes_quantized_x(const LayerProblem& p, const SkinnyGemm& gemm, Plan& plan
 
 // The start of the weights, where most experts are busy and reading them binds. With 4 bits,
 // the routing's kernels lose more behind these loads than the GEMM gains.
-Prefetch start_of(const Operand& w, const LayerProblem& p) {
-  constexpr int64_t kBytes = 8 << 20;
+Prefetch start_of(const Operand& w, const LayerProblem& p, int64_t bytes) {
   const int64_t expert = w.rows * w.row_bytes(), rows = p.rows_of_expert();
   if (rows < 4 || rows > 64 || w.spec.bits == 4 || w.group_stride != expert ||
       !w.has_aligned_lines())
     return {};
-  return {w.data, uint32_t(std::min(kBytes, w.stack().groups * expert) / Prefetch::kChunkBytes)};
+  return {w.data, uint32_t(std::min(bytes, w.stack().groups * expert) / Prefetch::kChunkBytes)};
 }
 
 struct Scratch {
@@ -124,7 +123,7 @@ SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, Plan& plan)
                 slots.tokens,
                 scratch.weights,
                 scratch.ids,
-                start_of(p.up.weights, p)},
+                start_of(p.up.weights, p, 24 << 20)},
                true, plan);
     slots.ids = {scratch.ids, DType::kInt32}, slots.weights = {scratch.weights, DType::kFloat32};
   }
@@ -224,6 +223,18 @@ void multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, GemmP
   plan_gemm(down, plan);
 }
 
+// Measured: the skinny GEMMs are bound by mma.sync from about this many rows, and their sort and
+// their sums in FP32 grow dear with the slots, the more so if the routing is skewed. 4 bits gain
+// sooner, and sooner still with faster memory, which their skinny GEMM cannot use.
+bool outgrows_skinny_gemms(const LayerProblem& p, const GpuSpec& gpu) {
+  const bool four_bits = p.up.weights.spec.bits == 4;
+  if (!gpu.hopper) return p.rows_of_expert() >= (four_bits ? 24 : 16) || p.batch > kDecodeChunk;
+  const int slots = p.up.slots.routed_slots();
+  if (!four_bits) return p.rows_of_expert() >= 17 || slots >= 2048;
+  const double speed = std::max(gpu.memory_speed, 1.);
+  return p.rows_of_expert() * speed >= 9 || slots * speed >= 1792;
+}
+
 // For None, where the tensor cores can take FP8 activations.
 bool prefers_quantized_x(const LayerProblem& p) {
   if (p.x.spec.is_quantized()) return true;
@@ -283,7 +294,7 @@ SlotSource plan_prefill(LayerProblem p, Plan& plan) {
   GemmProblem up = fused_gemm(p, p.up, scratch.rows), down = fused_gemm(p, p.down, scratch.rows);
   up.x.gather = scratch.rows.token, up.out.data = scratch.h, down.out.data = scratch.y;
   up.epilogue.row_weight = on_input ? scratch.rows.weight : nullptr;
-  up.epilogue.preactivation = p.preactivation, up.next = start_of(down.w, p);
+  up.epilogue.preactivation = p.preactivation, up.next = start_of(down.w, p, 8 << 20);
   const RowView y{scratch.y, round_up(down.n, 8)};
   if (p.unfused) {
     plan_unfused(p, slots, {scratch.rows, scratch.z, {scratch.h, down.k}, y}, plan);
@@ -294,7 +305,7 @@ SlotSource plan_prefill(LayerProblem p, Plan& plan) {
   add_combine(
       {y.data, y.stride, scratch.rows.row, on_input ? nullptr : scratch.rows.weight, slots.tokens,
        slots.rule.top_k, down.n, p.out, slots.shared, p.down.accumulates, scratch.gates,
-       slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens},
+       slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens, scratch.x},
       plan);
   return slots;
 }

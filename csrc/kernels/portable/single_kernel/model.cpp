@@ -12,7 +12,11 @@ constexpr int kMaxSharedBytes = 131 << 10;
 
 // TMA streams faster than loads to registers do, and the other kernels read an expert once for all
 // of its tokens. Past this many register tiles a block, that outweighs their slower start and end.
-unsigned max_register_tiles(const GpuSpec& gpu) { return gpu.hopper ? 340 : 400; }
+// With 4 bits, faster memory helps only this kernel.
+double max_register_tiles(const QuantSpec& spec, const GpuSpec& gpu) {
+  if (!gpu.hopper) return 400;
+  return 340 + (spec.bits == 4) * 560 * std::max(gpu.memory_speed - 1, 0.);
+}
 
 constexpr int kMaxTokens = counter::kTiles - counter::kNextTile;
 
@@ -97,7 +101,7 @@ const SingleKernel* select_single_kernel(const LayerProblem& p, SingleLayer& lay
     const SlotSource& slots = p.up.slots;
     const bool faster =
         (count(layer.up_cut) + count(layer.down_cut)) * std::max(slots.rule.top_k, 1) <=
-        max_register_tiles(plan.gpu) * slots.places();
+        max_register_tiles(kernel.spec, plan.gpu) * slots.places();
     return plan.forces(kernel.name) || (faster && !is_forced<SkinnyKernel>(plan)) ? 0
                                                                                   : kUnsupported;
   });

@@ -72,7 +72,12 @@ const GpuSpec& gpu_of(Device device) {
     if (const std::string why = driver_refusal(driver); !why.empty()) throw std::runtime_error(why);
     cudaDeviceProp p;
     check_cuda(cudaGetDeviceProperties(&p, device.index), "read the GPU's properties");
-    const ServedGpu gpu(p.name, 10 * p.major + p.minor, p.multiProcessorCount, driver);
+    int kilohertz = 0;
+    check_cuda(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, device.index),
+               "read the GPU's properties");
+    constexpr double kOfH100 = 2619e3 * 5120;
+    const ServedGpu gpu(p.name, 10 * p.major + p.minor, p.multiProcessorCount, driver,
+                        kilohertz / kOfH100 * p.memoryBusWidth);
     found = known.emplace(device.index, gpu).first;
   }
   return found->second.current();

@@ -11,6 +11,21 @@ __device__ __forceinline__ uint32_t to_bfloat_pair(__half low, __half high) {
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
+// Lets a row's sums stay in the tensor cores' registers through all of its blocks: they are held in
+// units of the current block's scale. A scale counts as at least 2^-48 of the row's largest so far,
+// so that the sums cannot overflow.
+struct RunningScale {
+  float unit = 0.f, least = 0.f;
+
+  // Returns what to multiply the sums by before this block's products are added.
+  __device__ __forceinline__ float move_to(float scale) {
+    const float before = unit;
+    least = fmaxf(least, fabsf(scale) * 0x1p-48f);
+    unit = fabsf(scale) < least ? least : scale;
+    return unit == 0.f ? 0.f : __fdividef(before, unit);
+  }
+};
+
 struct Fp8 : FormatOf<spec_number("FP8")>, MatrixLoads {
   __device__ static uint32_t x_offset(uint32_t token, uint32_t chunk) {
     return token * 128 + (chunk ^ (token % 4 * 2)) * 16;

@@ -59,7 +59,8 @@ struct TileShape {
   static constexpr Producer kProducer = Producer::kTma;
   static constexpr Major kWMajor = kFp8 || kDequantizes ? Major::kK : Major::kEither,
                          kXMajor = kWMajor;
-  static constexpr bool kConverts = false, kGathers = false, kNeedsAlignedScales = false;
+  static constexpr bool kConverts = false, kGathers = false, kNeedsAlignedScales = false,
+                        kMayHaveOddRows = false;
   static constexpr bool kScaled = kFp8 || kDequantizes;  // whether the epilogue fetches row scales
   static constexpr bool kNeedsFence = false;  // whether a full stage still lacks its proxy fence
   static constexpr int kStep = kUnswapped ? 64 : 16;  // of a tile's tokens

@@ -111,6 +111,7 @@ class FusedEpilogue : protected Block<S> {
   }
 
   __device__ __forceinline__ void scale(const Tile& tile, Accumulators& sum) const {
+    if (S::Format::template kFactor<T> == 1 && !p.w.row_scale) return;
     if (p.w.row_scale) wait_for_all_copies(), __syncwarp();
     float factors[2][2];
 #pragma unroll

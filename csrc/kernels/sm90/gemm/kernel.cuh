@@ -62,7 +62,7 @@ template <class S>
 __device__ __forceinline__ void set_up(const Block<S>& block, int warp, int producers) {
   auto& memory = block.memory;
   if (warp == S::kConsumerWarps && cute::elect_one_sync()) {
-    if (!S::kConverts && !block.s.copies_w) cute::prefetch_tma_descriptor(&block.params.w);
+    if (!S::kConverts) cute::prefetch_tma_descriptor(&block.params.w);
 #pragma unroll
     for (int i = 0; i < kGemmMaxStages; ++i) {
       memory.full[i].init(S::kArrivals);
@@ -147,9 +147,10 @@ GemmKernel kernel_of() {
   const DType dtype = kDTypeOf<typename G::Element>;
   const QuantSpec& spec = G::Format::kSpec;
   const std::string tile = concat(G::kTokens, "x", G::kWeightRows,
-                                  G::kUnswapped  ? "_unswapped"
-                                  : G::kPromotes ? "_promoting"
-                                                 : "");
+                                  G::kUnswapped        ? "_unswapped"
+                                  : G::kPromotes       ? "_promoting"
+                                  : G::Format::kRagged ? "_ragged"
+                                                       : "");
   return {{kernel_name("gemm", kProducers[int(G::kProducer)], spec.name, dtype, tile), Arch::kSm90,
            G::kTokens, G::kWeightRows},
           dtype,
@@ -166,7 +167,8 @@ GemmKernel kernel_of() {
           add<G>,
           G::template Scheduler<G>::kDepends,
           G::kStageK,
-          G::kScalePitch};
+          G::kScalePitch,
+          G::kMayHaveOddRows};
 }
 
 template <class... G>

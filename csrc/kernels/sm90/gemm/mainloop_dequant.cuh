@@ -5,6 +5,7 @@
 // cores work on the chunk before, and the other warpgroup keeps them busy between its stages.
 #pragma once
 
+#include "kernels/shared/formats/fp8.cuh"
 #include "kernels/sm90/gemm/gather.cuh"
 #include "kernels/sm90/gemm/tile_loop.cuh"
 
@@ -37,8 +38,8 @@ struct DequantMainloop : Block<S> {
   __device__ __forceinline__ void accumulate_four_bit(Accumulators& sum, int stages) {
     const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16;
     // A load of matrices takes a chunk of both boxes.
-    const uint32_t weights =
-        kept(chunk_offset<S::kLineBytes>(row + lane_id() % 16 + lane_id() / 16 * 64, 0));
+    const uint32_t weights = kept(chunk_offset<S::kLineBytes>(
+        line_of(row + lane_id() % 16 + lane_id() / 16 * 64, has_odd_rows(*this)), 0));
     const RowScales<S> first(*this, row + lane_id() / 4);
     const uint32_t selector = kept(first.staged(0, 0).selector);
     uint32_t k = 0, stage, own;
@@ -89,66 +90,74 @@ struct DequantMainloop : Block<S> {
     for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(sum[i % 2][i / 2]);
   }
 
-  // A stage is one block of scales, which apply to its FP32 sums.
+  template <int N>
+  __device__ __forceinline__ static void scale_rows(Accumulators& sum, const float (&factors)[4]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      float& value = sum[i % 2][i / 2];
+      value *= factors[i % 2 * 2 + i / 4 % 2], cute::warpgroup_fence_operand(value);
+    }
+  }
+
+  // A stage is one block of scales.
   template <int N>
   __device__ __forceinline__ void accumulate_fp8(Accumulators& sum, int stages) {
     const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16 + lane_id() / 4;
     const uint32_t weights = kept(swizzled(row, lane_id() % 4 * 8)),
                    own_scales = kept(S::kScalesAt + row * S::kScalePitch);
-    // Where ptxas can see that a product overwrites its registers, it moves them about and spills.
-    const bool never = s.stages == 0;
-    // With registers for both boxes' products, the second need not wait for the first.
-    constexpr int kAtOnce = S::kTokens <= 64 ? 2 : 1;
-    float products[kAtOnce][N / 2] = {};
+    RunningScale scales[4];
+    float factors[4];
+    uint2 bytes[4];
+    uint32_t stage;
+    const auto load_chunk = [&](int chunk) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r)
+        bytes[r] =
+            load_shared<uint2>(stage + (weights ^ chunk * 32) + r / 2 * kBox + r % 2 * 8 * 128);
+    };
+    const auto start_stage = [&] {
+      stage = this->address(at);
+      this->wait_for(at), load_chunk(0);
+      if (!p.w.scale) return;
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        factors[r] = scales[r].move_to(load_shared<float>(
+            stage + own_scales + r / 2 * kBoxOfScales + r % 2 * 8 * S::kScalePitch));
+      }
+    };
+    start_stage();
 #pragma unroll 1
     do {
-      const uint32_t stage = this->address(at), x = this->operand_address(at) + S::kWBytes / 16;
-      this->wait_for(at);
+      const uint32_t used = at.stage, x = this->operand_address(at) + S::kWBytes / 16;
 #pragma unroll
-      for (int first = 0; first < 2; first += kAtOnce) {
-        uint2 bytes[4][2 * kAtOnce];
-        float scales[2 * kAtOnce];
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (chunk >= 2) cute::warpgroup_wait<1>();
+        e2m1::Pairs a[4];
 #pragma unroll
-        for (int i = 0; i < 8 * kAtOnce; ++i) {
-          const int chunk = i / (2 * kAtOnce), r = i % (2 * kAtOnce);
-          bytes[chunk][r] = load_shared<uint2>(stage + (weights ^ chunk * 32) +
-                                               (first + r / 2) * kBox + r % 2 * 8 * 128);
-        }
+        for (int r = 0; r < 4; ++r) a[r] = Format::template dequantize<T>(bytes[r]), pin(a[r].pair);
+        if (chunk + 1 < kChunks) load_chunk(chunk + 1);
+        cute::warpgroup_arrive();
 #pragma unroll
-        for (int r = 0; r < 2 * kAtOnce; ++r) {
-          scales[r] = p.w.scale
-                          ? load_shared<float>(stage + own_scales + (first + r / 2) * kBoxOfScales +
-                                               r % 2 * 8 * S::kScalePitch)
-                          : 1.f;
-        }
-#pragma unroll
-        for (int chunk = 0; chunk < 4; ++chunk) {
-          if (kAtOnce > 1 && chunk >= 2) cute::warpgroup_wait<1>();
-          e2m1::Pairs a[2 * kAtOnce];
-#pragma unroll
-          for (int r = 0; r < 2 * kAtOnce; ++r)
-            a[r] = Format::template dequantize<T>(bytes[chunk][r]), pin(a[r].pair);
-          cute::warpgroup_arrive();
-#pragma unroll
-          for (int i = 0; i < 2 * kAtOnce; ++i) {
-            const int t = i % kAtOnce, step = i / kAtOnce;
-            multiply<N>(products[t], a[2 * t], a[2 * t + 1], x, chunk, step,
-                        chunk + step > 0 || never);
-          }
-          cute::warpgroup_commit_batch();
-        }
-        pin(scales);
-        cute::warpgroup_wait<0>();
-        if (first + kAtOnce == 2) this->release(at.stage);
-        pin_all(products);
-#pragma unroll
-        for (int i = 0; i < kAtOnce * N / 2; ++i) {
-          const int t = i % kAtOnce, j = i / kAtOnce;
-          sum[first + t][j] += products[t][j] * scales[2 * t + j / 2 % 2];
-          cute::warpgroup_fence_operand(sum[first + t][j]);
-        }
+        for (int i = 0; i < 4; ++i)
+          multiply<N>(sum[i % 2], a[i % 2 * 2], a[i % 2 * 2 + 1], x, chunk, i / 2);
+        cute::warpgroup_commit_batch();
       }
       this->advance(at);
+      // Wide tiles prepare the next stage while this one ends. Memory binds narrow ones, which must
+      // not hold a stage while they wait for the next.
+      constexpr bool kStartsEarly = S::kTokens > 64;
+      cute::warpgroup_wait<kStartsEarly>();
+      if (!kStartsEarly) this->release(used);
+      if (stages > 1) {
+        start_stage();
+      } else {
+#pragma unroll
+        for (int r = 0; r < 4; ++r) factors[r] = scales[r].unit;
+      }
+      if (kStartsEarly) cute::warpgroup_wait<0>(), this->release(used);
+#pragma unroll
+      for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(sum[i % 2][i / 2]);
+      if (p.w.scale) scale_rows<N>(sum, factors);
     } while (--stages > 0);
   }
 

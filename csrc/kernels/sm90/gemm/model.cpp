@@ -36,7 +36,7 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
     if (size_of(p.dtype) == 1 && p.w.spec.has_float_scales() && p.w.scale_groups.log_values < 7)
       return false;
     return (kernel.producer == Producer::kGatherK) == (p.split == Split::kK) &&
-           suits_fusion(p, !kernel.has_long_lines()) &&
+           suits_fusion(p, kernel.takes_odd_rows) && p.w.in_pairs().has_aligned_lines() &&
            (p.w.spec.group_k() == 0 ||
             p.w.scale_groups.span(kernel.stage_k) <= kernel.scale_pitch) &&
            (!kernel.needs_aligned_scales || p.w.has_aligned_scales());
@@ -54,14 +54,22 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
 }
 
 // Whether L2 should give up the weights first, in a layer's GEMM, whose result the next one reads.
-bool streams_weights(const GemmProblem& p, int tile_rows) {
+bool streams_weights(const GemmKernel& kernel, const GemmProblem& p, int tile_rows) {
   // About what L2 holds of data that all SMs use.
   constexpr int64_t kKeptBytes = 24 << 20;
+  if (!p.pdl || p.split != Split::kRows) return false;
+  const int64_t rows = p.likely_rows();
+  // Narrow tiles of 4 bits must then do without reading ahead, which pays only if it keeps many of
+  // the slots' results in L2.
+  if (const int64_t slots = 2 * rows * std::max(p.n, p.k);
+      kernel.consumers == Consumers::kQuartered && p.w.has_aligned_lines(128) &&
+      slots >= kKeptBytes / 2 && slots <= kKeptBytes)
+    return true;
   // Weights must not leave before all of their readers have come, as they would among many stores.
-  // With 4 bits that is several stages, whose lines are fetched together.
-  return p.pdl && p.split == Split::kRows &&
-         int64_t{p.likely_rows()} * p.n * size_of(p.out.dtype) < kKeptBytes && p.w.spec.bits > 4 &&
-         RowLoad{p.likely_rows(), p.groups, p.likely_rows()}.likely_max <= tile_rows;
+  // With 4 bits that is several stages, whose lines are fetched together. Short rows come at once.
+  const bool few_stores = rows * p.n * size_of(p.out.dtype) < kKeptBytes;
+  return (p.w.row_bytes() <= 256 || (few_stores && p.w.spec.bits > 4)) &&
+         RowLoad{rows, p.groups, p.likely_rows()}.likely_max <= tile_rows;
 }
 
 int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
@@ -130,19 +138,22 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
   if (!can_run(kernel, p)) return {};
   const GroupLoad load(p);
   GemmSchedule s = tiling_of(kernel, p, load);
-  s.clusters = gpu.sms / s.cluster;
+  s.clusters = (gpu.sms - p.spare_sms) / s.cluster;
   if (!p.fused) s.clusters = std::min<int64_t>(s.clusters, p.max_row_tiles(s.tokens) * s.n_blocks);
   s.stage_bytes = kernel.w_bytes + s.tokens * kernel.token_bytes;
   s.stages = std::min((kGemmSharedBytes - kernel.fixed_bytes) / s.stage_bytes, kGemmMaxStages);
-  s.stores_boxes = !p.fused && stores_boxes(p), s.copies_w = !p.w.has_aligned_lines();
+  s.stores_boxes = !p.fused && stores_boxes(p), s.copies_odd_rows = !p.w.has_aligned_lines();
   s.stores_fours = !s.stores_boxes && has_aligned_result(p) && p.n % 4 == 0;
-  s.loads_scales = p.w.has_aligned_scales() && !s.copies_w;
-  s.streams_w = streams_weights(p, s.tokens);
+  s.loads_scales = p.w.has_aligned_scales() && kernel.scale_pitch % 16 == 0;
+  s.streams_w = streams_weights(kernel, p, s.tokens);
   s.cluster_group = cluster_group_for(p, s, kernel.step);
   if (p.fused) {
-    // The narrowest tile that holds twice the mean of an expert's rows, or else the widest.
-    const double lacking =
-        std::max<int64_t>(2 * int64_t{p.likely_rows()} / p.groups - kernel.tokens, 0);
+    // The narrowest tile that holds an expert's mean rows with a margin, or else the widest. The
+    // margins are measured, on uneven and on skewed routing.
+    const double margin = kernel.producer == Producer::kTransposed ? 2
+                          : kernel.spec.bits == 4                  ? 1
+                                                                   : 1.25;
+    const double lacking = std::max(margin * (p.likely_rows() / p.groups) - kernel.tokens, 0.);
     return {.cost = lacking + kernel.tokens / 1024.,
             .schedule = s,
             .gains_by_overlap = gains_by_overlap(p, load, s.n_blocks, s.tokens, gpu.sms)};

@@ -27,7 +27,8 @@ struct OneBoxLane {
 
   // For a load of matrices that takes two chunks of 32 values, each of rows g and g + 8.
   __device__ __forceinline__ uint32_t weights() const {
-    return kept(chunk_offset<128>(row(lane_id() % 8, lane_id() / 8 % 2), lane_id() / 16));
+    const uint32_t line = line_of(row(lane_id() % 8, lane_id() / 8 % 2), has_odd_rows(block));
+    return kept(chunk_offset<128>(line, lane_id() / 16));
   }
 
   __device__ __forceinline__ RowScales<S> scales(uint32_t r, uint32_t k = 0) const {

@@ -21,14 +21,19 @@ struct GatherProducer : Block<S> {
   // The first two of x's descriptors are free, and serve w's scales.
   static void describe(Params& params, const Plan& plan) {
     const auto describe_one = [&](const Operand& w, CUtensorMap& values, CUtensorMap& scales) {
-      values = box_map(plan, matrices_of(w), 64, S::kLineBytes, true);
+      const bool even_only = params.schedule.copies_odd_rows;
+      ByteMatrices rows = matrices_of(w);
+      rows.rows >>= even_only, rows.row_stride <<= even_only;
+      // What L2 is to give up first would not last until the next stage.
+      if (S::kFourBit && params.schedule.streams_w && rows.row_bytes > 256)
+        rows.reads_ahead = false;
+      values = box_map(plan, rows, 64 >> even_only, S::kLineBytes, true);
       if (!params.schedule.loads_scales) return;
       const int64_t row = w.scale_groups.row_bytes;
       scales =
           box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row}, 64, S::kScalePitch);
     };
     const Operand& w = params.gemm.w;
-    if (params.schedule.copies_w) return;
     describe_one(w.stack(), params.w, params.x[0]);
     if (w.appends()) describe_one(w.last(), params.appended_w, params.x[1]);
   }
@@ -47,23 +52,31 @@ struct GatherProducer : Block<S> {
     this->advance(at);
   }
 
-  // For 4-bit rows that start at odd multiples of 8 bytes, which TMA cannot load. What lies outside
-  // the weights keeps its old codes: those are finite, and multiply zeros or are not stored.
-  __device__ __forceinline__ void copy_weights(const Tile& tile, const PipelineState& at,
-                                               int stage) const {
-    const uint32_t lane = thread_number() % 32, line = lane / 8, stride = p.w.row_stride;
-    const int byte = 64 * stage + lane % 8 * 8;
-    const uint32_t to = this->address(at) + chunk_offset<64>(line, lane % 8 / 2) + lane % 2 * 8;
+  // They start at odd multiples of 8 bytes, which TMA cannot load. What lies outside the weights
+  // keeps its old codes: those are finite, and multiply zeros or are not stored.
+  __device__ __forceinline__ void copy_odd_rows(const Tile& tile, const PipelineState& at,
+                                                int stage) const {
+    constexpr int kLanes = S::kLineBytes / 8, kRows = 2 * 32 / kLanes;  // of a line; of a step
+    const uint32_t lane = thread_number() % 32, own = lane / kLanes * 2 + 1,
+                   stride = p.w.row_stride;
+    const int byte = S::kLineBytes * stage + lane % kLanes * 8;
+    const auto place = [&](uint32_t row, uint32_t chunk) {
+      return chunk_offset<S::kLineBytes>(line_of(row, true), chunk);
+    };
+    const uint32_t first = place(own, lane % kLanes / 2) + lane % 2 * 8;
 #pragma unroll 1
     for (int box = 0; box < kTileBoxes; ++box) {
-      const int row = first_row(*this, tile, box) + line, left = 2 * byte < p.k ? p.n - row : 0;
+      const int row = first_row(*this, tile, box) + own, left = 2 * byte < p.k ? p.n - row : 0;
       const uint8_t* from = indexed(p.w.values_of(tile.group) + byte, row, stride);
+      const uint32_t to = this->address(at) + 64 * box * S::kLineBytes;
 #pragma unroll
-      for (int i = 0; i < 64; i += 4)
-        copy8_if(i < left, (to ^ i % 8 * 8) + (64 * box + i) * 64, indexed(from, i, stride));
+      for (int i = 0; i < 64; i += kRows) {
+        copy8_if(i < left, to + (first ^ place(i % 16, 0)) + place(i / 16 * 16, 0),
+                 indexed(from, i, stride));
+      }
     }
     hold_for_copies(raw(memory.full[at.stage]));
-    warp_arrive(memory.full[at.stage]);
+    __syncwarp();
   }
 
   // Each block of a cluster loads half of the boxes for both.
@@ -72,20 +85,21 @@ struct GatherProducer : Block<S> {
     constexpr int kBoxes = kTileBoxes / Cluster;
     const int matrix = p.w.group_stride ? p.w.index_of(tile.group) : 0,
               first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
-    const bool with_scales = S::kFourBit && s.loads_scales;
+    const bool with_scales = S::kFourBit && s.loads_scales, even_only = has_odd_rows(*this);
     int rows[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) rows[box] = first_row(*this, tile, first + box);
     PipelineState& at = progress.loaded;
     const auto load = [&](int i) {
       Barrier& full = memory.full[at.stage];
-      full.arrive_and_expect_tx(with_scales ? S::kXScalesAt : S::kScalesAt);
+      full.arrive_and_expect_tx((with_scales ? S::kXScalesAt : S::kScalesAt) -
+                                even_only * S::kScalesAt / 2);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         B::template load_for_cluster<Cluster>(
             params.w_for(tile.group), full, this->address(at) + (first + box) * 64 * S::kLineBytes,
             S::kWMajorK ? i * S::kLineBytes : 2 * rows[box],
-            S::kWMajorK ? rows[box] : i * S::kStageK, matrix, this->w_hint());
+            S::kWMajorK ? rows[box] >> even_only : i * S::kStageK, matrix, this->w_hint());
       }
 #pragma unroll
       for (int box = 0; box < kBoxes && with_scales; ++box) {
@@ -102,10 +116,12 @@ struct GatherProducer : Block<S> {
       if constexpr (S::kDequantizes) fence_proxy_async();  // after the consumers' loads
       if constexpr (S::kProducer == Producer::kTransposed) {
         if (cute::elect_one_sync()) S::template Loads<S>::load_weights(*this, tile, at, i);
-      } else if (S::kFourBit && !S::kLongLines && s.copies_w) [[unlikely]] {
-        copy_weights(tile, at, i);
       } else if (cute::elect_one_sync()) {
         load(i);
+      }
+      if constexpr (S::kMayHaveOddRows) {
+        if (even_only) [[unlikely]]
+          copy_odd_rows(tile, at, i);
       }
       // A consumer may want the next stage before it frees one, so at most stages - 2 can wait.
       if (progress.between < (s.stages - 1) / 2) {
@@ -170,23 +186,25 @@ struct GatherProducer : Block<S> {
       const uint8_t* from = w.scale_bytes_of(group) + first;
       to += threadIdx.x % kAssistThreads * S::kScalePitch;
       if (byte + span <= groups.row_bytes) [[likely]] {
+        // A row's words follow one another, since L1 has no room for all rows' lines.
+        return with_width<4, S::kScalePitch, 4>(span, [&]<int Span>() {
 #pragma unroll
-        for (int i = 0; i < S::kScalePitch; i += 4) {
-          if (i > 0 && i >= span) break;
+          for (int box = 0; box < kTileBoxes; ++box) {
 #pragma unroll
-          for (int box = 0; box < kTileBoxes; ++box)
-            copy4(to + 64 * box * S::kScalePitch + i, indexed(from, starts[box], 1) + i, true);
-        }
-        return;
+            for (int i = 0; i < Span; i += 4)
+              copy4(to + 64 * box * S::kScalePitch + i, indexed(from, starts[box], 1) + i, true);
+          }
+        });
       }
       // Bytes past the row's end become zeros: the next row's could turn a zero into NaN.
-#pragma unroll 1
-      for (int i = 0; i < span; i += 4) {
-        const int bytes = min(max(groups.row_bytes - first - i, 0), 4);
 #pragma unroll
-        for (int box = 0; box < kTileBoxes; ++box)
+      for (int box = 0; box < kTileBoxes; ++box) {
+#pragma unroll 1
+        for (int i = 0; i < span; i += 4) {
+          const int bytes = min(max(groups.row_bytes - first - i, 0), 4);
           copy4_first(to + 64 * box * S::kScalePitch + i,
                       indexed(from + (bytes > 0 ? i : 0), starts[box], 1), bytes);
+        }
       }
     }
   };
@@ -335,8 +353,10 @@ struct Stage<GatherProducer, Shape> : Shape {
   // With few rows, or rows in FP8, there is room for lines of 128 bytes of 4-bit weights, which
   // take TMA half as many requests.
   static constexpr bool kLongLines = kFourBit && (Shape::kTokens <= 64 || Shape::kFp8);
-  // Such a line's scales then leave no room for an offset.
-  static constexpr bool kNeedsAlignedScales = kLongLines && F::kGroupK == 16;
+  // Such a line's scales then leave no room for an offset, but in the format's ragged form.
+  static constexpr bool kNeedsAlignedScales = kLongLines && F::kGroupK == 16 && !F::kRagged;
+  static constexpr bool kMayHaveOddRows =
+      kFourBit && !Shape::kFp8 && !kNeedsAlignedScales && HasRaggedForm<F>;
   static constexpr bool kCopiesScales = F::kBits < 16 && !kNeedsAlignedScales;
   static constexpr int kStageK = kLongLines      ? 256
                                  : F::kBits < 16 ? 128
@@ -344,17 +364,18 @@ struct Stage<GatherProducer, Shape> : Shape {
                        kXBlocks = kStageK / Shape::kStageK, kLineBytes = kStageK * F::kBits / 8;
   // The place of a weight row's scales. Scale groups come in whole words or in chunks of 16 bytes,
   // so they may lie some way into it.
-  static constexpr int kScalePitch = !kFourBit ? 4 : F::kFloatScales && !kLongLines ? 32 : 16;
+  static constexpr int kScalePitch = !kFourBit                        ? 4
+                                     : F::kRagged                     ? 20
+                                     : F::kFloatScales && !kLongLines ? 32
+                                                                      : 16;
   // With 4 bits by FP8, a tile's last stage also brings the scales of x's rows.
   static constexpr int kScalesAt = Shape::kWeightRows * kLineBytes,
                        kXScalesAt =
                            kScalesAt + (F::kBits < 16 ? Shape::kWeightRows * kScalePitch : 0),
                        kWBytes = kXScalesAt + (kFourBit && Shape::kFp8 ? 1024 : 0);
   static constexpr int kArrivals = 2, kLandings = kAssistThreads;
-  static constexpr int kProducerRegisters = kScaled && !kFourBit ? 40 : 56,
-                       kConsumerRegisters = Shape::kConsumerWarps == 16 ? 104
-                                            : kProducerRegisters == 40  ? 232
-                                                                        : 224;
+  static constexpr int kProducerRegisters = 56,
+                       kConsumerRegisters = Shape::kConsumerWarps == 16 ? 104 : 224;
 };
 
 }  // namespace gmg::sm90::gemm

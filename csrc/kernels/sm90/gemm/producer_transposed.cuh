@@ -37,11 +37,13 @@ struct Stage<TransposedProducer, Shape> : Stage<GatherProducer, Shape> {
   static_assert(Shape::kWeightRows == ScaleBlocks::kColumns);
   static constexpr Producer kProducer = Producer::kTransposed;
   static constexpr Major kWMajor = Major::kRows;
-  static constexpr bool kScaled = false, kCopiesScales = false;
+  static constexpr bool kScaled = false, kCopiesScales = false, kMayHaveOddRows = false;
   static constexpr int kStageK = ScaleBlocks::kRows, kXBlocks = 2, kScalePitch = 0,
                        kScalesAt = kStageK * 256 * Shape::Format::kBits / 8,
                        kWBytes =
                            kScalesAt + (Shape::Format::kBits == 4 ? ScaleBlocks::kMaxBytes : 1024);
+  static constexpr int kProducerRegisters = Shape::Format::kBits == 4 ? 56 : 40,
+                       kConsumerRegisters = Shape::Format::kBits == 4 ? 224 : 232;
 };
 
 }  // namespace gmg::sm90::gemm

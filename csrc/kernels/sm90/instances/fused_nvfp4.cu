@@ -3,6 +3,7 @@
 
 namespace gmg::sm90::gemm {
 static const Instances<FusedNarrow<Bf16, Nvfp4>, FusedDequant<Bf16, Nvfp4, 144>,
-                       FusedNarrow<__half, Nvfp4>, FusedDequant<__half, Nvfp4, 144>>
+                       FusedNarrow<__half, Nvfp4>, FusedDequant<__half, Nvfp4, 144>,
+                       FusedNarrow<Bf16, Nvfp4::RaggedForm>, FusedNarrow<__half, Nvfp4::RaggedForm>>
     registered;
 }

@@ -16,6 +16,7 @@
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sync.cuh"
 #include "kernels/shared/epilogue/activation.cuh"
+#include "kernels/shared/formats/fp8.cuh"
 #include "kernels/shared/formats/fragment.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
@@ -116,7 +117,7 @@ struct Strip {
   // Columns past the last token repeat it. `await_sums()` comes before they are used.
   template <class Await>
   __device__ __forceinline__ void multiply(uint32_t stage, float (&sum)[4],
-                                           Await await_sums) const {
+                                           RunningScale (&running)[2], Await await_sums) const {
     const auto weights = [&](int step) {
       return load_matrices(stage + chunk_offset<128>(lane % 16, 2 * step + lane / 16));
     };
@@ -134,20 +135,24 @@ struct Strip {
         mma<T>(sum, a[0], a[1], a[2], a[3], b[step % 2 * 2], b[step % 2 * 2 + 1]);
       }
     } else if constexpr (F::kBlockScales) {
-      float product[4] = {};
+      e2m1::Pairs a[4][2], x[4];
+      float own[2];
 #pragma unroll
-      for (int chunk = 0; chunk < 4; ++chunk) {
-        const uint32_t top = stage + chunk_offset<128>(g, 2 * chunk + c / 2) + c % 2 * 8;
-        mma_pairs<T>(product, F::template dequantize<T>(load_shared<uint2>(top)),
-                     F::template dequantize<T>(load_shared<uint2>(top + 8 * 128)),
-                     permuted_x(chunk));
+      for (int i = 0; i < 8; ++i) {
+        const int chunk = i / 2, r = i % 2;
+        a[chunk][r] = F::template dequantize<T>(load_shared<uint2>(
+            stage + chunk_offset<128>(g + 8 * r, 2 * chunk + c / 2) + c % 2 * 8));
+        x[chunk] = permuted_x(chunk), own[r] = load_shared<float>(scales + 8 * r * kScalePitch);
+        if (Turns) pin(a[chunk][r].pair), pin(x[chunk].pair);
       }
       await_sums();
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sum[i] =
-            fmaf(product[i], p.w.scale ? load_shared<float>(scales + i / 2 * 8 * kScalePitch) : 1.f,
-                 sum[i]);
+      for (int r = 0; r < 2 && p.w.scale; ++r) {
+        const float factor = running[r].move_to(own[r]);
+        sum[2 * r] *= factor, sum[2 * r + 1] *= factor;
+      }
+#pragma unroll
+      for (int chunk = 0; chunk < 4; ++chunk) mma_pairs<T>(sum, a[chunk][0], a[chunk][1], x[chunk]);
     } else {
       const auto staged = [&](int r) -> StagedScales {
         return {scales + 8 * r * kScalePitch, F::scale_selector(scale_offset(g + 8 * r))};
@@ -204,7 +209,7 @@ struct Strip {
   }
 
   __device__ __forceinline__ void run(uint32_t memory, uint32_t stage_bytes) const {
-    __shared__ float4 passed[32];
+    __shared__ float4 passed[1 + F::kBlockScales][32];
     const uint32_t warps = kMaxWarps > 1 ? blockDim.x / 32 : 1, ahead = kGemmMaxStages / warps - 1;
     const uint32_t warp = kMaxWarps > 1 ? __shfl_sync(~0u, threadIdx.x / 32, 0) : 0,
                    stages = ceil_div(p.k, kStageK);
@@ -217,6 +222,7 @@ struct Strip {
 #pragma unroll 1
     for (int i = 0; i < ahead; ++i) request(warp + i * warps);
     float sum[4] = {};
+    RunningScale running[2];
 #pragma unroll 1
     for (uint32_t i = warp; i < stages; i += warps) {
       // A lone warp has stages to spare, and saves a barrier by refilling later.
@@ -224,20 +230,28 @@ struct Strip {
       wait_for_copies<kGemmMaxStages - 2>(ahead - !Turns);
       __syncwarp();
       if (!Turns) request(i + ahead);
-      multiply(place(i), sum, [&] {
+      multiply(place(i), sum, running, [&] {
         if (warps == 1 || i == 0) return;
         with_width<0, kMaxWarps - 1, 1>(warp, [&]<int Warp>() { sync_threads<64>(Warp); });
-        const float4 so_far = passed[lane];
+        const float4 so_far = passed[0][lane];
         sum[0] = so_far.x, sum[1] = so_far.y, sum[2] = so_far.z, sum[3] = so_far.w;
+        if constexpr (F::kBlockScales) {
+          const float4 both = passed[1][lane];
+          running[0] = {both.x, both.y}, running[1] = {both.z, both.w};
+        }
       });
       if (warps == 1 || i + 1 == stages) continue;
-      passed[lane] = {sum[0], sum[1], sum[2], sum[3]};
+      passed[0][lane] = {sum[0], sum[1], sum[2], sum[3]};
+      if constexpr (F::kBlockScales)
+        passed[1][lane] = {running[0].unit, running[0].least, running[1].unit, running[1].least};
       // A barrier's number must be a constant, or the block takes all 16 and few blocks fit.
       with_width<0, kMaxWarps - 1, 1>((warp + 1) & (warps - 1), [&]<int Warp>() {
         asm volatile("bar.arrive %0, 64;" ::"n"(Warp) : "memory");
       });
     }
     if (warp != ((stages - 1) & (warps - 1))) return;
+#pragma unroll
+    for (int i = 0; i < 4 && F::kBlockScales && p.w.scale; ++i) sum[i] *= running[i / 2].unit;
 #pragma unroll 1
     for (int odd = 0; odd < 2 && 2 * c + odd < count; ++odd)
       write(first + 2 * c + odd, odd ? sum[1] : sum[0], odd ? sum[3] : sum[2]);
