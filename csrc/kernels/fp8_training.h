@@ -14,6 +14,7 @@ struct BlockQuantize {
   uint8_t* codes;
   int64_t stride;
   float* scales;
+  bool beside = false;  // it runs beside the previous kernel, on which it must not depend
 };
 void add_block_quantize(const BlockQuantize& problem, Plan& plan);
 
@@ -32,7 +33,7 @@ void add_runs(const SortedRows& rows, int experts, const Runs& runs, Plan& plan)
 //
 //                codes                 scales
 //   by row       [rows, stride]        [rows, ceil(width / 128)]
-//   by column    [runs, width, 128]    [runs, stride]
+//   by column    [runs, width, 128]    [runs, stride / 2], as kernels/shared/column_scales.cuh says
 struct Fp8Rows {
   uint8_t* codes;
   float* scales;

@@ -74,6 +74,13 @@ def test_experts_of_any_size_around_a_run(path, device):
         check_step(layer, with_counts(layer, [0, 1, 127, 128, 129, 0, 700]))
 
 
+@pytest.mark.gpu
+@both_dtypes
+def test_with_many_rows_w13_is_quantised_beside_its_gradient(dtype):
+    layer = layer_of("dense", 1152, 640, 6, "cuda", dtype)
+    check_step(layer, layer.inputs(900, 2))
+
+
 @pytest.mark.parametrize("format", ["dense", "transposed"])
 @pytest.mark.parametrize(("h", "i"), [(67, 35), (200, 72), (136, 320)])
 @pytest.mark.parametrize("tokens", [3, 300])

@@ -3,6 +3,7 @@
 #include <cuda_fp8.h>
 
 #include "kernels/fp8_training.h"
+#include "kernels/shared/column_scales.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/epilogue/silu_backward.cuh"
 
@@ -160,10 +161,13 @@ struct Tile {
     if (!by_column.codes) return;
     const Words<4> largest = largest_of_columns();
 #pragma unroll
-    for (int c = 0; c < kVector; ++c) scales[c] = scale_of(largest[c / 2], c % 2);
-    if (own_row == 0 && first + own_column < width) {
-      float* to = by_column.scales + number * by_column.stride + first + own_column;
-      store(to, load<float4>(scales)), store(to + 4, load<float4>(scales + 4));
+    for (int c = 0; c < kVector; c += 2) {
+      const uint32_t word =
+          pack_scales(scale_of(largest[c / 2], false), scale_of(largest[c / 2], true));
+      scales[c] = unpack_scale(word, false), scales[c + 1] = unpack_scale(word, true);
+      if (own_row == 0 && first + own_column < width)
+        by_column.scales[number * (by_column.stride / 2) + scale_word_of(first + own_column + c)] =
+            scales[c + 1];
     }
     write_transposed<true>(by_column.codes + (number * width + first) * kSide, kSide, kSide,
                            width - first, [&](int c) { return __fdividef(1.f, scales[c]); });
@@ -198,18 +202,19 @@ __global__ void __launch_bounds__(kThreads, Whole ? 4 : 2)
   w.k_major
       ? tile.template write<Whole>(to, p.stride, lines - line, length - first, same)
       : tile.template write_transposed<Whole>(to, p.stride, lines - line, length - first, same);
+  if (blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
 }
 
+// The grid's y is a band of so many tiles across.
 template <class T, bool Whole>
 __global__ void __launch_bounds__(kThreads, Whole ? 3 : 2)
-    quantize_runs(const __grid_constant__ RunQuantize p) {
+    quantize_runs(const __grid_constant__ RunQuantize p, uint32_t band) {
   __shared__ Exchange exchange;
-  const int across = ceil_div(uint32_t(p.width), kSide), number = blockIdx.x / across,
-            first = blockIdx.x % across * kSide;
+  const int number = blockIdx.x / band, first = (blockIdx.y * band + blockIdx.x % band) * kSide;
   launch_dependents();
   grid_dependency_wait();
   const Runs::Run run = p.runs.list[number];
-  if (run.rows == 0) return;
+  if (run.rows == 0 || first >= p.width) return;
   Tile<T> tile{exchange};
   tile.template read<Whole>(
       [&](int r) {
@@ -307,7 +312,7 @@ void add_block_quantize(const BlockQuantize& p, Plan& plan) {
   const bool whole = w.has_aligned_lines() && (w.rows | w.k) % kVector == 0;
   with_16_bit_type(p.dtype, [&]<class T>() {
     plan.add("quantize_blocks", whole ? quantize_blocks<T, true> : quantize_blocks<T, false>,
-             {.blocks = Blocks(tiles, w.groups), .threads = kThreads}, p);
+             {.blocks = Blocks(tiles, w.groups), .threads = kThreads, .pdl = p.beside}, p);
   });
 }
 
@@ -318,11 +323,15 @@ void add_runs(const SortedRows& rows, int experts, const Runs& runs, Plan& plan)
 
 void add_run_quantize(const RunQuantize& p, Plan& plan) {
   if (p.width == 0 || (!p.by_row.codes && !p.by_column.codes)) return;
-  const Grid grid{
-      .blocks = p.runs.most * ceil_div(int64_t{p.width}, kSide), .threads = kThreads, .pdl = true};
+  // Each token's row is gathered several times, so a band of all rows should stay in L2.
+  const int64_t across = ceil_div(int64_t{p.width}, kSide), band = std::min<int64_t>(across, 4);
+  const Grid grid{.blocks = Blocks(p.runs.most * band, ceil_div(across, band)),
+                  .threads = kThreads,
+                  .pdl = true};
   with_16_bit_type(p.dtype, [&]<class T>() {
     plan.add("quantize_runs",
-             p.x.is_aligned(p.width) ? quantize_runs<T, true> : quantize_runs<T, false>, grid, p);
+             p.x.is_aligned(p.width) ? quantize_runs<T, true> : quantize_runs<T, false>, grid, p,
+             band);
   });
 }
 

@@ -29,7 +29,7 @@ struct Fp8Scratch {
     };
     const auto by_column = [&](int64_t width) {
       return Fp8Rows{arena.take<uint8_t>(most * width * kFp8Block),
-                     arena.take<float>(most * padded(width)), padded(width)};
+                     arena.take<float>(most * round_up(width, 32) / 2), round_up(width, 32)};
     };
     runs = {arena.take<int>(s.experts), arena.take<Runs::Run>(most), int(most)};
     dy_by_row = by_row(s.hidden), dz_by_row = by_row(s.w13_rows);
@@ -65,11 +65,12 @@ class InFp8 : public Products {
     weight_gradient(p_.for_w2, h_by_column_, width_, p_.for_w2.transposed);
     if (!went_through_) quantize(scratch_.dz, up_.weights.rows, dz_by_row_, dz_by_column_);
     quantize(tokens(up_.x), hidden_, {}, if_wanted(p_.for_w13, own_.tokens_by_column));
-    weight_gradient(p_.for_w13, dz_by_column_, up_.weights.rows, !p_.for_w13.transposed);
+    weight_gradient(p_.for_w13, dz_by_column_, up_.weights.rows, !p_.for_w13.transposed,
+                    spare_sms_);
   }
 
   void through_up(const LowRank&) override {
-    times_weights(dz_by_row_, up_.weights, scratch_.wide);
+    times_weights(dz_by_row_, up_.weights, scratch_.wide, spare_sms_ > 0);
   }
 
  private:
@@ -77,13 +78,23 @@ class InFp8 : public Products {
     return gradient.matrices.data ? rows : Fp8Rows{};
   }
 
+  // The last weight's gradient leaves these to the quantiser of w13, which memory binds. The share
+  // is measured to end both together.
+  int spare_sms() const {
+    const int64_t rows = p_.layer.rows_of_expert();
+    if (!p_.for_w13.matrices.data || !p_.for_hidden.data || rows < 256) return 0;
+    return int64_t{plan_.gpu.sms} * 270 / (rows + 580) / 2 * 2;
+  }
+
   void quantize(const RowView& x, int width, const Fp8Rows& by_row, const Fp8Rows& by_column) {
     add_run_quantize({dtype_, x, width, own_.runs, by_row, by_column}, plan_);
   }
 
-  void times_weights(const Fp8Rows& rows, const Operand& weights, const RowView& out) {
+  void times_weights(const Fp8Rows& rows, const Operand& weights, const RowView& out,
+                     bool beside = false) {
     const int n = weights.k, k = weights.rows;
-    add_block_quantize({weights.transposed(), dtype_, own_.codes, padded(k), own_.scales}, plan_);
+    add_block_quantize({weights.transposed(), dtype_, own_.codes, padded(k), own_.scales, beside},
+                       plan_);
     Operand x = Operand::matrix(rows.codes, DType::kE4M3, slots_, k, rows.stride),
             w = Operand::matrix(own_.codes, DType::kE4M3, n, k, padded(k));
     x.set_block_scales(rows.scales, 0, blocks_in(k), 1);
@@ -93,23 +104,23 @@ class InFp8 : public Products {
   }
 
   void weight_gradient(const WeightGradient& out, const Fp8Rows& own, int width,
-                       bool hidden_is_contiguous) {
+                       bool hidden_is_contiguous, int spare_sms = 0) {
     if (!out.matrices.data) return;
     const auto operand = [&](const Fp8Rows& of, int rows) {
       Operand runs =
           Operand::matrix(of.codes, DType::kE4M3, rows, own_.runs.most * kFp8Block, kFp8Block);
-      return runs.set_block_scales(of.scales, 0, 1, of.stride), runs;
+      return runs.set_block_scales(of.scales, 0, 1, of.stride / 2), runs;
     };
     GemmProblem gemm = outer_products(operand(own_.tokens_by_column, hidden_), operand(own, width),
                                       out.matrices, hidden_is_contiguous);
-    gemm.sizes.data = own_.runs.ends;
+    gemm.sizes.data = own_.runs.ends, gemm.spare_sms = spare_sms;
     require(select_gemm_kernel(gemm, plan_), "precision",
             "\"fp8\" needs a GPU with FP8 kernels; got ", plan_.gpu.name);
     plan_gemm(gemm, plan_);
   }
 
   const Fp8Scratch own_{scratch_.rest, sizes_of(p_)};
-  const int width_ = down_.weights.k;
+  const int width_ = down_.weights.k, spare_sms_ = spare_sms();
   const Fp8Rows dz_by_row_ = p_.for_hidden.data ? own_.dz_by_row : Fp8Rows{},
                 dz_by_column_ = if_wanted(p_.for_w13, own_.dz_by_column),
                 h_by_column_ = if_wanted(p_.for_w2, own_.h_by_column);

@@ -17,7 +17,7 @@ from .experts import (
     slots_by_expert,
     split_layer,
 )
-from .quantize import rounded_in_tiles
+from .quantize import rounded_by_column, rounded_in_tiles
 from .routing import biased, scores_of
 
 
@@ -53,7 +53,7 @@ class _Linear(NamedTuple):
 
     def write_gradients(self, x: Tensor, dy: Tensor, expert: int) -> None:
         if self.for_weight is not None:
-            left, right = (rounded_in_tiles(t, FP8_BLOCK, 1) if self.fp8 else t for t in (dy, x))
+            left, right = (rounded_by_column(t) if self.fp8 else t for t in (dy, x))
             self.for_weight[expert] = left.T @ right
         if self.adapter is not None and self.for_a is not None:
             self.for_a[expert] = self.adapter.transposed().projected(dy, expert).T @ x

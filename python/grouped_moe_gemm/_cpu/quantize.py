@@ -44,14 +44,17 @@ def quantize_fp8(
     scales.copy_(scale.view(scales.shape))
 
 
-def _in_tiles(x: Tensor, down: int, across: int) -> tuple[Tensor, Tensor]:
-    """The codes of [N, K] in tiles [N / down, down, K / across, across], and their scales."""
+def _tiles_of(x: Tensor, down: int, across: int) -> tuple[Tensor, Tensor]:
+    """[N, K] in tiles [N / down, down, K / across, across], and their scales."""
     tiles = F.pad(x.float(), (0, -x.shape[-1] % across, 0, -x.shape[-2] % down))
     tiles = tiles.unflatten(-1, (tiles.shape[-1] // across, across))
     tiles = tiles.unflatten(-3, (tiles.shape[-3] // down, down))
     amax = tiles.abs().nan_to_num(0.0, torch.inf).amax((-3, -1), keepdim=True)
-    scale = (amax * (1 / MAX_E4M3)).clamp_min(_MIN_SCALE)
-    return (tiles * scale.reciprocal()).to(torch.float8_e4m3fn), scale
+    return tiles, (amax * (1 / MAX_E4M3)).clamp_min(_MIN_SCALE)
+
+
+def _codes(tiles: Tensor, scale: Tensor) -> Tensor:
+    return (tiles * scale.reciprocal()).to(torch.float8_e4m3fn)
 
 
 def _untiled(tiles: Tensor, like: Tensor) -> Tensor:
@@ -60,14 +63,24 @@ def _untiled(tiles: Tensor, like: Tensor) -> Tensor:
 
 def rounded_in_tiles(x: Tensor, down: int, across: int) -> Tensor:
     """`x` as training in FP8 multiplies it, with a scale for each tile, in FP32."""
-    codes, scale = _in_tiles(x, down, across)
-    return _untiled(codes.float() * scale, x)
+    tiles, scale = _tiles_of(x, down, across)
+    return _untiled(_codes(tiles, scale).float() * scale, x)
+
+
+def rounded_by_column(x: Tensor) -> Tensor:
+    """Likewise in runs of rows, with scales rounded up as column_scales.cuh packs them."""
+    tiles, scale = _tiles_of(F.pad(x, (0, x.shape[-1] % 2)), FP8_BLOCK, 1)
+    bits = scale.view(torch.int32) + 0xFFFF & ~0xFFFF
+    bits[..., 1::2, :] |= bits[..., ::2, :] >> 16
+    scale = bits.view(torch.float32)
+    return _untiled(_codes(tiles, scale).float() * scale, x)
 
 
 def quantize_blocks(weight: Tensor, data: Tensor, scales: Tensor) -> None:
     for expert, matrix in enumerate(weight):
-        codes, scale = _in_tiles(matrix, FP8_BLOCK, FP8_BLOCK)
-        data[expert], scales[expert] = _untiled(codes, matrix), scale.view(scales.shape[1:])
+        tiles, scale = _tiles_of(matrix, FP8_BLOCK, FP8_BLOCK)
+        data[expert] = _untiled(_codes(tiles, scale), matrix)
+        scales[expert] = scale.view(scales.shape[1:])
 
 
 def quantize_nvfp4(

@@ -3,6 +3,7 @@
 // instructions to scale, and those set the pace.
 #pragma once
 
+#include "kernels/shared/column_scales.cuh"
 #include "kernels/sm90/gemm/block.cuh"
 
 namespace gmg::sm90::gemm {
@@ -12,12 +13,13 @@ struct Fp8RunMainloop : Block<S> {
   using B = Block<S>;
   using B::p, B::s;
   static constexpr int kColumns = S::kWeightRows;
-  static constexpr int kEarly = 5;  // pairs of scales that fit in registers beside a product
+  static constexpr int kEarly = 2;  // fours of scale words that fit in registers beside a product
 
   const int warpgroup, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const typename S::template Epilogue<S> epilogue{*this, warp};
-  const uint32_t of_x = kept(S::kXScalesAt + 4 * (threadIdx.x / 32 * 16 + lane_id() / 4)),
-                 of_w = kept(S::kScalesAt + lane_id() % 4 * 8);
+  const uint32_t of_x =
+                     kept(S::kXScalesAt + 4 * scale_word_of(threadIdx.x / 32 * 16 + lane_id() / 4)),
+                 of_w = kept(S::kScalesAt + lane_id() % 4 * 16);
   PipelineState at{};
   float sum[kColumns / 2] = {}, product[1][kColumns / 2] = {};
 
@@ -35,24 +37,22 @@ struct Fp8RunMainloop : Block<S> {
   // loads.
   __device__ __forceinline__ uint32_t add() {
     const uint32_t used = at.stage, stage = this->address(at);
-    const float rows[] = {load_shared<float>(stage + of_x), load_shared<float>(stage + of_x + 32)};
+    const auto of_rows = load_shared<uint2>(stage + of_x);
+    const bool odd = lane_id() / 4 % 2;
+    float rows[] = {unpack_scale(of_rows.x, odd), unpack_scale(of_rows.y, odd)};
     this->advance(at);
-    float early[2 * kEarly];
+    Words<4> words[kColumns / 32];
 #pragma unroll
-    for (int b = 0; b < kEarly; ++b) {
-      const auto two = load_shared<float2>(stage + of_w + 32 * b);
-      early[2 * b] = two.x, early[2 * b + 1] = two.y;
-    }
-    pin(early);
+    for (int i = 0; i < kEarly; ++i)
+      words[i] = load_shared<Words<4>>(stage + of_w + 64 * i), pin(words[i].word);
+    pin(rows);
     cute::warpgroup_wait<0>();
     pin(product[0]);
 #pragma unroll
-    for (int b = 0; b < kColumns / 8; ++b) {
-      const auto two = b < kEarly ? float2{early[2 * b], early[2 * b + 1]}
-                                  : load_shared<float2>(stage + of_w + 32 * b);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sum[4 * b + i] += product[0][4 * b + i] * (i % 2 ? two.y : two.x) * rows[i / 2];
+    for (int i = 0; i < kColumns / 2; ++i) {
+      if (i % 16 == 0 && i / 16 >= kEarly)
+        words[i / 16] = load_shared<Words<4>>(stage + of_w + 4 * i);
+      sum[i] += product[0][i] * unpack_scale(words[i / 16][i / 4 % 4], i % 2) * rows[i / 2 % 2];
     }
     pin(sum);
     return used;

@@ -29,8 +29,8 @@ struct RunProducer : Block<S> {
     const int width = round_up(tile.rows, S::kStep),
               first = Cluster == 1 ? 0 : blockIdx.y * width / 2;
     // Rows past an operand's end keep old scales, and are not stored.
-    const int of_w = 4 * min(max(round_up(p.n, 4) - tile.n, 0), S::kWeightRows),
-              of_x = 4 * round_up(tile.rows, 4);
+    const int of_w = 2 * min(max(round_up(p.n, 32) - tile.n, 0), S::kWeightRows),
+              of_x = 2 * round_up(tile.rows, 32);
 #pragma unroll 1
     for (int run = tile.k_begin / 128; run < tile.k_end / 128; ++run, this->advance(at)) {
       Barrier& full = memory.full[at.stage];
@@ -43,11 +43,11 @@ struct RunProducer : Block<S> {
       B::template load_for_cluster<Cluster>(params.x[width / 16 - 1], full,
                                             this->address(at) + S::kWBytes + first * 128, 0,
                                             tile.row + first, run);
-      load_bytes(p.x.block_scales() + run * p.x.scale_k_stride + tile.row, full, to + S::kXScalesAt,
-                 of_x);
+      load_bytes(p.x.block_scales() + run * p.x.scale_k_stride + tile.row / 2, full,
+                 to + S::kXScalesAt, of_x);
       if (of_w > 0)
-        load_bytes(p.w.block_scales() + run * p.w.scale_k_stride + tile.n, full, to + S::kScalesAt,
-                   of_w);
+        load_bytes(p.w.block_scales() + run * p.w.scale_k_stride + tile.n / 2, full,
+                   to + S::kScalesAt, of_w);
     }
   }
 
