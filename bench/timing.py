@@ -40,7 +40,8 @@ def _evict() -> Call:
     return _reader(_EVICT_BYTES)
 
 
-def _elapsed_us(call: Call) -> float:
+def once_us(call: Call) -> float:
+    """One eager call's time, which includes any wait for the host."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     _evict()()  # keeps the GPU busy while the host queues the timed work
     start.record()
@@ -65,7 +66,7 @@ class Graph:
                 call()
 
     def elapsed_us(self) -> float:
-        return _elapsed_us(self._graph.replay)
+        return once_us(self._graph.replay)
 
 
 def in_turns(
@@ -85,8 +86,8 @@ def in_turns(
 
 
 def cold_us(call: Call, about_us: float | None = None) -> float:
-    _elapsed_us(call)
-    return in_turns({"": Graph(call, about_us or _elapsed_us(call))})[""]
+    once_us(call)
+    return in_turns({"": Graph(call, about_us or once_us(call))})[""]
 
 
 @cache

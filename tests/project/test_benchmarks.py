@@ -163,7 +163,7 @@ def test_graphs_take_turns_and_the_loop_stays_out_of_them(measure, monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
     monkeypatch.setattr(torch.cuda, "graph", nullcontext)
     monkeypatch.setattr(timing, "_evict", lambda: lambda: None)
-    monkeypatch.setattr(timing, "_elapsed_us", lambda call: 20.0 * next(samples))
+    monkeypatch.setattr(timing, "once_us", lambda call: 20.0 * next(samples))
     monkeypatch.setattr(timing, "_read_us", lambda size: timing.cold_us(lambda: None, 2))
     monkeypatch.setattr(timing, "_flops_per_us", lambda fp8: 1e9)
     record = measure(plan.Row("train", TINY, "bf16", 3), "cuda")

@@ -31,7 +31,8 @@ SMALL = {
 }
 OWN_PROCESS = {"bench/sanitize.py", "bench/stress.py"}  # they start workers
 ONLY_PARSED = {
-    "bench/host_time.py",  # needs a GPU
+    "bench/choices.py",  # needs a GPU
+    "bench/host_time.py",  # likewise
     "bench/parity.py",  # likewise
     "bench/run.py",  # test_benchmarks.py runs it
     "bench/serve.py",  # needs vLLM and a GPU
