@@ -21,7 +21,7 @@ from ._weights import FORMATS as _FORMATS
 from ._weights import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight, concat_gate_up
 from ._weights.tensor import PackedParameter as _PackedParameter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # They hold only tensors and numbers, so `torch.load` may open them by default.
 _torch.serialization.add_safe_globals(
