@@ -69,6 +69,18 @@ struct LayerProblem {
 // The most tokens that each path takes at once. They bound the workspace.
 inline constexpr int kDecodeChunk = 1024, kPrefillChunk = 32768;
 
+// Measured: the skinny GEMMs are bound by mma.sync from about this many rows, and their sort and
+// their sums in FP32 grow dear with the slots, the more so if the routing is skewed. 4 bits gain
+// sooner, and sooner still with faster memory, which their skinny GEMM cannot use.
+inline bool outgrows_skinny_gemms(const LayerProblem& p, const GpuSpec& gpu) {
+  const bool four_bits = p.up.weights.spec.bits == 4;
+  if (!gpu.hopper) return p.rows_of_expert() >= (four_bits ? 24 : 16) || p.batch > kDecodeChunk;
+  const int slots = p.up.slots.routed_slots();
+  if (!four_bits) return p.rows_of_expert() >= 17 || slots >= 2048;
+  const double speed = std::max(gpu.memory_speed, 1.);
+  return p.rows_of_expert() * speed >= 9 || slots * speed >= 1792;
+}
+
 // Fills `table`, with `groups` groups of at most `group_rows` rows.
 void add_grouping(const SlotSource& slots, const SlotTable& table, int group_rows, int groups,
                   bool pdl, Plan& plan);

@@ -223,18 +223,6 @@ void multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, GemmP
   plan_gemm(down, plan);
 }
 
-// Measured: the skinny GEMMs are bound by mma.sync from about this many rows, and their sort and
-// their sums in FP32 grow dear with the slots, the more so if the routing is skewed. 4 bits gain
-// sooner, and sooner still with faster memory, which their skinny GEMM cannot use.
-bool outgrows_skinny_gemms(const LayerProblem& p, const GpuSpec& gpu) {
-  const bool four_bits = p.up.weights.spec.bits == 4;
-  if (!gpu.hopper) return p.rows_of_expert() >= (four_bits ? 24 : 16) || p.batch > kDecodeChunk;
-  const int slots = p.up.slots.routed_slots();
-  if (!four_bits) return p.rows_of_expert() >= 17 || slots >= 2048;
-  const double speed = std::max(gpu.memory_speed, 1.);
-  return p.rows_of_expert() * speed >= 9 || slots * speed >= 1792;
-}
-
 // For None, where the tensor cores can take FP8 activations.
 bool prefers_quantized_x(const LayerProblem& p) {
   if (p.x.spec.is_quantized()) return true;

@@ -36,7 +36,8 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
     if (size_of(p.dtype) == 1 && p.w.spec.has_float_scales() && p.w.scale_groups.log_values < 7)
       return false;
     return (kernel.producer == Producer::kGatherK) == (p.split == Split::kK) &&
-           suits_fusion(p, kernel.takes_odd_rows) && p.w.in_pairs().has_aligned_lines() &&
+           suits_fusion(p, p.w.spec.bits > 4 || kernel.takes_odd_rows) &&
+           p.w.in_pairs().has_aligned_lines() &&
            (p.w.spec.group_k() == 0 ||
             p.w.scale_groups.span(kernel.stage_k) <= kernel.scale_pitch) &&
            (!kernel.needs_aligned_scales || p.w.has_aligned_scales());
