@@ -116,13 +116,6 @@ __device__ __forceinline__ void arrive_after_copies(uint64_t* barrier) {
                : "memory");
 }
 
-// Keeps an mbarrier's phase open until then, and counts as none of its arrivals.
-__device__ __forceinline__ void hold_for_copies(uint64_t* barrier) {
-  asm volatile(
-      "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(uint32_t(__cvta_generic_to_shared(barrier)))
-      : "memory");
-}
-
 template <class T>
 __device__ __forceinline__ T load_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));

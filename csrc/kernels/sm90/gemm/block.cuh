@@ -152,6 +152,9 @@ struct Block {
     return offset;
   }
 
+  // Then each lane of the warp that copies them arrives at a stage's barrier too.
+  __device__ bool has_odd_rows() const { return S::kMayHaveOddRows && s.copies_odd_rows; }
+
   using Hint = cute::TMA::CacheHintSm90;
   __device__ Hint w_hint() const { return s.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL; }
 

@@ -30,11 +30,6 @@ __device__ __forceinline__ int first_row(const Block<S>& block, const Tile& tile
   return tile.n / 2 + 64 * part + half * (block.p.n / 2);
 }
 
-template <class S>
-__device__ __forceinline__ bool has_odd_rows(const Block<S>& block) {
-  return S::kMayHaveOddRows && block.s.copies_odd_rows;
-}
-
 // A weight row's line in the tile. Where odd rows come `apart`, they follow each box's even rows,
 // in an order that keeps eight adjacent rows in different banks.
 __device__ __forceinline__ uint32_t line_of(uint32_t row, bool apart) {

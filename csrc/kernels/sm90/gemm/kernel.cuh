@@ -65,7 +65,7 @@ __device__ __forceinline__ void set_up(const Block<S>& block, int warp, int prod
     if (!S::kConverts) cute::prefetch_tma_descriptor(&block.params.w);
 #pragma unroll
     for (int i = 0; i < kGemmMaxStages; ++i) {
-      memory.full[i].init(S::kArrivals);
+      memory.full[i].init(S::kArrivals + 32 * block.has_odd_rows());
       memory.empty[i].init((S::kPingPong ? 4 : S::kConsumerWarps) * block.s.cluster);
     }
     cutlass::arch::fence_barrier_init();

@@ -39,7 +39,7 @@ struct DequantMainloop : Block<S> {
     const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16;
     // A load of matrices takes a chunk of both boxes.
     const uint32_t weights = kept(chunk_offset<S::kLineBytes>(
-        line_of(row + lane_id() % 16 + lane_id() / 16 * 64, has_odd_rows(*this)), 0));
+        line_of(row + lane_id() % 16 + lane_id() / 16 * 64, this->has_odd_rows()), 0));
     const RowScales<S> first(*this, row + lane_id() / 4);
     const uint32_t selector = kept(first.staged(0, 0).selector);
     uint32_t k = 0, stage, own;

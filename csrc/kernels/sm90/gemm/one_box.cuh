@@ -27,7 +27,7 @@ struct OneBoxLane {
 
   // For a load of matrices that takes two chunks of 32 values, each of rows g and g + 8.
   __device__ __forceinline__ uint32_t weights() const {
-    const uint32_t line = line_of(row(lane_id() % 8, lane_id() / 8 % 2), has_odd_rows(block));
+    const uint32_t line = line_of(row(lane_id() % 8, lane_id() / 8 % 2), block.has_odd_rows());
     return kept(chunk_offset<128>(line, lane_id() / 16));
   }
 

@@ -75,7 +75,7 @@ struct GatherProducer : Block<S> {
                  indexed(from, i, stride));
       }
     }
-    hold_for_copies(raw(memory.full[at.stage]));
+    arrive_after_copies(raw(memory.full[at.stage]));
     __syncwarp();
   }
 
@@ -85,7 +85,7 @@ struct GatherProducer : Block<S> {
     constexpr int kBoxes = kTileBoxes / Cluster;
     const int matrix = p.w.group_stride ? p.w.index_of(tile.group) : 0,
               first = Cluster == 1 ? 0 : kBoxes * blockIdx.y;
-    const bool with_scales = S::kFourBit && s.loads_scales, even_only = has_odd_rows(*this);
+    const bool with_scales = S::kFourBit && s.loads_scales, even_only = this->has_odd_rows();
     int rows[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) rows[box] = first_row(*this, tile, first + box);
