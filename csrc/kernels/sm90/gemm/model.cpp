@@ -67,9 +67,11 @@ bool streams_weights(const GemmKernel& kernel, const GemmProblem& p, int tile_ro
       slots >= kKeptBytes / 2 && slots <= kKeptBytes)
     return true;
   // Weights must not leave before all of their readers have come, as they would among many stores.
-  // With 4 bits that is several stages, whose lines are fetched together. Short rows come at once.
-  const bool few_stores = rows * p.n * size_of(p.out.dtype) < kKeptBytes;
-  return (p.w.row_bytes() <= 256 || (few_stores && p.w.spec.bits > 4)) &&
+  // They are several stages with 4 bits, whose lines are fetched together, and where rows straddle
+  // L2's lines. Short rows come at once.
+  const bool few_stores = rows * p.n * size_of(p.out.dtype) < kKeptBytes,
+             one_stage = p.w.spec.bits > 4 && p.w.has_aligned_lines(128);
+  return (p.w.row_bytes() <= 256 || (few_stores && one_stage)) &&
          RowLoad{rows, p.groups, p.likely_rows()}.likely_max <= tile_rows;
 }
 
