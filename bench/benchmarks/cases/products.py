@@ -76,6 +76,9 @@ class Gemm(Case):
             self.w, k, n = replace(self.w, data=self.w.data.mT), n, k
         counts, self.rows = _counts(rows, groups, variant), sample(rows)
         self.counts, self.offs, self.b = counts.int(), counts.cumsum(0).int(), self.w.data.mT
+        # With the weights' seed, a GPU would draw rows that equal rows of weights. Their products
+        # all have one sign, which no library's fast accumulation sums within the limit.
+        torch.manual_seed(rows)
         self.fp8 = self.takes_fp8_rows and format.startswith("fp8")
         if self.fp8:
             run = 128 if format == "fp8" else k
