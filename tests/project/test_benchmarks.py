@@ -69,7 +69,9 @@ def saved(path, rows, device="A card"):
     Results([{"device": device, "kernels": "Hopper", "versions": {}}], records).save(path)
 
 
-@pytest.mark.parametrize("op", plan.OPS)
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[pytest.mark.hopper] * (op == "train-fp8")) for op in plan.OPS]
+)
 def test_every_op_passes_its_check_in_every_format(op, measure, device):
     shape = Model("small", 128 if device == "cpu" else 256, 128, 16, 2)
     # No graph can hold torch's grouped products on other GPUs.
