@@ -80,6 +80,12 @@ def test_every_op_passes_its_check_in_every_format(op, measure, device):
         assert_all_timed(measure(row, device, ["ours", "loop"] if other_gpu else EVERYONE))
 
 
+def test_a_peers_copy_of_a_frozen_base_does_not_count_as_saved(measure):
+    record = measure(plan.Row("lora", Model("small", 256, 256, 16, 2), "nvfp4", 3))
+    base_mib = 16 * 3 * 256 * 256 * 2 / 2**20
+    assert record["contenders"]["torch"]["saved_mib"] < base_mib / 10
+
+
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if not model.plain])
 def test_a_models_own_routing_and_activation_pass_their_checks(name, measure):
     model = MODELS[name]

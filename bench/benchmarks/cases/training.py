@@ -21,6 +21,7 @@ class Step(Forward):
 
     leaves: list[Tensor]
     dy: Tensor
+    copies: tuple[Tensor, ...] = ()  # of the weights, which count as a peer's inputs
 
     def timed(self, call: Call) -> Call:
         def step() -> tuple[Tensor, ...]:
@@ -50,7 +51,7 @@ class Step(Forward):
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             y = call()
-        weights = (*self.w13.tensors, *self.w2.tensors, *self.layer.biases)
+        weights = (*self.w13.tensors, *self.w2.tensors, *self.layer.biases, *self.copies)
         for given in filter(torch.is_tensor, (y, self.router, *self.leaves, *weights)):
             saved.pop(given.untyped_storage().data_ptr(), None)
         return sum(saved.values()) / 2**20

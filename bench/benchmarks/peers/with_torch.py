@@ -66,7 +66,8 @@ def lora(c: Adapted) -> Call | None:
     """Separate low-rank products, beside BF16 weights that are dequantised beforehand."""
 
     def adapted(w: Weights, *adapters: Tensor) -> _Product:
-        base, a, b = map(_product, (w.in_bf16(c.model.experts), *adapters))
+        c.copies += (copy := w.in_bf16(c.model.experts),)
+        base, a, b = map(_product, (copy, *adapters))
         return lambda rows, offs: base(rows, offs) + b(a(rows, offs), offs)
 
     if c.x.dtype != BF16:
