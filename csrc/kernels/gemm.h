@@ -137,7 +137,7 @@ struct GemmSchedule {
   int stages, stage_bytes;
   bool streams_w;        // L2 should give it up first
   bool loads_scales;     // w's scale bytes suit TMA
-  bool copies_odd_rows;  // only w's even rows do, and the others come by cp.async
+  bool copies_odd_rows;  // only w's even rows suit TMA, and the others come by cp.async
   bool stores_boxes;     // the result suits TMA
   bool stores_fours;     // it does not, but lies in aligned vectors of four
 };

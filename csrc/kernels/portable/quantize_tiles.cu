@@ -202,6 +202,7 @@ __global__ void __launch_bounds__(kThreads, Whole ? 4 : 2)
   w.k_major
       ? tile.template write<Whole>(to, p.stride, lines - line, length - first, same)
       : tile.template write_transposed<Whole>(to, p.stride, lines - line, length - first, same);
+  // So that this kernel's end implies that of one beside which it runs.
   if (blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
 }
 

@@ -152,7 +152,7 @@ struct Block {
     return offset;
   }
 
-  // Then each lane of the warp that copies them arrives at a stage's barrier too.
+  // Whether a warp copies w's odd rows. Each of its lanes then arrives at a stage's barrier too.
   __device__ bool has_odd_rows() const { return S::kMayHaveOddRows && s.copies_odd_rows; }
 
   using Hint = cute::TMA::CacheHintSm90;

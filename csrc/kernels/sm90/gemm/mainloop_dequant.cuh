@@ -28,9 +28,9 @@ struct DequantMainloop : Block<S> {
   template <int N, int Registers>
   __device__ __forceinline__ void multiply(float (&sum)[Registers], const e2m1::Pairs& top,
                                            const e2m1::Pairs& bottom, uint32_t x, int chunk,
-                                           int step, bool adds = true) const {
+                                           int step) const {
     multiply_pairs<T, N>(sum, top, bottom, x + chunk / 2 * (s.tokens * 128 / 16),
-                         chunk % 2 * 2 + step, adds);
+                         chunk % 2 * 2 + step);
   }
 
   // A lane's row r is g + 8 * (r % 2) of the warp's 16, in the warpgroup's box r / 2.

@@ -37,7 +37,7 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
       return false;
     return (kernel.producer == Producer::kGatherK) == (p.split == Split::kK) &&
            suits_fusion(p, p.w.spec.bits > 4 || kernel.takes_odd_rows) &&
-           p.w.in_pairs().has_aligned_lines() &&
+           p.w.in_pairs().has_aligned_lines() &&  // TMA loads at least the even rows
            (p.w.spec.group_k() == 0 ||
             p.w.scale_groups.span(kernel.stage_k) <= kernel.scale_pitch) &&
            (!kernel.needs_aligned_scales || p.w.has_aligned_scales());

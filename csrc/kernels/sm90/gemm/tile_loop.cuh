@@ -9,12 +9,11 @@ namespace gmg::sm90::gemm {
 // of their chunk of 32, and `bottom` row g + 8.
 template <class T, int N, int Registers>
 __device__ __forceinline__ void multiply_pairs(float (&sum)[Registers], const e2m1::Pairs& top,
-                                               const e2m1::Pairs& bottom, uint32_t x, int step,
-                                               bool adds = true) {
+                                               const e2m1::Pairs& bottom, uint32_t x, int step) {
   const int j = step % 2 * 2;
   start_from_registers<T, N>(sum,
                              {top.pair[j], bottom.pair[j], top.pair[j + 1], bottom.pair[j + 1]},
-                             describe<true>(x + 2 * step), adds);
+                             describe<true>(x + 2 * step));
 }
 
 // Calls `accumulate.template operator()<N>(sum, stages)` for each tile, with its width as N.
