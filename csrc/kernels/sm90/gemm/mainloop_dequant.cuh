@@ -24,13 +24,27 @@ struct DequantMainloop : Block<S> {
   const int warpgroup;
   PipelineState at{};
 
-  // Starts the products of one box's `chunk`-th 32 values. `top` has row g and `bottom` row g + 8.
-  template <int N, int Registers>
-  __device__ __forceinline__ void multiply(float (&sum)[Registers], const e2m1::Pairs& top,
-                                           const e2m1::Pairs& bottom, uint32_t x, int chunk,
-                                           int step) const {
-    multiply_pairs<T, N>(sum, top, bottom, x + chunk / 2 * (s.tokens * 128 / 16),
-                         chunk % 2 * 2 + step);
+  // Starts a stage's products. `dequantize(r, chunk)` gives 32 values of the lane's row r, and
+  // `load(chunk)` fetches a later chunk's codes. `started(chunk)` follows each chunk's products.
+  template <int N, class Dequantize, class Load, class Started>
+  __device__ __forceinline__ void multiply_stage(Accumulators& sum, Dequantize dequantize,
+                                                 Load load, Started started) const {
+    const uint32_t x = this->operand_address(at) + S::kWBytes / 16;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk >= 2) cute::warpgroup_wait<1>();
+      e2m1::Pairs a[4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r) a[r] = dequantize(r, chunk), pin(a[r].pair);
+      if (chunk + 1 < kChunks) load(chunk + 1);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        multiply_pairs<T, N>(sum[i % 2], a[i % 2 * 2], a[i % 2 * 2 + 1],
+                             x + chunk / 2 * (s.tokens * 128 / 16), chunk % 2 * 2 + i / 2);
+      cute::warpgroup_commit_batch();
+      started(chunk);
+    }
   }
 
   // A lane's row r is g + 8 * (r % 2) of the warp's 16, in the warpgroup's box r / 2.
@@ -64,23 +78,15 @@ struct DequantMainloop : Block<S> {
     if (kStartsEarly) start_stage();
 #pragma unroll 1
     do {
-      const uint32_t used = at.stage, x = this->operand_address(at) + S::kWBytes / 16;
+      const uint32_t used = at.stage;
       if (!kStartsEarly) start_stage();
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (chunk >= 2) cute::warpgroup_wait<1>();
-        e2m1::Pairs a[4];
-#pragma unroll
-        for (int r = 0; r < 4; ++r)
-          a[r] = scales.dequantize(r, MultipliedWord{codes[r]}, chunk), pin(a[r].pair);
-        if (chunk + 1 < kChunks) codes = load_matrices(stage + (weights ^ 16 * (chunk + 1)));
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          multiply<N>(sum[i % 2], a[i % 2 * 2], a[i % 2 * 2 + 1], x, chunk, i / 2);
-        cute::warpgroup_commit_batch();
-        if (chunk % 2 == 1 && chunk + 1 < kChunks) read_scales(chunk / 2 + 1);
-      }
+      multiply_stage<N>(
+          sum,
+          [&](int r, int chunk) { return scales.dequantize(r, MultipliedWord{codes[r]}, chunk); },
+          [&](int chunk) { codes = load_matrices(stage + (weights ^ 16 * chunk)); },
+          [&](int chunk) {
+            if (chunk % 2 == 1 && chunk + 1 < kChunks) read_scales(chunk / 2 + 1);
+          });
       k += S::kStageK, this->advance(at);
       if (kStartsEarly && stages > 1) start_stage();
       cute::warpgroup_wait<0>();
@@ -128,20 +134,10 @@ struct DequantMainloop : Block<S> {
     start_stage();
 #pragma unroll 1
     do {
-      const uint32_t used = at.stage, x = this->operand_address(at) + S::kWBytes / 16;
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (chunk >= 2) cute::warpgroup_wait<1>();
-        e2m1::Pairs a[4];
-#pragma unroll
-        for (int r = 0; r < 4; ++r) a[r] = Format::template dequantize<T>(bytes[r]), pin(a[r].pair);
-        if (chunk + 1 < kChunks) load_chunk(chunk + 1);
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          multiply<N>(sum[i % 2], a[i % 2 * 2], a[i % 2 * 2 + 1], x, chunk, i / 2);
-        cute::warpgroup_commit_batch();
-      }
+      const uint32_t used = at.stage;
+      multiply_stage<N>(
+          sum, [&](int r, int) { return Format::template dequantize<T>(bytes[r]); }, load_chunk,
+          [](int) {});
       this->advance(at);
       // Wide tiles prepare the next stage while this one ends. Memory binds narrow ones, which must
       // not hold a stage while they wait for the next.
