@@ -12,37 +12,36 @@ bool is_whole(const Operand& x) {
   return x.spec.bits == 16 && x.has_aligned_lines() && x.k % kVector == 0;
 }
 
-// A thread for each 32 values.
+// A warp copies a piece of a row at a time, and a lane every 32nd vector of that.
+constexpr int kVectorsOfLane = 4, kPiece = 32 * kVectorsOfLane * kVector;
+
 template <class T, bool Whole>
 __global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ RowCopy p) {
   const Operand& x = p.x;
-  const uint32_t chunks = ceil_div(x.k, 32), stride = p.permutes ? 32 * chunks : x.k;
+  const int pieces = ceil_div(x.k, kPiece), stride = p.permutes ? round_up(x.k, 32) : x.k;
   launch_dependents();
-  const int64_t end = int64_t{live_rows(p.live, x.rows)} * chunks;
+  const int64_t end = int64_t{live_rows(p.live, x.rows)} * pieces;
 #pragma unroll 1
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < end;
-       index += int64_t{gridDim.x} * kThreads) {
-    const int row = index / chunks, first = 32 * (index - int64_t{row} * chunks);
-    Words<4> values[4];
+  for (int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; index < end;
+       index += int64_t{gridDim.x} * kWarps) {
+    const int row = index / pieces,
+              first = kPiece * (index - int64_t{row} * pieces) + threadIdx.x % 32 * kVector;
+    Vector<T> values[kVectorsOfLane];
 #pragma unroll
-    for (int c = 0, at = first; c < 4; ++c, at += kVector) {
+    for (int i = 0, at = first; i < kVectorsOfLane; ++i, at += 32 * kVector) {
       if constexpr (Whole) {
         const auto* from =
             reinterpret_cast<const T*>(x.data + blockIdx.y * x.group_stride + row * x.row_stride);
-        values[c] = bit_cast<Words<4>>(Vector<T>::template read<true>(from + at, x.k - at));
+        values[i] = Vector<T>::template read<true>(from + at, x.k - at);
       } else {
-        values[c] = bit_cast<Words<4>>(
-            Vector<T>::rounded(InputRow<T>(x, blockIdx.y, row).read(at, x.k - at).value));
+        values[i] = Vector<T>::rounded(InputRow<T>(x, blockIdx.y, row).read(at, x.k - at).value);
       }
     }
-    T* to = static_cast<T*>(p.out.data) + (int64_t{blockIdx.y} * x.rows + row) * stride + first;
+    T* to = static_cast<T*>(p.out.data) + (int64_t{blockIdx.y} * x.rows + row) * stride;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const Words<4> chunk =
-          p.permutes ? k_permuted_chunk(j, [&](int c, int word) { return values[c][word]; })
-                     : values[j];
-      bit_cast<Vector<T>>(chunk).template write<Whole>(to + kVector * j,
-                                                       stride - first - kVector * j);
+    for (int i = 0, at = first; i < kVectorsOfLane; ++i, at += 32 * kVector) {
+      if (p.permutes) values[i] = bit_cast<Vector<T>>(k_permuted_chunk(bit_cast<uint4>(values[i])));
+      values[i].template write<Whole>(to + at, stride - at);
     }
   }
   if (blockIdx.x == 0) grid_dependency_wait();
@@ -69,7 +68,7 @@ __global__ void __launch_bounds__(kThreads, 1) shared_gates(const __grid_constan
 }  // namespace
 
 void add_copy(const RowCopy& p, Plan& plan) {
-  const int64_t blocks = ceil_div(int64_t{p.x.rows} * ceil_div(p.x.k, 32), kThreads);
+  const int64_t blocks = ceil_div(int64_t{p.x.rows} * ceil_div(p.x.k, kPiece), kWarps);
   with_16_bit_type(p.out.dtype, [&]<class T>() {
     plan.add(p.permutes ? "k_permute" : "dequantize_rows",
              is_whole(p.x) ? copy_rows<T, true> : copy_rows<T, false>,

@@ -34,6 +34,21 @@ __device__ __forceinline__ e2m1::Pairs k_permuted(const uint4& x) {
            __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)}};
 }
 
+// By a whole warp, in which each four lanes have a chunk of 32 values in the order of k. Gives each
+// lane its eight of the K-permuted chunk.
+__device__ __forceinline__ e2m1::Pairs k_permuted_chunk(const uint4& x) {
+  e2m1::Pairs own = k_permuted(x);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const int distance = 1 + step / 2, j = step % 2 * (3 - distance);
+    uint32_t &low = own.pair[j], &high = own.pair[j + distance];
+    const bool later = threadIdx.x & distance;
+    const uint32_t theirs = __shfl_xor_sync(~0u, later ? low : high, distance);
+    low = later ? theirs : low, high = later ? high : theirs;
+  }
+  return own;
+}
+
 __device__ __forceinline__ e2m1::Pairs load_permuted_x(uint32_t address, int token_tile) {
   return k_permuted(load_shared<uint4>(address + token_tile * 8 * 256));
 }
