@@ -40,6 +40,7 @@ struct alignas(16) Group {
 namespace counter {
 
 inline constexpr int kNextTile = 0;  // of each GEMM, or each token of the single kernel
+inline constexpr int kGroups = 2;    // how many the table holds
 inline constexpr int kTiles = 8;  // for each group, by its first row: of gate and up, when stored
 // With one token: how many slots have finished each range of output columns.
 inline constexpr int kSums = kTiles + kMaxTopK;

@@ -84,14 +84,16 @@ SkinnySchedule schedule_skinny_gemm(const SkinnyKernel& kernel, const SkinnyGemm
   s.first_wave = skinny_stage::blocks_on_sm(gemm.weights.spec, kernel.tokens) * gpu.sms;
 
   // A range of tiles should be long enough to be worth starting, and short enough to even out the
-  // SMs. Dequantising FP4 leaves no time to catch up after a start, but with a few tokens the end
-  // of the down projection weighs more.
+  // SMs. Dequantising FP4 leaves no time to catch up after a start, so its ranges are long, and
+  // only the down projection's last are cut.
   const int tiles = ceil_div(s.tile.part_rows, s.tile.span);
   const double tile_bytes = std::max<double>(kernel.weight_rows * gemm.weights.row_bytes(), 1);
   const double all_tiles = std::max(load.busy_experts, double(load.rows) / group_rows) * tiles;
-  const bool ends_soon = gemm.source == RowSource::kRouteToken && gemm.activation.is_none();
-  const bool short_ranges = kernel.persistent() && (gemm.weights.spec.bits > 4 || ends_soon);
-  const double range_bytes = short_ranges ? 64 << 10 : 128 << 10;
+  const bool four_bits = gemm.weights.spec.bits == 4, last = gemm.activation.is_none();
+  const double range_bytes = !kernel.persistent()                       ? 128 << 10
+                             : !four_bits                               ? 64 << 10
+                             : last || gemm.source != RowSource::kTable ? 128 << 10
+                                                                        : 256 << 10;
   const int min_ranges = (kernel.persistent() ? 3 : gemm.slots.tokens > 1 ? 8 : 2) * gpu.sms;
   int range = static_cast<int>(std::min(all_tiles / min_ranges, range_bytes / tile_bytes) + 0.5);
   // One token's groups are known in number, so each SM can have exactly one run.
@@ -100,6 +102,9 @@ SkinnySchedule schedule_skinny_gemm(const SkinnyKernel& kernel, const SkinnyGemm
     range = ceil_div(tiles, std::max(gpu.sms / groups, 1));
   s.row_blocks = Divisor(ceil_div(tiles, std::clamp(range, 1, tiles)));
   s.tiles_per_block = ceil_div(tiles, s.row_blocks.value);
+  s.part_tiles = std::max<int>((64 << 10) / tile_bytes + 0.5, 1);
+  if (four_bits && last && gemm.slots.tokens > 1 && s.part_tiles < s.tiles_per_block)
+    s.cut_ranges = gpu.sms;
   return s;
 }
 

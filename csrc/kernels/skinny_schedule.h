@@ -67,6 +67,8 @@ struct SkinnySchedule {
 
   // Of the persistent kernel, whose pipeline is the same for all groups.
   int stages, stage_bytes, sums_bytes;
+  // The last so many ranges of tiles go out in parts, so that the blocks end together.
+  int cut_ranges, part_tiles;
   ScaleLoads scale_loads;
   // With kWholeTiles: a pipeline of its own, from `tile_scales` on, in which each part of a tile
   // has a place of `part_scale_bytes`.

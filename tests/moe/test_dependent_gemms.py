@@ -74,6 +74,15 @@ def test_many_tokens_with_idle_and_crowded_experts(format):
         check_result(layer, *with_counts(layer, [0] * 70 + [1500, 1, 0, 333] + [3] * 85 + [0]))
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4"])
+@pytest.mark.parametrize("tokens", [8, 40])
+def test_the_last_ranges_of_4_bit_tiles_go_out_in_parts(format, tokens):
+    """The last range of each expert is shorter, so some of its parts do not exist."""
+    layer = layer_of(format, 4480, 256, 160, "cuda")
+    with pair_kernel(format):
+        check_result(layer, *with_strays(layer, tokens, 8))
+
+
 @pytest.mark.parametrize("tokens", [1, 8, 40, 600])
 @pytest.mark.parametrize("format", ["dense", "nvfp4"])
 def test_replays_on_few_free_sms_give_the_same_bits(format, tokens):

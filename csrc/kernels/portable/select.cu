@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 1)
   }
   __syncthreads();
 
+  if (thread == 0) table.counters[counter::kGroups] = groups_so_far;
 #pragma unroll 1
   for (int unused = groups_so_far + thread; unused < groups; unused += threads)
     table.groups[unused] = {};

@@ -51,6 +51,7 @@ struct Block {
     Barrier full[kMaxStages + 1], empty[kMaxStages + 1], sums_full[3], sums_empty[3];
     Barrier work_ready[kWorkSlots], rows_ready[kWorkSlots], work_started;
     Work work_tiles[kWorkSlots];
+    int2 ranges[kWorkSlots];  // of their rows of the weights
     Rows rows[kWorkSlots];
     // Of a block that routes: by slot, by row and by group.
     Choice choices[kRoutedSlots];
@@ -103,10 +104,9 @@ struct Block {
   // Work tile i, and its rows of the weights. Past a GEMM's last work tile `begin` is negative.
   __device__ __forceinline__ const Work& await_work(uint32_t i, int& begin, int& end) const {
     header.work_ready[i % kWorkSlots].wait(i / kWorkSlots % 2);
-    const Work& work = header.work_tiles[i % kWorkSlots];
-    const int range = s.tiles_per_block * tile.span;
-    begin = __shfl_sync(~0u, work.row_block, 0) * range, end = min(begin + range, tile.part_rows);
-    return work;
+    const int2 range = header.ranges[i % kWorkSlots];
+    begin = __shfl_sync(~0u, range.x, 0), end = __shfl_sync(~0u, range.y, 0);
+    return header.work_tiles[i % kWorkSlots];
   }
 
   __device__ __forceinline__ const Rows& await_rows(uint32_t i) const {

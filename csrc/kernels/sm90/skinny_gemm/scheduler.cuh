@@ -27,18 +27,36 @@ struct TileScheduler : Block<Format> {
     return work;
   }
 
+  // How many ranges of tiles the real groups have.
+  __device__ __forceinline__ int ranges() const {
+    const int groups = p.source == RowSource::kTable ? __ldcg(p.table.counters + counter::kGroups)
+                                                     : header.groups + p.slots.shared;
+    return groups * s.row_blocks.value;
+  }
+
   // By one thread. A block draws work tiles from an atomic counter, one ahead of its TMA warp: SMs
   // differ in the bandwidth that they get, and equal shares would end up to a fifth apart. It goes
   // on to the down projection only once all of gate and up's are taken, so it never waits for a
   // block that is not running.
   __device__ __forceinline__ void hand_out_work(Progress& progress) const {
     const bool fixed = this->one_token();
-    int drawn = fixed ? blockIdx.x : B::number == 0 ? header.first_number : take_number();
+    // From this number on, each stands for a part of a range.
+    const uint32_t whole = s.cut_ranges == 0 ? INT32_MAX : max(ranges() - s.cut_ranges, 0);
+    uint32_t drawn = fixed ? blockIdx.x : B::number == 0 ? header.first_number : take_number();
 #pragma unroll 1
     for (;; drawn = fixed ? INT32_MAX : take_number()) {
+      int skipped = 0, tiles = s.tiles_per_block;
+      if (drawn >= whole && !fixed) {
+        const uint32_t parts = ceil_div(uint32_t(tiles), uint32_t(s.part_tiles));
+        skipped = (drawn - whole) % parts * s.part_tiles, drawn = whole + (drawn - whole) / parts;
+        tiles = min(s.part_tiles, tiles - skipped);
+      }
       const Work work = work_at(drawn);
+      const int begin = (work.row_block * s.tiles_per_block + skipped) * B::tile.span;
+      if (begin >= B::tile.part_rows && skipped > 0) continue;  // the last range may be shorter
       const uint32_t slot = progress.work_tiles++ % kWorkSlots;
       header.work_tiles[slot] = work;
+      header.ranges[slot] = {begin, min(begin + tiles * B::tile.span, B::tile.part_rows)};
       header.work_ready[slot].arrive();
       if (work.row_block < 0) return;
       if (!fixed) header.work_started.wait(progress.handed_out++ % 2);
