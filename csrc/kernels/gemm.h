@@ -22,12 +22,18 @@ enum class Split : int {
   kK,       // k; each has a result of its own
 };
 
-// Lets a GEMM start on each group as soon as the previous one has stored that group.
+// Lets a GEMM start on each group as soon as the previous one has stored that group, and a third
+// kernel on each stripe of the second one's columns.
 struct Dependency {
-  // They start at zero: the second GEMM's tile counter, and each group's stored rows, summed over
-  // n.
-  int* counters = nullptr;
-  int awaited_tiles = 0;  // for the second GEMM: how many the first has along n
+  // Places among the counters. Each kind has lines of its own, since some are polled.
+  static constexpr int kNextTile = 0;  // of the second GEMM
+  static constexpr int kStripes = 32;  // each stripe's stored rows, summed over its tiles along n
+  static constexpr int kGroups = 64;   // likewise each group's, of the first GEMM
+  static constexpr int kMaxStripes = kGroups - kStripes, kMaxGroups = 32 * 32;
+
+  int* counters = nullptr;  // they start at zero
+  // For the second GEMM: how many tiles the first has along n, and how many a stripe has, if any.
+  int awaited_tiles = 0, stripe_tiles = 0;
 };
 
 // The product is dh, the gradient of h = silu(gate) * up without the routing weight. `out`, with
@@ -135,11 +141,26 @@ struct GemmSchedule {
   int clusters, n_blocks;  // in the grid; along n
   int cluster_group;       // for the greedy scheduler: clusters that take adjacent tiles; else 0
   int stages, stage_bytes;
+  Divisor cluster_rows;  // the most that a cluster's tiles have together
+  // With a `Dependency`: the adjacent tiles along n that a block draws at once, how many such draws
+  // lie side by side, and how many tiles a block of the second GEMM has yet to start when it draws.
+  int drawn_tiles, draws_in_stripe, tiles_ahead;
+  bool loads_in_twos;    // two stages' weights are requested together
+  bool reads_ahead;      // a gathering kernel's loads bring 256 bytes of each row of w into L2
   bool streams_w;        // L2 should give it up first
   bool loads_scales;     // w's scale bytes suit TMA
   bool copies_odd_rows;  // only w's even rows suit TMA, and the others come by cp.async
   bool stores_boxes;     // the result suits TMA
   bool stores_fours;     // it does not, but lies in aligned vectors of four
+};
+
+inline constexpr int kStripeUnit = 256;  // a stripe's columns are a multiple of this
+
+// How the second GEMM of a `Dependency` would go through its columns in stripes.
+struct Striping {
+  int tiles;      // of a stripe, along n; 0 if it cannot
+  int spare_sms;  // for the kernel that reads the stripes
+  bool gains;
 };
 
 struct GemmEstimate {
@@ -148,6 +169,7 @@ struct GemmEstimate {
   double width = 0, waves = 0;  // a tile's mean tokens; tiles for each SM
   const char* bound = "";
   bool gains_by_overlap = false;  // as the second GEMM of a `Dependency`
+  Striping striping{};
 };
 
 struct GemmKernel : Kernel {

@@ -10,12 +10,13 @@ namespace gmg {
 
 // Empty slots have no row. Within an expert, rows are in the order of their slots.
 struct SortedRows {
-  int *counts, *ends;    // [experts]
-  int* token;            // [rows]
-  float* weight;         // [rows]
-  int* row;              // [slots]; -1 for an empty one
-  int* section_counts;   // [sections of kSortSection slots, experts]: the sort's scratch
-  int* zeros = nullptr;  // [1 + experts], if a later kernel wants counters
+  int *counts, *ends;       // [experts]
+  int* token;               // [rows]
+  float* weight;            // [rows]
+  int* row;                 // [slots]; -1 for an empty one
+  int* section_counts;      // [sections of kSortSection slots, experts]: the sort's scratch
+  int* counters = nullptr;  // for later kernels; the sort clears them
+  int counter_count = 0;
 };
 
 // Rows of 16-bit values in that order.
@@ -75,6 +76,13 @@ struct SharedGates {
 };
 void add_gates(const SharedGates& problem, Plan& plan);
 
+// How far the GEMM that writes y has come, where the combine runs beside it.
+struct Stripes {
+  const int* stored;  // for each stripe: its rows, summed over its tiles along n; null for none
+  const int* rows;    // in all
+  int columns, tile_columns;
+};
+
 // out[token, :] = the sum of weight[row] * y[row, :] over the token's slots, in their order. It
 // leaves y undefined.
 struct RowCombine {
@@ -89,6 +97,7 @@ struct RowCombine {
   const float* gates = nullptr;    // for the shared slots; null for ones
   bool sparse = false;             // most tokens have at most two slots that are not empty
   const uint8_t* spent = nullptr;  // scratch memory from here up to y becomes undefined too
+  Stripes stripes{};
 };
 void add_combine(const RowCombine& problem, Plan& plan);
 

@@ -52,6 +52,15 @@ def test_with_every_option(option, format, device):
     assert (whole - check_result(layer, *inputs)).norm() < 0.01 * whole.norm()
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_width_that_is_no_multiple_of_32(format, device):
+    """Strips cannot K-permute such activations, so gate and up take another order of x."""
+    layer = layer_of(format, 416, 48, 3, device)
+    inputs = layer.inputs(min(many(device), 200), 2)
+    whole = assert_invariant(lambda *given: layer.experts(*given, batch_invariant=True), *inputs)
+    assert (whole - check_result(layer, *inputs)).norm() < 0.01 * whole.norm()
+
+
 @every_kind
 def test_sizes_that_prefill_cannot_take(format, quantize, device):
     h, i = (size + -size % k_step(format) for size in (1101, 172))

@@ -64,6 +64,10 @@ def _steps() -> Cases:
     yield "sort, 2 sections", layers.fused_experts, many | wide | {"tokens": 130, "strays": 0.95}
     dependent = {"h": 2048, "i": 32, "experts": 128, "top_k": 8, "tokens": 40}
     yield "dependent scheduler", layers.fused_experts, many | dependent
+    striped = SMALL | {"kernel": "striped", "h": 1344}
+    for format in ("dense", "fp8", "nvfp4"):
+        yield f"stripes, {format}", layers.fused_experts, striped | {"format": format}
+    yield "stripes, shared expert", layers.fused_moe, striped | JOINED | {"gate": torch.float32}
     yield "rounding through FP8", layers.fused_experts, rounding
     yield "copied rows", layers.fused_experts_gradients, SMALL | {"kernel": "copied_rows"}
     yield "unaligned gradients", layers.fused_experts_gradients, SMALL | {"h": 77, "i": 51}

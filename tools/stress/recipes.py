@@ -38,7 +38,8 @@ class Recipe:
         backward = ["gathered_rows", "copied_rows", "expanded"] * (trains and not self.fp8)
         if self.lora:
             return ["", "", "", "unfused", "unfused", *backward]
-        return ["", "", "prefill", "prefill", "decode", *backward, *["unfused"] * self.fp8 * trains]
+        forward = ["", "", "prefill", "prefill", "striped", "decode"]
+        return [*forward, *backward, *["unfused"] * self.fp8 * trains]
 
     def arguments(self, t: Trial, layer: Layer, given: dict[str, Any]) -> dict[str, Any]:
         """Those to add to `given` or to replace there. FP32 tensors hold 16-bit values."""

@@ -81,6 +81,12 @@ __global__ void sum_sections(const SortedRows rows, int experts, int sections) {
   rows.counts[e] = total;
 }
 
+// By one block.
+__device__ __forceinline__ void clear(int* counters, int count) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += blockDim.x) counters[i] = 0;
+}
+
 // By the whole grid. They follow the `routed` rows.
 __device__ __forceinline__ void place_shared_slots(const SlotSource& source, const SortedRows& rows,
                                                    int routed) {
@@ -93,7 +99,6 @@ __device__ __forceinline__ void place_shared_slots(const SlotSource& source, con
   }
   if (first > 0) return;
   rows.counts[expert] = source.tokens, rows.ends[expert] = routed + source.tokens;
-  if (rows.zeros) rows.zeros[0] = rows.zeros[1 + expert] = 0;
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -172,9 +177,9 @@ __global__ void __launch_bounds__(kThreads)
     counts[2 * experts] = start + counts[experts], counts[experts] = start;
     if (blockIdx.x + blockIdx.y > 0) continue;
     rows.ends[e] = end;
-    if (rows.zeros) rows.zeros[0] = rows.zeros[1 + e] = 0;
     if (sections <= kMaxSummed) rows.counts[e] = total;
   }
+  if (blockIdx.x + blockIdx.y == 0) clear(rows.counters, rows.counter_count);
   if (source.shared) place_shared_slots(source, rows, so_far);
   __syncthreads();
 
@@ -217,14 +222,14 @@ __global__ void __launch_bounds__(kFewThreads, 1)
     for (int other = 0; other < slots; ++other)
       end += experts[other] <= e, count += experts[other] == e;
     rows.ends[e] = end, rows.counts[e] = count;
-    if (rows.zeros) rows.zeros[0] = rows.zeros[1 + e] = 0;
   }
+  clear(rows.counters, rows.counter_count);
   if (source.shared) place_shared_slots(source, rows, routed);
 }
 
 __global__ void clear_counters(int* counters, int count) {
   launch_dependents();
-  for (int i = threadIdx.x; i < count; i += blockDim.x) counters[i] = 0;
+  clear(counters, count);
 }
 
 }  // namespace

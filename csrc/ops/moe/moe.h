@@ -9,9 +9,10 @@
 
 namespace gmg {
 
-// What can be forced beside kernels: the layer's path; how the backward pass gets a token's row;
-// steps of their own for adapters and for FP8's quantising; and backward on expanded weights.
-inline constexpr const char *kDecode = "decode", *kPrefill = "prefill",
+// What can be forced beside kernels: the layer's path; prefill with the combine beside the down
+// projection; how the backward pass gets a token's row; steps of their own for adapters and for
+// FP8's quantising; and backward on expanded weights.
+inline constexpr const char *kDecode = "decode", *kPrefill = "prefill", *kStriped = "striped",
                             *kGatheredRows = "gathered_rows", *kCopiedRows = "copied_rows",
                             *kUnfused = "unfused", *kExpanded = "expanded";
 

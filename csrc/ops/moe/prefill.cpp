@@ -89,7 +89,8 @@ struct Scratch {
     weights = arena.take<float>(routed * slots), ids = arena.take<int>(routed * slots);
     gates = p.gate().data ? arena.take<float>(tokens) : nullptr;
     if (!p.masked) rows = arena.sorted_rows(slots, first.groups);
-    rows.zeros = arena.take<int>(1 + first.groups);
+    rows.counter_count = Dependency::kGroups + first.groups;
+    rows.counters = arena.take<int>(rows.counter_count);
     x = arena.take<uint8_t>(tokens *
                             (fp8 ? !fp8_input * first.k
                                  : 2 * (fp8_input || first.spec.is_quantized()) * padded(first.k)));
@@ -136,12 +137,25 @@ SlotSource sort_slots(const LayerProblem& p, const Scratch& scratch, Plan& plan)
 void plan_up(const LayerProblem& p, const Scratch& scratch, GemmProblem& up, GemmProblem& down,
              bool overlaps, Plan& plan) {
   if (overlaps) {
-    up.dependency = {scratch.rows.zeros}, up.next = {};
-    down.dependency = {scratch.rows.zeros,
+    up.dependency = {scratch.rows.counters}, up.next = {};
+    down.dependency = {scratch.rows.counters,
                        ceil_div(up.n, found(select_gemm_kernel(up, plan)).weight_rows)};
-    if (p.masked) add_zeros(scratch.rows.zeros, 1 + up.groups, plan);
+    if (p.masked) add_zeros(scratch.rows.counters, scratch.rows.counter_count, plan);
   }
   plan_gemm(up, plan);
+}
+
+// Returns how the combine follows it.
+Stripes plan_down(const Scratch& scratch, GemmProblem& down, Plan& plan) {
+  const GemmKernel& kernel = found(select_gemm_kernel(down, plan));
+  const auto [tiles, spare_sms, gains] = kernel.estimate(kernel, down, plan.gpu).striping;
+  const bool striped = down.dependency.counters && tiles > 0 && (gains || plan.forces(kStriped));
+  if (plan.note(kStriped, striped))
+    down.dependency.stripe_tiles = tiles, down.spare_sms = spare_sms;
+  plan_gemm(down, plan);
+  if (!striped) return {};
+  return {scratch.rows.counters + Dependency::kStripes, scratch.rows.ends + down.groups - 1,
+          tiles * kernel.weight_rows, kernel.weight_rows};
 }
 
 void prepare_fp8_x(const LayerProblem& p, const Scratch& scratch, GemmProblem& up, Plan& plan) {
@@ -176,8 +190,8 @@ void prepare_16_bit_x(const LayerProblem& p, const Scratch& scratch, bool permut
   }
 }
 
-void multiply_with_fp8_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
-                         GemmProblem down, Plan& plan) {
+Stripes multiply_with_fp8_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
+                            GemmProblem down, Plan& plan) {
   prepare_fp8_x(p, scratch, up, plan);
   down.x.data = scratch.h_fp8, down.fused = down.dequantizes();
   const bool by_blocks = down.w.has_block_scales();
@@ -193,19 +207,21 @@ void multiply_with_fp8_h(const LayerProblem& p, const Scratch& scratch, GemmProb
         quantizing(p, down.w, scratch.h, scratch.h_fp8, scratch.h_scales, up.rows, down.x.k), plan);
     down.x.row_scale = scratch.h_scales;
   }
-  plan_gemm(down, plan);
+  return plan_down(scratch, down, plan);
 }
 
-void multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
-                            GemmProblem down, Plan& plan) {
+Stripes multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
+                               GemmProblem down, Plan& plan) {
   down.x.data = scratch.h;
   const GemmKernel& second = found(select_gemm_kernel(down, plan));
   up.epilogue.permutes_out = second.needs_permuted_x();
   if (second.needs_permuted_x()) pad(down.x), up.out_row_stride = down.x.k;
   const GemmKernel& first = found(select_gemm_kernel(up, plan));
   const bool adapts_down = p.down_adapter.rank() > 0;
-  const bool overlaps = !p.rounds(down.w) && !adapts_down && first.serves_dependency &&
-                        second.estimate(second, down, plan.gpu).gains_by_overlap;
+  const GemmEstimate estimate = second.estimate(second, down, plan.gpu);
+  const bool overlaps =
+      !p.rounds(down.w) && !adapts_down && first.serves_dependency &&
+      (estimate.gains_by_overlap || (plan.forces(kStriped) && estimate.striping.tiles > 0));
 
   p.quantizes_x ? prepare_fp8_x(p, scratch, up, plan)
                 : prepare_16_bit_x(p, scratch, first.needs_permuted_x(), up, plan);
@@ -220,7 +236,7 @@ void multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, GemmP
   // With a short k the stores set the pace, and the fused kernel's are the faster.
   down.fused = overlaps || adapts_down || down.dequantizes() ||
                second.producer == Producer::kStrips || (down.k <= 512 && p.rows_of_expert() >= 160);
-  plan_gemm(down, plan);
+  return plan_down(scratch, down, plan);
 }
 
 // For None, where the tensor cores can take FP8 activations.
@@ -252,8 +268,9 @@ GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand&
 void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
   const bool forces_decode =
       plan.forces(kDecode) || is_forced<SkinnyKernel>(plan) || is_forced<SingleKernel>(plan);
-  const bool wanted = plan.forces(kPrefill) || is_forced<GemmKernel>(plan) || prefers_prefill ||
-                      p.masked || p.batch_invariant || outgrows_skinny_gemms(p, plan.gpu);
+  const bool wanted = plan.forces(kPrefill) || plan.forces(kStriped) ||
+                      is_forced<GemmKernel>(plan) || prefers_prefill || p.masked ||
+                      p.batch_invariant || outgrows_skinny_gemms(p, plan.gpu);
   p.prefill = p.quantizes_x = p.quantizes_h = p.unfused = false;
   if (p.rank() > 0) {
     p.prefill = true;
@@ -269,6 +286,7 @@ void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
                 (has_kernel(p.up, p.up.dtype, plan) && has_kernel(p.down, p.up.dtype, plan));
   }
   plan.note(kPrefill, p.prefill), plan.note(kDecode, !p.prefill);
+  if (!p.prefill || p.unfused) plan.note(kStriped, false);
 }
 
 int64_t prefill_bytes(const LayerProblem& p, int tokens) { return Scratch(p, tokens).bytes; }
@@ -284,16 +302,19 @@ SlotSource plan_prefill(LayerProblem p, Plan& plan) {
   up.epilogue.row_weight = on_input ? scratch.rows.weight : nullptr;
   up.epilogue.preactivation = p.preactivation, up.next = start_of(down.w, p, 8 << 20);
   const RowView y{scratch.y, round_up(down.n, 8)};
+  Stripes stripes{};
   if (p.unfused) {
     plan_unfused(p, slots, {scratch.rows, scratch.z, {scratch.h, down.k}, y}, plan);
   } else {
-    (p.quantizes_h ? multiply_with_fp8_h : multiply_with_16_bit_h)(p, scratch, up, down, plan);
+    stripes =
+        (p.quantizes_h ? multiply_with_fp8_h : multiply_with_16_bit_h)(p, scratch, up, down, plan);
   }
   if (p.masked) return slots;
   add_combine(
       {y.data, y.stride, scratch.rows.row, on_input ? nullptr : scratch.rows.weight, slots.tokens,
        slots.rule.top_k, down.n, p.out, slots.shared, p.down.accumulates, scratch.gates,
-       slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens, scratch.x},
+       slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens, scratch.x,
+       stripes},
       plan);
   return slots;
 }

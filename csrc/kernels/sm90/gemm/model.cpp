@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "kernels/gemm_model.h"
+#include "kernels/sm90/gemm/model_traffic.h"
 
 namespace gmg {
 namespace {
@@ -52,27 +52,6 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
   return suits_tma(p.x) &&
          (kernel.producer == Producer::kTma ? suits_tma(p.w)
                                             : p.w.has_aligned_lines() && p.w.row_bytes() % 16 == 0);
-}
-
-// Whether L2 should give up the weights first, in a layer's GEMM, whose result the next one reads.
-bool streams_weights(const GemmKernel& kernel, const GemmProblem& p, int tile_rows) {
-  // About what L2 holds of data that all SMs use.
-  constexpr int64_t kKeptBytes = 24 << 20;
-  if (!p.pdl || p.split != Split::kRows) return false;
-  const int64_t rows = p.likely_rows();
-  // Narrow tiles of 4 bits must then do without reading ahead, which pays only if it keeps many of
-  // the slots' results in L2.
-  if (const int64_t slots = 2 * rows * std::max(p.n, p.k);
-      kernel.consumers == Consumers::kQuartered && p.w.has_aligned_lines(128) &&
-      slots >= kKeptBytes / 2 && slots <= kKeptBytes)
-    return true;
-  // Weights must not leave before all of their readers have come, as they would among many stores.
-  // They are several stages with 4 bits, whose lines are fetched together, and where rows straddle
-  // L2's lines. Short rows come at once.
-  const bool few_stores = rows * p.n * size_of(p.out.dtype) < kKeptBytes,
-             one_stage = p.w.spec.bits > 4 && p.w.has_aligned_lines(128);
-  return (p.w.row_bytes() <= 256 || (few_stores && one_stage)) &&
-         RowLoad{rows, p.groups, p.likely_rows()}.likely_max <= tile_rows;
 }
 
 int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
@@ -131,7 +110,8 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
 bool gains_by_overlap(const GemmProblem& p, const GroupLoad& load, int n_tiles, int tokens,
                       int sms) {
   const int bytes = size_of(p.dtype);
-  return (p.dequantizes() || p.k * bytes <= 1024 || p.likely_rows() * bytes <= 128 * load.groups) &&
+  return p.groups <= Dependency::kMaxGroups &&
+         (p.dequantizes() || p.k * bytes <= 1024 || p.likely_rows() * bytes <= 128 * load.groups) &&
          std::max<double>(load.groups, p.likely_rows() / tokens) * n_tiles >= 2 * sms;
 }
 
@@ -141,6 +121,7 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
   if (!can_run(kernel, p)) return {};
   const GroupLoad load(p);
   GemmSchedule s = tiling_of(kernel, p, load);
+  s.cluster_rows = Divisor(std::max(s.tokens, 1) * (s.shares_w ? s.cluster : 1));
   s.clusters = (gpu.sms - p.spare_sms) / s.cluster;
   if (!p.fused) s.clusters = std::min<int64_t>(s.clusters, p.max_row_tiles(s.tokens) * s.n_blocks);
   s.stage_bytes = kernel.w_bytes + s.tokens * kernel.token_bytes;
@@ -148,7 +129,7 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
   s.stores_boxes = !p.fused && stores_boxes(p), s.copies_odd_rows = !p.w.has_aligned_lines();
   s.stores_fours = !s.stores_boxes && has_aligned_result(p) && p.n % 4 == 0;
   s.loads_scales = p.w.has_aligned_scales() && kernel.scale_pitch % 16 == 0;
-  s.streams_w = streams_weights(kernel, p, s.tokens);
+  schedule_traffic(kernel, p, gpu, s);
   s.cluster_group = cluster_group_for(p, s, kernel.step);
   if (p.fused) {
     // The narrowest tile that holds an expert's mean rows with a margin, or else the widest. The
@@ -159,7 +140,8 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
     const double lacking = std::max(margin * (p.likely_rows() / p.groups) - kernel.tokens, 0.);
     return {.cost = lacking + kernel.tokens / 1024.,
             .schedule = s,
-            .gains_by_overlap = gains_by_overlap(p, load, s.n_blocks, s.tokens, gpu.sms)};
+            .gains_by_overlap = gains_by_overlap(p, load, s.n_blocks, s.tokens, gpu.sms),
+            .striping = striping_of(kernel, p, gpu)};
   }
   GemmEstimate estimate = timed(kernel, p, load, s, gpu, [&](double width, double stages) {
     constexpr double kL2BytesPerClock = 42;  // to one SM

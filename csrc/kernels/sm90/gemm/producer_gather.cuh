@@ -24,9 +24,7 @@ struct GatherProducer : Block<S> {
       const bool even_only = params.schedule.copies_odd_rows;
       ByteMatrices rows = matrices_of(w);
       rows.rows >>= even_only, rows.row_stride <<= even_only;
-      // What L2 is to give up first would not last until the next stage.
-      if (S::kFourBit && params.schedule.streams_w && rows.row_bytes > 256)
-        rows.reads_ahead = false;
+      rows.reads_ahead = params.schedule.reads_ahead;
       values = box_map(plan, rows, 64 >> even_only, S::kLineBytes, true);
       if (!params.schedule.loads_scales) return;
       const int64_t row = w.scale_groups.row_bytes;
@@ -110,12 +108,27 @@ struct GatherProducer : Block<S> {
             p.w.index_of(tile.group));
       }
     };
+    // A stage and the one before it, box by box.
+    const auto load_two = [&](int second) {
+      const PipelineState both[] = {{at.stage > 0 ? at.stage - 1 : s.stages - 1}, at};
+#pragma unroll
+      for (int box = 0; box < 2 * kBoxes; ++box) {
+        Barrier& full = memory.full[both[box % 2].stage];
+        if (box < 2) full.arrive_and_expect_tx(S::kScalesAt);
+        B::template load_for_cluster<1>(
+            params.w_for(tile.group), full, this->address(both[box % 2]) + box / 2 * kBoxBytes,
+            (second - 1 + box % 2) * S::kLineBytes, rows[box / 2], matrix, this->w_hint());
+      }
+    };
+    const bool in_twos = Cluster == 1 && S::kWMajorK && !S::kFourBit && !S::kFp8 && s.loads_in_twos;
 #pragma unroll 1
     for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
       memory.empty[at.stage].wait(at.phase ^ 1);
       if constexpr (S::kDequantizes) fence_proxy_async();  // after the consumers' loads
       if constexpr (S::kProducer == Producer::kTransposed) {
         if (cute::elect_one_sync()) S::template Loads<S>::load_weights(*this, tile, at, i);
+      } else if (in_twos && (i | 1) < stages) {
+        if (i % 2 == 1 && cute::elect_one_sync()) load_two(i);
       } else if (cute::elect_one_sync()) {
         load(i);
       }

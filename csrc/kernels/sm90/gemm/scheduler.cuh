@@ -24,7 +24,7 @@ struct TileScheduler : Block<S> {
   __device__ uint32_t sharers() const { return S::kGathers && s.shares_w ? s.cluster : 1; }
 
   __device__ uint32_t tiles_across(uint32_t rows) const {
-    return ceil_div(rows, s.tokens * sharers());
+    return rows > 0 ? s.cluster_rows.divide(rows - 1) + 1 : 0;
   }
 
   // How a group's rows are cut: into tiles of `least` steps, the first `wider` with one more.
@@ -51,14 +51,20 @@ struct TileScheduler : Block<S> {
             zeros ? 0 : group.k_end};
   }
 
-  __device__ __forceinline__ Tile tile_of(const GemmGroup& group, uint32_t number) const {
-    const uint32_t real = tiles_across(group.rows) * s.n_blocks;
+  // Among the group's tiles, where it has `n_blocks` along n.
+  __device__ __forceinline__ Tile tile_of(const GemmGroup& group, uint32_t number,
+                                          uint32_t n_blocks) const {
+    const uint32_t real = tiles_across(group.rows) * n_blocks;
     const bool zeros = number >= real;
     if (zeros) number -= real;
-    const Cut cut = cut_of(zeros ? group.zero_rows : group.rows);
-    const uint32_t first = number / (kBand * s.n_blocks) * kBand,
+    const uint32_t rows = zeros ? group.zero_rows : group.rows;
+    // Such tiles may be short, and a lone warp is slow at the divisions below.
+    if (rows <= s.cluster_rows.value)
+      return tile_at(group, zeros, {rows, 1, uint32_t(s.tokens), 0}, 0, number);
+    const Cut cut = cut_of(rows);
+    const uint32_t first = number / (kBand * n_blocks) * kBand,
                    band = min(cut.across - first, +kBand);
-    number -= first * s.n_blocks;
+    number -= first * n_blocks;
     // Turning the order with each n spreads the wider tiles over all clusters.
     const uint32_t n_block = number / band;
     return tile_at(group, zeros, cut, first + (number + n_block) % band, n_block);
@@ -126,7 +132,8 @@ struct TileScheduler : Block<S> {
         const uint32_t taken = round + blockIdx.x / parts, index = taken - (end - own);
         if (taken >= all) break;
         Tile tile{};
-        if (index < own) tile = part_of(tile_of(group, index), blockIdx.x % parts, parts);
+        if (index < own)
+          tile = part_of(tile_of(group, index, s.n_blocks), blockIdx.x % parts, parts);
         if (tile.rows > 0) publish(share_of(tile), published);
         published += __any_sync(~0u, tile.rows > 0);
       }
