@@ -64,7 +64,7 @@ def _ranked(values, count):
     """The places of the `count` best, and the rows in which FP32 rounding cannot change them."""
     order = values.float().argsort(dim=-1, descending=True, stable=True)
     best = values.gather(-1, order[..., : count + 1])
-    gaps = -best.diff() / best[..., :1].abs()
+    gaps = (best.diff() / best[..., :1]).abs()  # values that FP32 ties may be in either order
     return order[..., :count], ~((gaps > 1e-13) & (gaps < 3e-6)).any(-1)
 
 
