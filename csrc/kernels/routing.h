@@ -27,6 +27,7 @@ struct RouterProblem {
   int batch = tokens;   // of which these tokens are a chunk; the order of the sums depends on it
   bool fp32_weight = false;
   bool batch_invariant = false;  // then it depends on the weight's shape alone
+  bool may_start_early = false;  // by PDL, since a layer follows; see router/dot.cu
 };
 
 struct RouterKernel : Kernel {

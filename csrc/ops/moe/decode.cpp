@@ -23,7 +23,7 @@ Scratch lay_out_workspace(LayerProblem& p, int64_t tokens) {
   Arena arena(p.workspace);
   if (p.router.experts > 0) {
     p.router.out = {arena.take<float>(tokens * p.router.experts), DType::kFloat32};
-    up.slots.logits = static_cast<float*>(p.router.out.data);
+    up.slots.logits = static_cast<float*>(p.router.out.data), p.router.may_start_early = true;
   }
   float* gates = p.gate().data ? arena.take<float>(tokens) : nullptr;
   up.table = {arena.take<int>(routed),

@@ -12,13 +12,18 @@ namespace {
 
 constexpr int kMaxWarps = 16, kChunks = 2;  // of eight values, that a thread loads at a time
 
-// With an FP32 weight, K may be anything.
-template <class T, class W>
+// With an FP32 weight, K may be anything. With `Pdl`, the weight is on its way to L2 while the
+// caller's kernel ends. That outweighs what PDL costs only where a layer follows.
+template <class T, class W, bool Pdl>
 __global__ void __launch_bounds__(32 * kMaxWarps) router_dot(const RouterProblem p) {
   __shared__ float of_warp[kMaxWarps];
   const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.x} * p.k;
   const W* weight = static_cast<const W*>(p.weight) + int64_t{blockIdx.y} * p.k;
 
+  if constexpr (Pdl) {
+    if (const int k = threadIdx.x * (128 / sizeof(W)); k < p.k) prefetch_l2(weight + k);
+    grid_dependency_wait();
+  }
   launch_dependents();
   fill_sentinel(p.sentinel, blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
   float sums[kChunks] = {};
@@ -56,8 +61,12 @@ __global__ void __launch_bounds__(32 * kMaxWarps) router_dot(const RouterProblem
 void add_router_dot(const RouterKernel& kernel, const RouterProblem& p, Plan& plan) {
   const int warps = std::clamp(ceil_div(p.k, 8 * 32 * kChunks), 1, kMaxWarps);
   with_16_bit_type(p.dtype, [&]<class T>() {
-    plan.add(kernel.name.c_str(), p.fp32_weight ? router_dot<T, float> : router_dot<T, T>,
-             {Blocks(p.tokens, p.experts), 32 * warps}, p);
+    const bool pdl = p.may_start_early && !p.fp32_weight && plan.gpu.hopper;
+    plan.add(kernel.name.c_str(),
+             p.fp32_weight ? router_dot<T, float, false>
+             : pdl         ? router_dot<T, T, true>
+                           : router_dot<T, T, false>,
+             {.blocks = Blocks(p.tokens, p.experts), .threads = 32 * warps, .pdl = pdl}, p);
   });
 }
 

@@ -367,6 +367,20 @@ struct SingleBlock {
     header.weight[lane] = !Shared || lane < top_k ? weight : 1.f;
   }
 
+  // By one warp, a lane for each tile of gate and up or each slot of down. Scale groups are few
+  // beside their values, so they can all come early without holding those up.
+  __device__ __forceinline__ void prefetch_scales(const Tiles& tiles) const {
+    if (int(lane_id()) >= (tiles.down ? min(places, tiles.count) : tiles.count)) return;
+    const auto [slot, row] = tile_at(tiles, lane_id());
+    if (header.expert[slot] < 0) return;
+    const uint32_t pitch = tiles.cut.scale_row_bytes;
+    const uint8_t* from = tiles.p.weights.scale_bytes_of(header.expert[slot]) + row * pitch;
+    if (tiles.down)
+      return prefetch_bytes(from, layer.places.divide(tiles.count) * kRegisterRows * pitch);
+    prefetch_bytes(from, 8 * pitch),
+        prefetch_bytes(from + max(tiles.cut.bottom, 8) * pitch, 8 * pitch);
+  }
+
   // By the stagers, while the router runs.
   __device__ __forceinline__ void multiply_by_gate(int thread) const {
     const int k = layer.up.weights.k;
@@ -420,6 +434,11 @@ struct SingleBlock {
       const Tiles up = up_tiles(header.share);
       Held<kDepth> up_held;
       request(up, warp, up_held);
+      if constexpr (Format::kGroupK > 0) {
+        if (warp == 8 && first) prefetch_scales(down);
+        if (warp == 12) prefetch_scales(up);
+        __syncwarp();
+      }
       int taken = 0;
       if (threadIdx.x == kThreads - 1) taken = __ldcg(layer.share_counters + token);
       if (warp == 0 && first) weigh_experts();

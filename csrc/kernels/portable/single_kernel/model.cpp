@@ -12,9 +12,11 @@ constexpr int kMaxSharedBytes = 131 << 10;
 
 // TMA streams faster than loads to registers do, and the other kernels read an expert once for all
 // of its tokens. Past this many register tiles a block, that outweighs their slower start and end.
-// With 4 bits, faster memory helps only this kernel.
-double max_register_tiles(const QuantSpec& spec, const GpuSpec& gpu) {
+// They start sooner for one token, which shows in FP8. With 4 bits, faster memory helps only this
+// kernel.
+double max_register_tiles(const QuantSpec& spec, int tokens, const GpuSpec& gpu) {
   if (!gpu.hopper) return 400;
+  if (spec.bits == 8 && tokens == 1) return 220;
   return 340 + (spec.bits == 4) * 560 * std::max(gpu.memory_speed - 1, 0.);
 }
 
@@ -101,7 +103,7 @@ const SingleKernel* select_single_kernel(const LayerProblem& p, SingleLayer& lay
     const SlotSource& slots = p.up.slots;
     const bool faster =
         (count(layer.up_cut) + count(layer.down_cut)) * std::max(slots.rule.top_k, 1) <=
-        max_register_tiles(kernel.spec, plan.gpu) * slots.places();
+        max_register_tiles(kernel.spec, slots.tokens, plan.gpu) * slots.places();
     return plan.forces(kernel.name) || (faster && !is_forced<SkinnyKernel>(plan)) ? 0
                                                                                   : kUnsupported;
   });

@@ -3,7 +3,7 @@
 // On Hopper, a kernel that is launched with PDL may start while the previous one still runs. It
 // must call grid_dependency_wait() before it touches memory that an unfinished kernel may use; an
 // L2 prefetch is always safe. After a kernel that never calls launch_dependents(), as most of a
-// caller's do not, PDL costs 0.3 us. So it is for the later kernels of our own plans.
+// caller's do not, PDL costs 0.3 us. So it is mostly for the later kernels of our own plans.
 #pragma once
 
 #include <algorithm>

@@ -6,16 +6,23 @@
 
 namespace gmg {
 
-// By one thread of each block. Only Hopper and later GPUs can.
-__device__ __forceinline__ void prefetch_share(const Prefetch& range) {
+// By one thread, for the aligned chunks of 16 bytes among these. Only Hopper and later GPUs can.
+__device__ __forceinline__ void prefetch_bytes(const uint8_t* from, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
+  const uint32_t skipped = -reinterpret_cast<uintptr_t>(from) % 16;
+  if (bytes >= skipped + 16)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + skipped),
+                 "r"((bytes - skipped) & ~15u));
+#endif
+}
+
+// By one thread of each block.
+__device__ __forceinline__ void prefetch_share(const Prefetch& range) {
   constexpr uint32_t kChunk = Prefetch::kChunkBytes;
 #pragma unroll 1
   for (uint32_t i = blockIdx.x * gridDim.y + blockIdx.y; i < range.chunks;
        i += gridDim.x * gridDim.y)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(range.data + i * kChunk),
-                 "n"(kChunk));
-#endif
+    prefetch_bytes(range.data + i * kChunk, kChunk);
 }
 
 // Likewise for the start of a shared expert that has joined `w`, which no routing holds back.
