@@ -57,8 +57,8 @@ using namespace gmg;
 PYBIND11_MODULE(_C, module) {
   define_ops();
   module.attr("LAYOUT_REFUSAL") = kLayoutRefusal;
-  module.attr("PATHS") =
-      py::make_tuple(kDecode, kPrefill, kStriped, kGatheredRows, kCopiedRows, kUnfused, kExpanded);
+  module.attr("PATHS") = py::make_tuple(kDecode, kPrefill, kStriped, kSplitK, kGatheredRows,
+                                        kCopiedRows, kUnfused, kExpanded);
   module.def("direct", direct);
   module.def("explain", explain);
   // Returns whether the one before ran.

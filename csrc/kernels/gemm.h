@@ -36,6 +36,13 @@ struct Dependency {
   int awaited_tiles = 0, stripe_tiles = 0;
 };
 
+// The second GEMM of a `Dependency` may cut k into 2^log parts, which makes its tiles shorter. Each
+// part has a result of its own, `rows` rows after the one before, and the combine adds them up.
+struct KParts {
+  static constexpr int kMaxLog = 2, kUnit = 256;  // of a length; whole stages in every kernel
+  int log = 0, length = 0;
+};
+
 // The product is dh, the gradient of h = silu(gate) * up without the routing weight. `out`, with
 // packed rows, then receives weight * h.
 struct SiluGradient {
@@ -93,6 +100,7 @@ struct GemmProblem {
   Operand x, w;
   EpilogueArgs epilogue;
   Dependency dependency;
+  KParts k_parts;
   Prefetch next;  // by each block that has loaded its last tile
 
   bool dequantizes() const { return w.spec.bits < x.spec.bits; }
@@ -145,13 +153,14 @@ struct GemmSchedule {
   // With a `Dependency`: the adjacent tiles along n that a block draws at once, how many such draws
   // lie side by side, and how many tiles a block of the second GEMM has yet to start when it draws.
   int drawn_tiles, draws_in_stripe, tiles_ahead;
-  bool loads_in_twos;    // two stages' weights are requested together
-  bool reads_ahead;      // a gathering kernel's loads bring 256 bytes of each row of w into L2
-  bool streams_w;        // L2 should give it up first
-  bool loads_scales;     // w's scale bytes suit TMA
-  bool copies_odd_rows;  // only w's even rows suit TMA, and the others come by cp.async
-  bool stores_boxes;     // the result suits TMA
-  bool stores_fours;     // it does not, but lies in aligned vectors of four
+  bool one_row_of_tiles;  // there is one group, with a few rows
+  bool loads_in_twos;     // two stages' weights are requested together
+  bool reads_ahead;       // a gathering kernel's loads bring 256 bytes of each row of w into L2
+  bool streams_w, streams_out;  // L2 should give it up first
+  bool loads_scales;            // w's scale bytes suit TMA
+  bool copies_odd_rows;         // only w's even rows suit TMA, and the others come by cp.async
+  bool stores_boxes;            // the result suits TMA
+  bool stores_fours;            // it does not, but lies in aligned vectors of four
 };
 
 inline constexpr int kStripeUnit = 256;  // a stripe's columns are a multiple of this
@@ -170,6 +179,7 @@ struct GemmEstimate {
   const char* bound = "";
   bool gains_by_overlap = false;  // as the second GEMM of a `Dependency`
   Striping striping{};
+  int log_k_parts = 0;  // that would even out the SMs
 };
 
 struct GemmKernel : Kernel {

@@ -98,6 +98,9 @@ struct RowCombine {
   bool sparse = false;             // most tokens have at most two slots that are not empty
   const uint8_t* spent = nullptr;  // scratch memory from here up to y becomes undefined too
   Stripes stripes{};
+  int log_parts = 0, part_rows = 0;  // a slot has a row in each part of y; see KParts
+
+  GMG_HOST_DEVICE int terms() const { return top_k << log_parts; }
 };
 void add_combine(const RowCombine& problem, Plan& plan);
 

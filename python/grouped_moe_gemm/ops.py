@@ -62,17 +62,21 @@ def moe_workspace_bytes(
     )
     if lora_rank:
         many += top_k * (4 * i + 4 * lora_rank + 32)
+    # For the down projection's K in parts, which also take the room of activations in FP8.
+    parts, most_parts = top_k * i, 24 << 20
     # Comparing a symbolic size would put a guard on it, and calls are slow for a decoding step.
     if type(tokens + few) is int and not _is_dynamo_compiling():
         few = (tokens if tokens < 1024 else 1024) * few + h // 8 + 2048
-        many = (tokens if tokens < 32768 else 32768) * (many + 256) + 65536
+        chunk = tokens if tokens < 32768 else 32768
+        parts *= chunk
+        many = chunk * (many + 256) + 65536 + (parts if parts < most_parts else most_parts)
         return few if few > many else many
     # Dynamo makes the built-ins symbolic, and cannot trace torch's own functions on constants.
     least: _Any = min if _is_dynamo_compiling() else _sym_min
     most: _Any = max if _is_dynamo_compiling() else _sym_max
-    return most(
-        least(tokens, 1024) * few + h // 8 + 2048, least(tokens, 32768) * (many + 256) + 65536
-    )
+    chunk = least(tokens, 32768)
+    many = chunk * (many + 256) + 65536 + least(chunk * parts, most_parts)
+    return most(least(tokens, 1024) * few + h // 8 + 2048, many)
 
 
 def masked_workspace_bytes(

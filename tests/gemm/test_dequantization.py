@@ -5,7 +5,7 @@ import math
 import nvfp4_cases
 import pytest
 import torch
-from weight_cases import E4M3, both_dtypes, fp8_values, mxfp4_values
+from weight_cases import E4M3, both_dtypes, every_code_in_every_place, fp8_values, mxfp4_values
 
 import grouped_moe_gemm as gmg
 
@@ -17,18 +17,6 @@ def assert_decodes(weight, exact, dtype, rows_at_once, x=1.0):
     rows = (torch.eye(weight.shape[2], dtype=float) * x).to(weight.device, dtype)
     got = [gmg.moe_group_gemm(part[None], weight, None)[0] for part in rows.split(rows_at_once)]
     assert torch.equal(torch.cat(got).T.cpu().double(), exact * x)
-
-
-def every_code_in_every_place(scales, block, k=128):
-    """Codes [1, N, K/2] and scales [1, N, K/block]; each place in a row meets every pair."""
-    row = torch.arange(16 * len(scales))[:, None]
-    codes = ((row + torch.arange(k) * 3) % 16).to(torch.uint8)
-    scale = torch.tensor(scales, dtype=torch.uint8)[
-        (row // 16 + torch.arange(k // block)) % len(scales)
-    ]
-    if block == 32:  # MXFP4's byte 0 loads only over zeros
-        codes *= (scale != 0).repeat_interleave(block, 1)
-    return (codes[:, 0::2] | codes[:, 1::2] << 4)[None], scale[None]
 
 
 @both_dtypes

@@ -37,6 +37,18 @@ def test_hgemm_and_linear_differ_only_in_the_weights_order(rows, dtype, device):
     assert_rows_close(compat.linear(a, b.T.contiguous()), exact)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [17, 40, 64])
+@pytest.mark.parametrize("n", [8320, 9472, 35_080])
+def test_a_few_rows_by_many_columns(rows, n):
+    a, b = (
+        torch.randn(shape, dtype=torch.half, device="cuda") for shape in [(rows, 584), (584, n)]
+    )
+    exact = a.double() @ b.double()
+    assert_rows_close(compat.hgemm(a, b), exact)
+    assert_rows_close(compat.linear(a, b.T.contiguous()), exact)
+
+
 def test_the_back_end_is_named():
     assert compat.get_backend() == ("cuda" if torch.cuda.is_available() else "cpu")
 

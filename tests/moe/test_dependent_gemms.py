@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from checking import assert_rows_close, assert_same_bits, captured
-from layer_cases import LIMIT, Layer, occupy_most_sms
+from checking import assert_rows_close
+from layer_cases import LIMIT, Layer, check_replays
 from routing_cases import BIASED, random_routing
 from training_cases import check_result, layer_of, with_counts, with_strays
 
@@ -88,16 +88,17 @@ def test_the_last_ranges_of_4_bit_tiles_go_out_in_parts(format, tokens):
 def test_replays_on_few_free_sms_give_the_same_bits(format, tokens):
     layer = wide_layer(format)
     inputs = [layer.inputs(tokens, 8) for _ in range(2)]
-    given = [tensor.clone() for tensor in inputs[0]]
-    with pair_kernel(format) if tokens <= 40 else forced_kernel("prefill"):
-        wanted = [layer.experts(*each) for each in inputs]
-        graph, result = captured(lambda: layer.experts(*given))
-    occupy_most_sms()
-    results = []
-    for turn in range(40):
-        for tensor, value in zip(given, inputs[turn % 2], strict=True):
-            tensor.copy_(value)
-        graph.replay()
-        results.append(result.clone())
-    torch.cuda.synchronize()
-    assert_same_bits(torch.stack(results), torch.stack(wanted * 20))
+
+    def call(*given):
+        with pair_kernel(format) if tokens <= 40 else forced_kernel("prefill"):
+            return layer.experts(*given)
+
+    check_replays(call, inputs, [call(*each) for each in inputs])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("format", ["mxfp4", "int4"])
+def test_rows_are_quantised_as_soon_as_their_expert_has_stored_them(format):
+    layer = layer_of(format, 256, 2048, 40, "cuda", quantize_activations=True)
+    inputs = [with_strays(layer, 900, 4) for _ in range(2)]
+    check_replays(layer.experts, inputs, [check_result(layer, *each) for each in inputs])

@@ -35,6 +35,17 @@ def test_the_promised_workspace_passes_the_check_at_any_size():
         assert checked is None
 
 
+@pytest.mark.parametrize("tokens", [1, 200, 256])
+@pytest.mark.parametrize(("h", "i"), [(2048, 2048), (2048, 6144), (1024, 14336), (16384, 65536)])
+def test_the_promised_workspace_holds_the_parts_of_wide_experts(tokens, h, i):
+    layer = Layer.random("nvfp4", h, i, 2, "meta")
+    hidden = torch.empty(tokens, h, dtype=torch.bfloat16, device="meta")
+    weights, ids = hidden.new_empty(tokens, 2), hidden.new_empty(tokens, 2, dtype=torch.int32)
+    workspace = hidden.new_empty(layer.workspace_bytes(tokens, 2), dtype=torch.uint8)
+    given = gmg.fused_experts, hidden, *layer.weights, weights, ids
+    assert gmg.explain(*given, workspace=workspace).launches == gmg.explain(*given).launches
+
+
 @pytest.mark.parametrize(("tokens", "top_k"), [(63, 6), (1024, 32)])
 def test_the_promised_workspace_holds_the_most_padding_and_rounded_rows(tokens, top_k, device):
     options = {"quantize_activations": True, "interleaved": True}

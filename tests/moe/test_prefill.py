@@ -24,6 +24,7 @@ from weight_cases import (
     FORMATS,
     WeightCase,
     both_dtypes,
+    every_code_in_every_place,
     every_format,
     k_step,
     mxfp4_values,
@@ -266,6 +267,29 @@ def test_fp16_need_not_hold_mxfp4s_scales(shift, device, forced):
     )
     hidden, weights, ids = layer.inputs(60, 2)
     check_result(layer, hidden * (64 if shift < 0 else 1), weights * min(2.0**-shift, 1), ids)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [48, 128])
+def test_mxfp4_is_exact_for_scales_on_both_sides_of_one(tokens, forced):
+    """Each token's activations are one-hot, and pick a column of w2."""
+    data, scale = every_code_in_every_place([0, *range(2, 253)], 32)
+    data, scale = (torch.cat([t, t], 1).repeat(1, 1, 3) for t in (data, scale))
+    w2, exact = gmg.Mxfp4Weight.from_checkpoint(data, scale), mxfp4_values(data[0], scale[0])
+    h, i = exact.shape
+    w13, one = torch.eye(i, h).to("cuda", torch.bfloat16), torch.ones(tokens, 1, device="cuda")
+    rest = w13[None], w2.to("cuda"), one, 0 * one.int()
+    columns = [gmg.fused_experts(x, *rest, activation="relu2") for x in w13.split(tokens)]
+    assert torch.equal(torch.cat(columns).T.cpu().double(), exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "fp8"])
+@pytest.mark.parametrize("rest", [32, 64, 96, 128, 160])
+def test_a_short_last_stage_and_a_narrow_last_tile(format, rest, forced):
+    layer = layer_of(format, 256 + rest, 512 + rest, 2, "cuda")
+    for rows in (40, 130):
+        check_result(layer, *with_counts(layer, [rows, rows - 23]))
 
 
 @every_kind

@@ -8,8 +8,7 @@ import torch
 from checking import assert_rows_close, assert_same_bits
 from layer_cases import Layer, occupy_most_sms
 from routing_cases import BIASED, random_routing
-from test_dequantization import every_code_in_every_place
-from weight_cases import mxfp4_values
+from weight_cases import every_code_in_every_place, mxfp4_values
 
 import grouped_moe_gemm as gmg
 from grouped_moe_gemm import _C

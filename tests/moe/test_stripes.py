@@ -3,8 +3,8 @@
 import pytest
 import torch
 from block_cases import Block
-from checking import assert_same_bits, captured
-from layer_cases import occupy_most_sms
+from checking import assert_same_bits
+from layer_cases import check_replays
 from training_cases import OPTIONS, check_result, every_option, layer_of, with_counts, with_strays
 from weight_cases import both_dtypes, every_format, random_weight
 
@@ -73,21 +73,10 @@ def test_a_shared_expert(format, width, device):
 def test_replays_on_few_free_sms_give_the_same_bits(format):
     layer = layer_of(format, 4096, 64, 160, "cuda")
     inputs = [layer.inputs(600, 8) for _ in range(2)]
-    given = [tensor.clone() for tensor in inputs[0]]
     with forced_kernel("prefill"):
         wanted = [layer.experts(*each) for each in inputs]
     with forced_kernel("striped"):
-        graph, result = captured(lambda: layer.experts(*given))
-    results = []
-    for turn in range(80):
-        if turn == 40:
-            occupy_most_sms()
-        for tensor, value in zip(given, inputs[turn % 2], strict=True):
-            tensor.copy_(value)
-        graph.replay()
-        results.append(result.clone())
-    torch.cuda.synchronize()
-    assert_same_bits(torch.stack(results), torch.stack(wanted * 40))
+        check_replays(layer.experts, inputs, wanted)
 
 
 @pytest.mark.parametrize(("tokens", "striped"), [(64, False), (640, True), (8192, False)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from checking import assert_rows_close, poisoned, poisoned_bytes
+from checking import assert_rows_close, assert_same_bits, captured, poisoned, poisoned_bytes
 from weight_cases import WeightCase, random_weight
 
 import grouped_moe_gemm as gmg
@@ -23,6 +23,22 @@ def occupy_most_sms():
         weight = x.new_ones(1, 32, 1 << 18).expand(len(x), -1, -1)
         for _ in range(10):
             gmg.moe_group_gemm(x, weight, None)
+
+
+def check_replays(call, inputs, wanted):
+    """Replays `call` on two sets of `inputs` in turn, first on all SMs and then on a few."""
+    given = [tensor.clone() for tensor in inputs[0]]
+    graph, result = captured(lambda: call(*given))
+    results = []
+    for turn in range(80):
+        if turn == 40:
+            occupy_most_sms()
+        for tensor, value in zip(given, inputs[turn % 2], strict=True):
+            tensor.copy_(value)
+        graph.replay()
+        results.append(result.clone())
+    torch.cuda.synchronize()
+    assert_same_bits(torch.stack(results), torch.stack(wanted * 40))
 
 
 def _gelu(x):

@@ -31,6 +31,18 @@ def fp8_values(data):
     return nvfp4_cases.e4m3(data) * torch.where(data < 0x80, 1, -1)
 
 
+def every_code_in_every_place(scales, block, k=128):
+    """Codes [1, N, K/2] and scales [1, N, K/block]; each place in a row meets every pair."""
+    row = torch.arange(16 * len(scales))[:, None]
+    codes = ((row + torch.arange(k) * 3) % 16).to(torch.uint8)
+    scale = torch.tensor(scales, dtype=torch.uint8)[
+        (row // 16 + torch.arange(k // block)) % len(scales)
+    ]
+    if block == 32:  # MXFP4's byte 0 loads only over zeros
+        codes *= (scale != 0).repeat_interleave(block, 1)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4)[None], scale[None]
+
+
 def mxfp4_values(data, scale):
     factors = E8M0_VALUES.to(scale.device)[scale.int()]
     return nvfp4_cases.code_values(data) * factors.repeat_interleave(32, -1)

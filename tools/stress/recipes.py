@@ -38,7 +38,7 @@ class Recipe:
         backward = ["gathered_rows", "copied_rows", "expanded"] * (trains and not self.fp8)
         if self.lora:
             return ["", "", "", "unfused", "unfused", *backward]
-        forward = ["", "", "prefill", "prefill", "striped", "decode"]
+        forward = ["", "", "prefill", "prefill", "striped", "split_k", "decode"]
         return [*forward, *backward, *["unfused"] * self.fp8 * trains]
 
     def arguments(self, t: Trial, layer: Layer, given: dict[str, Any]) -> dict[str, Any]:

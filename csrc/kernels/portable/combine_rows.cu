@@ -24,21 +24,22 @@ Discards discards_of(const RowCombine& p) {
   constexpr int64_t kMaxBytes = 64 << 20;
   if (!has_whole_lines(p.y, 2 * (p.y_stride | p.n))) return {};
   if (p.stripes.stored) return {true};
-  if (2 * int64_t{p.n} * p.tokens * p.top_k > kMaxBytes) return {};
+  if (2 * int64_t{p.n} * p.tokens * p.terms() > kMaxBytes) return {};
   const int64_t spent = p.spent ? static_cast<const uint8_t*>(p.y) - p.spent : 0;
   return {true, uint32_t(std::min(spent, kMaxBytes / 2) / kL2LineBytes)};
 }
 
-// A token's slot with the lane's number.
+// A token's slot, or part of one, with the lane's number.
 struct Slot {
   int row = -1;
   float weight = 0.f;
 };
 
 __device__ __forceinline__ Slot slot_of(const RowCombine& p, int token, bool exists = true) {
-  const int lane = threadIdx.x % 32,
-            row = exists && lane < p.top_k ? p.row[token * p.top_k + lane] : -1;
-  return {row, row < 0 ? 0.f : p.weight ? p.weight[row] : 1.f};
+  const int lane = threadIdx.x % 32, place = lane >> p.log_parts,
+            row = exists && place < p.top_k ? p.row[token * p.top_k + place] : -1;
+  if (row < 0) return {};
+  return {row + (lane - (place << p.log_parts)) * p.part_rows, p.weight ? p.weight[row] : 1.f};
 }
 
 // A warp's share of a token. With `Extra`, the sum has a last term; see RowCombine.
@@ -68,7 +69,7 @@ struct TokenSum {
     // With several chunks, the loop passes over empty slots.
     uint32_t live = __ballot_sync(~0u, own.row >= 0);
 #pragma unroll 1
-    for (int first = 0; Chunks > 1 ? live != 0 : first < p.top_k; first += kSlots) {
+    for (int first = 0; Chunks > 1 ? live != 0 : first < p.terms(); first += kSlots) {
       Words<4> terms[kSlots][Chunks] = {};
       float factors[kSlots];
 #pragma unroll
@@ -104,7 +105,7 @@ struct TokenSum {
     const int lane = threadIdx.x % 32;
     __syncwarp();
 #pragma unroll 1
-    for (int first = 0; first < p.top_k; first += 8) {
+    for (int first = 0; first < p.terms(); first += 8) {
       const int64_t row = __shfl_sync(~0u, own.row, first + lane % 8);
       if (row >= 0 && column < p.n)
         discard_line(static_cast<const T*>(p.y) + row * p.y_stride + column - lane % 8 * kVector);

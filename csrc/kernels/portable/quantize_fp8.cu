@@ -8,6 +8,7 @@
 #include "kernels/quantize.h"
 #include "kernels/shared/device/array.cuh"
 #include "kernels/shared/device/pdl.cuh"
+#include "kernels/shared/device/sync.cuh"
 #include "kernels/shared/epilogue/arithmetic.cuh"
 
 namespace gmg {
@@ -118,6 +119,18 @@ __device__ __forceinline__ void quantize_some(const Fp8QuantizeProblem& p, int l
   for_the_rest(write);
 }
 
+// By a whole block: waits for the groups that have any of the rows [first, end).
+__device__ __forceinline__ void await_rows(const StoredGroups& of, int64_t first, int64_t end) {
+#pragma unroll 1
+  for (int group = threadIdx.x; group < of.groups; group += kThreads) {
+    const int own_first = group > 0 ? of.ends[group - 1] : 0, own_end = of.ends[group];
+    if (own_first >= end || own_end <= first) continue;
+    while (load_and_acquire(of.stored + group) != (own_end - own_first) * of.tiles)
+      __nanosleep(200);
+  }
+  __syncthreads();
+}
+
 // Left to itself, ptxas gives the unaligned kernel too few registers, and spills.
 template <class T, int Width, bool Masked>
 __global__ void __launch_bounds__(kThreads, Width == 1 || Masked ? 3 : 0)
@@ -134,6 +147,7 @@ __global__ void __launch_bounds__(kThreads, Width == 1 || Masked ? 3 : 0)
       __syncthreads();
     }
   } else {
+    if (p.awaited.stored) await_rows(p.awaited, blockIdx.x * each, (blockIdx.x + 1) * each);
     quantize_some<T, Width>(p, log_threads, blockIdx.x * each, 0, p.rows);
   }
   if (blockIdx.x == 0) grid_dependency_wait();

@@ -10,11 +10,12 @@
 namespace gmg {
 
 // What can be forced beside kernels: the layer's path; prefill with the combine beside the down
-// projection; how the backward pass gets a token's row; steps of their own for adapters and for
-// FP8's quantising; and backward on expanded weights.
+// projection, or with that GEMM's k in parts; how the backward pass gets a token's row; steps of
+// their own for adapters and for FP8's quantising; and backward on expanded weights.
 inline constexpr const char *kDecode = "decode", *kPrefill = "prefill", *kStriped = "striped",
-                            *kGatheredRows = "gathered_rows", *kCopiedRows = "copied_rows",
-                            *kUnfused = "unfused", *kExpanded = "expanded";
+                            *kSplitK = "split_k", *kGatheredRows = "gathered_rows",
+                            *kCopiedRows = "copied_rows", *kUnfused = "unfused",
+                            *kExpanded = "expanded";
 
 // Ten arguments of the layer's raw ops, and the workspace. Only a direct call may lack that.
 struct LayerOptions {
@@ -146,6 +147,9 @@ Fp8QuantizeProblem quantizing(const LayerProblem& problem, const Operand& w, con
 // A layer's GEMM over its sorted rows.
 GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,
                       Array out, int64_t out_stride);
+
+// A fused one of `rows` packed rows of type `operand`, less the addresses of x and the result.
+GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int rows, DType operand);
 
 // Projects `x` by the adapter, if there is one, and returns the term that a GEMM is then to add.
 LowRank plan_projection(const Adapter& adapter, const RowView& x, const RowView& projected,

@@ -2,25 +2,13 @@
 // and up with the activation, down, and the sum of each token's slots. A masked layout is sorted
 // already, and takes the two GEMMs alone.
 
-#include "kernels/single_kernel.h"
 #include "ops/moe/moe.h"
 
 namespace gmg {
 namespace {
 
-// A fused GEMM of `rows` packed rows of type `operand`, less the addresses of x and the result.
-GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int rows, DType operand) {
-  const Operand& w = gemm.weights;
-  GemmProblem p = gemm_over(sorted, Operand::matrix(nullptr, operand, rows, w.k, w.k), w, operand,
-                            {nullptr, gemm.dtype}, w.rows >> gemm.activation.gated());
-  p.fused = true,
-  p.epilogue = {.bias = gemm.bias, .activation = gemm.activation, .dtype = gemm.dtype};
-  return p;
-}
-
 // One of the layer's two.
-GemmProblem fused_gemm(const LayerProblem& layer, const SkinnyGemm& gemm,
-                       const SortedRows& sorted) {
+GemmProblem gemm_for(const LayerProblem& layer, const SkinnyGemm& gemm, const SortedRows& sorted) {
   const bool first = &gemm == &layer.up, fp8 = first ? layer.quantizes_x : layer.quantizes_h;
   GemmProblem p = fused_gemm(gemm, sorted, layer.slots(), fp8 ? DType::kE4M3 : gemm.dtype);
   p.expected_rows = layer.expected_rows(), p.max_group_rows = layer.x.rows;
@@ -35,30 +23,6 @@ GemmProblem fused_gemm(const LayerProblem& layer, const SkinnyGemm& gemm,
 int padded(int k) { return round_up(k, 32); }
 void pad(Operand& x) { x.k = padded(x.k), x.row_stride = x.row_bytes(); }
 
-bool has_kernel(const SkinnyGemm& gemm, DType operand, Plan& plan, int rank = 0) {
-  GemmProblem p = fused_gemm(gemm, {}, 1, operand);
-  p.epilogue.low_rank.rank = rank;
-  return select_gemm_kernel(p, plan);
-}
-
-// With FP8 weights, each 128 weight rows of a tile must lie in one block of scales. Those of 4 bits
-// take it only on request, and with one scale for each row, which an FP8 input need not have.
-bool takes_quantized_x(const LayerProblem& p, const SkinnyGemm& gemm, Plan& plan) {
-  const Operand& w = gemm.weights;
-  if (p.up.weights.spec.bits != p.down.weights.spec.bits) return false;
-  if (w.spec.converts_to_fp8()) {
-    // Measured: with fewer rows, 16 bits are faster.
-    const bool gains = p.rows_of_expert() >= 64;
-    return p.quantizes == true && !p.x.spec.is_quantized() &&
-           (gains || p.batch_invariant || !plan.policy.forced.empty()) &&
-           has_kernel(gemm, DType::kE4M3, plan);
-  }
-  const int part = w.rows >> gemm.activation.halves();
-  const bool whole_blocks = w.scale_rows == part || (part | w.scale_rows) % kFp8Block == 0;
-  return w.spec.takes_quantized_x() && !gemm.activation.interleaved && (!w.scale || whole_blocks) &&
-         has_kernel(gemm, w.spec.element, plan);
-}
-
 // The start of the weights, where most experts are busy and reading them binds. With 4 bits,
 // the routing's kernels lose more behind these loads than the GEMM gains.
 Prefetch start_of(const Operand& w, const LayerProblem& p, int64_t bytes) {
@@ -67,6 +31,17 @@ Prefetch start_of(const Operand& w, const LayerProblem& p, int64_t bytes) {
       !w.has_aligned_lines())
     return {};
   return {w.data, uint32_t(std::min(bytes, w.stack().groups * expert) / Prefetch::kChunkBytes)};
+}
+
+// For the results of all of KParts but the first. They may weigh as much as the GEMM's input, and
+// must stay in L2. A bias would come with each, and a shared expert must give the same bits whether
+// it joins the others or not.
+int64_t bytes_for_parts(const LayerProblem& p, int64_t slots) {
+  const Operand& w = p.down.weights;
+  const int64_t row = round_up(int64_t{w.rows}, 8), most = ((1 << KParts::kMaxLog) - 1) * row;
+  if (w.k < row || p.quantizes_h || p.batch_invariant || p.masked || p.shared || p.down.bias.data)
+    return 0;
+  return std::min(2 * slots * std::min<int64_t>(most, w.k), int64_t{24} << 20);
 }
 
 struct Scratch {
@@ -99,8 +74,9 @@ struct Scratch {
     h_scales = arena.take<float>(p.quantizes_h * slots * ceil_div(second.k, kFp8Block));
     h = arena.take<uint8_t>(
         p.quantizes_h && second.has_block_scales() ? 0 : 2 * slots * padded(second.k));
-    y = p.masked ? static_cast<uint8_t*>(p.out.data)
-                 : arena.take<uint8_t>(2 * slots * round_up(second.rows, 8));
+    y = p.masked
+            ? static_cast<uint8_t*>(p.out.data)
+            : arena.take<uint8_t>(2 * slots * round_up(second.rows, 8) + bytes_for_parts(p, slots));
     z = {p.preactivation ? p.preactivation : arena.take<uint16_t>(p.unfused * slots * first.rows),
          first.rows};
     projections = p.projections ? p.projections : arena.take<uint16_t>(slots * p.ranks());
@@ -149,7 +125,8 @@ void plan_up(const LayerProblem& p, const Scratch& scratch, GemmProblem& up, Gem
 Stripes plan_down(const Scratch& scratch, GemmProblem& down, Plan& plan) {
   const GemmKernel& kernel = found(select_gemm_kernel(down, plan));
   const auto [tiles, spare_sms, gains] = kernel.estimate(kernel, down, plan.gpu).striping;
-  const bool striped = down.dependency.counters && tiles > 0 && (gains || plan.forces(kStriped));
+  const bool striped = down.dependency.counters && down.k_parts.log == 0 && tiles > 0 &&
+                       (gains || plan.forces(kStriped));
   if (plan.note(kStriped, striped))
     down.dependency.stripe_tiles = tiles, down.spare_sms = spare_sms;
   plan_gemm(down, plan);
@@ -190,28 +167,61 @@ void prepare_16_bit_x(const LayerProblem& p, const Scratch& scratch, bool permut
   }
 }
 
+// They follow from the whole batch, whose bits must not depend on its chunks.
+KParts parts_of_k(LayerProblem p, Plan& plan) {
+  const Operand& w = p.down.weights;
+  const int top_k = p.up.slots.rule.top_k;
+  const int64_t slots = int64_t{p.batch} * top_k, y_bytes = 2 * slots * round_up(w.rows, 8),
+                room = bytes_for_parts(p, slots);
+  if (room == 0 || room < y_bytes || w.groups > Dependency::kMaxGroups || plan.forces(kStriped))
+    return {};
+  p.up.slots.tokens = p.x.rows = p.batch;
+  const GemmProblem whole = gemm_for(p, p.down, {});
+  const GemmKernel& kernel = found(select_gemm_kernel(whole, plan));
+  if (kernel.producer != Producer::kGather) return {};
+  for (int log = plan.forces(kSplitK) ? KParts::kMaxLog
+                                      : kernel.estimate(kernel, whole, plan.gpu).log_k_parts;
+       log > 0; --log) {
+    const int parts = 1 << log, length = round_up(ceil_div(w.k, parts), KParts::kUnit);
+    if ((parts - 1) * y_bytes <= room && top_k * parts <= kMaxTopK && (parts - 1) * length < w.k)
+      return {log, length};
+  }
+  return {};
+}
+
+// For one scale in each row of h. The quantiser starts on the SMs that `up` leaves first.
+void plan_up_and_quantize(const LayerProblem& p, const Scratch& scratch, GemmProblem& up,
+                          const GemmProblem& down, Plan& plan) {
+  Fp8QuantizeProblem rows =
+      quantizing(p, down.w, scratch.h, scratch.h_fp8, scratch.h_scales, up.rows, down.x.k);
+  const GemmKernel& first = found(select_gemm_kernel(up, plan));
+  rows.beside = !p.masked && first.serves_dependency && up.groups <= Dependency::kMaxGroups;
+  if (rows.beside) {
+    up.dependency = {scratch.rows.counters};
+    rows.awaited = {scratch.rows.counters + Dependency::kGroups, scratch.rows.ends, up.groups,
+                    ceil_div(up.n, first.weight_rows)};
+  }
+  plan_gemm(up, plan), add_quantize_fp8(rows, plan);
+}
+
 Stripes multiply_with_fp8_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
-                            GemmProblem down, Plan& plan) {
+                            GemmProblem& down, Plan& plan) {
   prepare_fp8_x(p, scratch, up, plan);
   down.x.data = scratch.h_fp8, down.fused = down.dequantizes();
-  const bool by_blocks = down.w.has_block_scales();
-  if (by_blocks) {
+  if (down.w.has_block_scales()) {
     up.out = {scratch.h_fp8, down.dtype}, up.epilogue.out_scales = scratch.h_scales;
     down.x.set_block_scales(scratch.h_scales, 0, ceil_div(down.k, kFp8Block), 1);
-  }
-  const GemmKernel& second = found(select_gemm_kernel(down, plan));
-  plan_up(p, scratch, up, down,
-          by_blocks && second.estimate(second, down, plan.gpu).gains_by_overlap, plan);
-  if (!by_blocks) {
-    add_quantize_fp8(
-        quantizing(p, down.w, scratch.h, scratch.h_fp8, scratch.h_scales, up.rows, down.x.k), plan);
+    const GemmKernel& second = found(select_gemm_kernel(down, plan));
+    plan_up(p, scratch, up, down, second.estimate(second, down, plan.gpu).gains_by_overlap, plan);
+  } else {
+    plan_up_and_quantize(p, scratch, up, down, plan);
     down.x.row_scale = scratch.h_scales;
   }
   return plan_down(scratch, down, plan);
 }
 
 Stripes multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, GemmProblem up,
-                               GemmProblem down, Plan& plan) {
+                               GemmProblem& down, Plan& plan) {
   down.x.data = scratch.h;
   const GemmKernel& second = found(select_gemm_kernel(down, plan));
   up.epilogue.permutes_out = second.needs_permuted_x();
@@ -219,9 +229,11 @@ Stripes multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, Ge
   const GemmKernel& first = found(select_gemm_kernel(up, plan));
   const bool adapts_down = p.down_adapter.rank() > 0;
   const GemmEstimate estimate = second.estimate(second, down, plan.gpu);
-  const bool overlaps =
-      !p.rounds(down.w) && !adapts_down && first.serves_dependency &&
-      (estimate.gains_by_overlap || (plan.forces(kStriped) && estimate.striping.tiles > 0));
+  const bool can_overlap = !p.rounds(down.w) && !adapts_down && first.serves_dependency;
+  if (can_overlap && second.producer == Producer::kGather) down.k_parts = parts_of_k(p, plan);
+  plan.note(kSplitK, down.k_parts.log > 0);
+  const bool overlaps = can_overlap && (estimate.gains_by_overlap || down.k_parts.log > 0 ||
+                                        (plan.forces(kStriped) && estimate.striping.tiles > 0));
 
   p.quantizes_x ? prepare_fp8_x(p, scratch, up, plan)
                 : prepare_16_bit_x(p, scratch, first.needs_permuted_x(), up, plan);
@@ -239,22 +251,6 @@ Stripes multiply_with_16_bit_h(const LayerProblem& p, const Scratch& scratch, Ge
   return plan_down(scratch, down, plan);
 }
 
-// For None, where the tensor cores can take FP8 activations.
-bool prefers_quantized_x(const LayerProblem& p) {
-  if (p.x.spec.is_quantized()) return true;
-  // Without a split of K, an expert of few tiles keeps too few SMs busy on one token, and only
-  // 16-bit activations have a kernel with smaller tiles.
-  if (p.batch_invariant) return p.up.weights.rows > 2048;
-  // Measured: with fewer rows, the faster GEMMs do not make up for quantising x.
-  return !p.masked && p.rows_of_expert() >= 24;
-}
-
-// Measured: with 4-bit weights and a short k, the GEMM gains less than quantising its rows costs.
-bool gains_by_fp8_h(const LayerProblem& p, const Plan& plan) {
-  const Operand& w = p.down.weights;
-  return !w.spec.converts_to_fp8() || w.k >= 2048 || is_forced<GemmKernel>(plan);
-}
-
 }  // namespace
 
 GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand& w, DType dtype,
@@ -265,28 +261,13 @@ GemmProblem gemm_over(const SortedRows& sorted, const Operand& x, const Operand&
   return p;
 }
 
-void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
-  const bool forces_decode =
-      plan.forces(kDecode) || is_forced<SkinnyKernel>(plan) || is_forced<SingleKernel>(plan);
-  const bool wanted = plan.forces(kPrefill) || plan.forces(kStriped) ||
-                      is_forced<GemmKernel>(plan) || prefers_prefill || p.masked ||
-                      p.batch_invariant || outgrows_skinny_gemms(p, plan.gpu);
-  p.prefill = p.quantizes_x = p.quantizes_h = p.unfused = false;
-  if (p.rank() > 0) {
-    p.prefill = true;
-    p.unfused = plan.forces(kUnfused) || is_forced<SkinnyKernel>(plan) ||
-                p.down.weights.k % 8 > 0 || !has_kernel(p.up, p.up.dtype, plan, p.rank()) ||
-                !has_kernel(p.down, p.up.dtype, plan, p.rank());
-    plan.note(kUnfused, p.unfused);
-  } else if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
-    p.quantizes_x = p.quantizes.value_or(prefers_quantized_x(p)) &&
-                    takes_quantized_x(p, p.up, plan) && takes_quantized_x(p, p.down, plan);
-    p.quantizes_h = p.quantizes_x && gains_by_fp8_h(p, plan);
-    p.prefill = p.quantizes_x ||
-                (has_kernel(p.up, p.up.dtype, plan) && has_kernel(p.down, p.up.dtype, plan));
-  }
-  plan.note(kPrefill, p.prefill), plan.note(kDecode, !p.prefill);
-  if (!p.prefill || p.unfused) plan.note(kStriped, false);
+GemmProblem fused_gemm(const SkinnyGemm& gemm, const SortedRows& sorted, int rows, DType operand) {
+  const Operand& w = gemm.weights;
+  GemmProblem p = gemm_over(sorted, Operand::matrix(nullptr, operand, rows, w.k, w.k), w, operand,
+                            {nullptr, gemm.dtype}, w.rows >> gemm.activation.gated());
+  p.fused = true,
+  p.epilogue = {.bias = gemm.bias, .activation = gemm.activation, .dtype = gemm.dtype};
+  return p;
 }
 
 int64_t prefill_bytes(const LayerProblem& p, int tokens) { return Scratch(p, tokens).bytes; }
@@ -297,7 +278,7 @@ SlotSource plan_prefill(LayerProblem p, Plan& plan) {
   const SlotSource slots = p.masked ? p.up.slots : sort_slots(p, scratch, plan);
   if (scratch.gates) add_gates({p.x, p.up.dtype, p.gate(), scratch.gates, true}, plan);
   const bool on_input = p.up.weight_on_input;
-  GemmProblem up = fused_gemm(p, p.up, scratch.rows), down = fused_gemm(p, p.down, scratch.rows);
+  GemmProblem up = gemm_for(p, p.up, scratch.rows), down = gemm_for(p, p.down, scratch.rows);
   up.x.gather = scratch.rows.token, up.out.data = scratch.h, down.out.data = scratch.y;
   up.epilogue.row_weight = on_input ? scratch.rows.weight : nullptr;
   up.epilogue.preactivation = p.preactivation, up.next = start_of(down.w, p, 8 << 20);
@@ -313,8 +294,8 @@ SlotSource plan_prefill(LayerProblem p, Plan& plan) {
   add_combine(
       {y.data, y.stride, scratch.rows.row, on_input ? nullptr : scratch.rows.weight, slots.tokens,
        slots.rule.top_k, down.n, p.out, slots.shared, p.down.accumulates, scratch.gates,
-       slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens, scratch.x,
-       stripes},
+       slots.tokens >= 4 * plan.gpu.sms && up.expected_rows <= 2 * slots.tokens, scratch.x, stripes,
+       down.k_parts.log, down.rows},
       plan);
   return slots;
 }

@@ -24,7 +24,7 @@ struct ByteMatrices {
   const void* data;
   int64_t row_bytes, rows, count;
   int64_t row_stride, matrix_stride;
-  bool reads_ahead = false;  // a load brings 256 bytes of each row into L2, not 128
+  int l2_promotion = 128;  // a load brings whole blocks of so many bytes into L2: 64, 128 or 256
 };
 
 // A TMA descriptor that loads boxes at (byte, row, matrix). Those that are 128 bytes wide get the

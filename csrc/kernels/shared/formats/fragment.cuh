@@ -116,17 +116,21 @@ struct StagedScales {
 template <class T, class Format, int Rows>
 struct GroupScales {
   PairOf<T> two[Rows];
+  uint32_t low[Rows], high[Rows];  // the words in which their bytes lie
 
   // Those of the stage's `pair`-th two chunks, in order. Unless `aligned`, they may reach into the
   // next word. `staged(r)` gives a row's StagedScales.
   template <class Staged>
   __device__ __forceinline__ void read(const ScaleGroups&, Staged staged, int pair, bool aligned) {
+    // A word may serve two pairs. With more rows there are no registers to keep it in.
+    const bool has_words = Rows <= 2 && pair * 16 % Format::kGroupK > 0;
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       const uint32_t address = staged(r).address + 4 * (pair * 16 / Format::kGroupK);
-      const uint32_t low = load_shared<uint32_t>(address),
-                     high = aligned ? 0 : load_shared<uint32_t>(address + 4);
-      two[r] = Format::template scale_pair<T>(low, high, staged(r).selector, pair);
+      if (!has_words)
+        low[r] = load_shared<uint32_t>(address),
+        high[r] = aligned ? 0 : load_shared<uint32_t>(address + 4);
+      two[r] = Format::template scale_pair<T>(low[r], high[r], staged(r).selector, pair);
     }
   }
 
@@ -136,6 +140,12 @@ struct GroupScales {
     return Format::dequantize(codes, chunk % 2 ? two[r].y : two[r].x);
   }
 };
+
+// By a whole warp: calls `use` with the scales, or with a quicker form that gives the same bits.
+template <class Scales, class Use>
+__device__ __forceinline__ void with_quickest(const Scales& scales, Use use) {
+  use(scales);
+}
 
 // One lane's scales for 16 adjacent values in each of its rows, from shared memory.
 template <class T, class Format, int Rows>

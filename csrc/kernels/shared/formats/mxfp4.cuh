@@ -147,4 +147,32 @@ struct Mxfp4 : FormatOf<spec_number("MXFP4")>, MatrixLoads {
   }
 };
 
+// Spread codes are 2^-126 times their values. A scale of at most 1 can make up for that, which
+// spares half of the multiplications. Checkpoints rarely have any other.
+template <int Rows>
+struct RaisedScales {
+  __nv_bfloat162 two[Rows];
+
+  template <class Word>
+  __device__ __forceinline__ e2m1::Pairs dequantize(int r, Word codes, int chunk) const {
+    return e2m1::dequantize(codes, chunk % 2 ? two[r].y : two[r].x);
+  }
+};
+
+template <int Rows, class Use>
+__device__ __forceinline__ void with_quickest(const GroupScales<__nv_bfloat16, Mxfp4, Rows>& scales,
+                                              Use use) {
+  RaisedScales<Rows> raised;
+  uint32_t all = 0;
+#pragma unroll
+  for (int r = 0; r < Rows; ++r) {
+    const auto two = bit_cast<uint32_t>(scales.two[r]);
+    raised.two[r] = bit_cast<__nv_bfloat162>(times_bfloat(two, bfloat_power_of_two(126)));
+    all |= two;
+  }
+  if (__any_sync(~0u, all & 0x40004000)) [[unlikely]]
+    return use(scales);
+  use(raised);
+}
+
 }  // namespace gmg

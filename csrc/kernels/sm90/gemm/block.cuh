@@ -84,7 +84,7 @@ inline ByteMatrices matrices_of(const Operand& of) {
           of.group_stride ? of.stack().groups : 1,
           of.line_stride(),
           of.group_stride,
-          of.k_major};
+          of.k_major ? 256 : 128};
 }
 
 template <class S>
@@ -157,6 +157,9 @@ struct Block {
 
   using Hint = cute::TMA::CacheHintSm90;
   __device__ Hint w_hint() const { return s.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL; }
+  __device__ uint64_t out_hint() const {
+    return uint64_t(s.streams_out ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  }
 
   // Calls `function.template operator()<Cluster>()`, so that a loop need not ask in each stage.
   template <class Function>
@@ -190,6 +193,13 @@ struct Block {
     memory.empty[stage].arrive(lane_id(), lane_id() < s.cluster);
   }
 
+  // By a consumer warp that has no use for the next stages.
+  __device__ __forceinline__ void pass_over(PipelineState& at, int stages) const {
+#pragma unroll 1
+    for (; stages > 0; --stages, advance(at))
+      memory.full[at.stage].wait(at.phase), release(at.stage);
+  }
+
   // Whether all of `Rows` rows from the tile's `row` on are its own, and not another tile's.
   template <int Rows>
   __device__ static bool owns(const Tile& tile, int row) {
@@ -199,8 +209,11 @@ struct Block {
   // By one thread: sends a staged subtile of 64 columns, whose rows the tile owns, by TMA.
   __device__ __forceinline__ void store_subtile(const Tile& tile, uint32_t subtile, int row,
                                                 int n) const {
-    cute::SM90_TMA_STORE_3D::copy(&params.out, __cvta_shared_to_generic(subtile), 2 * n,
-                                  tile.out_row + row, 0);
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
+        "[%0, {%2, %3, 0}], [%1], %4;" ::"l"(&params.out),
+        "r"(subtile), "r"(2 * n), "r"(tile.out_row + row), "l"(out_hint())
+        : "memory");
   }
 
   // By `Threads` threads: stores those of a subtile's `Rows` rows that the tile owns.

@@ -158,8 +158,8 @@ class FusedEpilogue : protected Block<S> {
     float weights[ceil_div(S::kTokens, 32)];
 #pragma unroll
     for (int i = 0; i < ceil_div(S::kTokens, 32); ++i)
-      weights[i] =
-          __ldcg(p.epilogue.row_weight + tile.row + min(int(32 * i + number % 32), tile.rows - 1));
+      weights[i] = __ldcg(p.epilogue.row_weight + tile.out_row +
+                          min(int(32 * i + number % 32), tile.rows - 1));
     for_each_value(tile, [&](int i) {
       if (i % 4 >= 2) return;
       const float weight =
@@ -212,8 +212,7 @@ class FusedEpilogue : protected Block<S> {
     // K-permuted rows end in a whole 32 values, of which the last 16 may be zeros.
     const int own = first + (Pairs ? chunk / 4 * 32 : 8 * chunk),
               rows = own < end ? tile.rows - r : 0;
-    uint16_t* out = static_cast<uint16_t*>(to) +
-                    ((kSplitsK ? tile.out_row : tile.row) + r) * stride + first + 8 * chunk;
+    uint16_t* out = static_cast<uint16_t*>(to) + (tile.out_row + r) * stride + first + 8 * chunk;
 #pragma unroll
     for (int row = 0; row < S::kTokens; row += kRows) {
       if (row > 0 && row >= tile.rows) break;
@@ -252,10 +251,17 @@ class FusedEpilogue : protected Block<S> {
 
   // Without a branch, which would keep the next subtile from starting.
   __device__ __forceinline__ void store_if(bool real, void* to, const Words<4>& w) const {
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(
-            uint32_t{real}),
-        "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    if constexpr (kSplitsK) {
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %0, 0;"
+          "@p st.global.L2::cache_hint.v4.u32 [%1], {%2, %3, %4, %5}, %6;}" ::"r"(uint32_t{real}),
+          "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(this->out_hint()));
+    } else {
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(
+              uint32_t{real}),
+          "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    }
   }
 
   int warpgroup;

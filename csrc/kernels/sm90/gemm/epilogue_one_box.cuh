@@ -97,8 +97,8 @@ class OneBoxEpilogue : FusedEpilogue<S> {
     const int top = weight_row(tile, 0), down = weight_row(tile, 1) - top, first = number % 4 * 2;
     const int top_rows = top < last_row(*this, 0) ? tile.rows - first : 0,
               bottom_rows = top + down < p.n ? tile.rows - first : 0;
-    uint16_t* out =
-        static_cast<uint16_t*>(p.epilogue.preactivation) + int64_t{tile.row + first} * p.n + top;
+    uint16_t* out = static_cast<uint16_t*>(p.epilogue.preactivation) +
+                    int64_t{tile.out_row + first} * p.n + top;
     for_each_value(tile, [&](int i) {
       if (i % 4 >= 2) return;
       const int row = i / 4 * 8 + i % 2;
@@ -129,8 +129,8 @@ class OneBoxEpilogue : FusedEpilogue<S> {
                                            ? chunk_offset<kLine>(number % 32, warp)
                                            : chunk_offset<kLine>(number % 32 / 16 * 8 + number % 8,
                                                                  2 * warp + number / 8 % 2));
-    uint16_t* out =
-        static_cast<uint16_t*>(p.out.data) + (tile.row + r) * p.out_row_stride + first + 8 * chunk;
+    uint16_t* out = static_cast<uint16_t*>(p.out.data) + (tile.out_row + r) * p.out_row_stride +
+                    first + 8 * chunk;
 #pragma unroll
     for (int start = 0; start < S::kTokens; start += kPieces * kRows) {
       if (start > 0 && start >= tile.rows) break;

@@ -85,14 +85,14 @@ class SiluGradientEpilogue : public FusedEpilogue<S> {
   __device__ __forceinline__ Place place_of(const Tile& tile, int index, int i) const {
     const int row = index / 2 * kRows + 16 * i + thread() / 8,
               column = tile.n + 128 * warpgroup + index % 2 * 64 + number % 8 * kVector;
-    return {uint32_t(tile.row + row), uint32_t(column), row < tile.rows && column < p.n};
+    return {uint32_t(tile.out_row + row), uint32_t(column), row < tile.rows && column < p.n};
   }
 
   __device__ __forceinline__ void prefetch(const Tile& tile) const {
     const int column = tile.n + 128 * warpgroup + number % 2 * 64;
 #pragma unroll 1
     for (int row = thread() / 4; row < tile.rows && column < p.n; row += 32)
-      prefetch_l2(z_at(tile.row + row, column + number / 2 % 2 * p.n));
+      prefetch_l2(z_at(tile.out_row + row, column + number / 2 % 2 * p.n));
   }
 
   __device__ __forceinline__ Row request(const Tile& tile, int index, int i) const {

@@ -38,7 +38,7 @@ class TransposedEpilogue : public SiluGradientEpilogue<S> {
         }
       });
     }
-    T* out = static_cast<T*>(p.out.data) + (tile.row + own_row) * p.out_row_stride + column;
+    T* out = static_cast<T*>(p.out.data) + (tile.out_row + own_row) * p.out_row_stride + column;
     const int real_rows = column < p.n ? tile.rows - own_row : 0;
 #pragma unroll
     for (int i = 0; i < S::kTokens / 4; ++i) {

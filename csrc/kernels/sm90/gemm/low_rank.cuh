@@ -47,10 +47,10 @@ struct LowRankAdder : Block<S> {
 #pragma unroll 1
     for (int from = 0; from < tile.rows; from += 64) {
       const int row = from + thread / 2;
-      copy16_if(
-          row < tile.rows, x_rows(from) + 16 * thread,
-          indexed(static_cast<const uint16_t*>(term.x) + own_j, tile.row + row, 2 * term.x_stride),
-          own_j < term.rank);
+      copy16_if(row < tile.rows, x_rows(from) + 16 * thread,
+                indexed(static_cast<const uint16_t*>(term.x) + own_j, tile.out_row + row,
+                        2 * term.x_stride),
+                own_j < term.rank);
     }
   }
 

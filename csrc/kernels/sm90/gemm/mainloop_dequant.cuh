@@ -24,14 +24,17 @@ struct DequantMainloop : Block<S> {
   const int warpgroup;
   PipelineState at{};
 
-  // Starts a stage's products. `dequantize(r, chunk)` gives 32 values of the lane's row r, and
-  // `load(chunk)` fetches a later chunk's codes. `started(chunk)` follows each chunk's products.
+  // Starts a stage's products, or the first `half`. `dequantize(r, chunk)` gives 32 values of the
+  // lane's row r, and `load(chunk)` fetches a later chunk's codes. `started(chunk)` follows each
+  // chunk's products.
   template <int N, class Dequantize, class Load, class Started>
-  __device__ __forceinline__ void multiply_stage(Accumulators& sum, Dequantize dequantize,
-                                                 Load load, Started started) const {
+  __device__ __forceinline__ void multiply_stage(Accumulators& sum, bool half,
+                                                 Dequantize dequantize, Load load,
+                                                 Started started) const {
     const uint32_t x = this->operand_address(at) + S::kWBytes / 16;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk == kChunks / 2 && half) break;
       if (chunk >= 2) cute::warpgroup_wait<1>();
       e2m1::Pairs a[4];
 #pragma unroll
@@ -49,14 +52,15 @@ struct DequantMainloop : Block<S> {
 
   // A lane's row r is g + 8 * (r % 2) of the warp's 16, in the warpgroup's box r / 2.
   template <int N>
-  __device__ __forceinline__ void accumulate_four_bit(Accumulators& sum, int stages) {
+  __device__ __forceinline__ void accumulate_four_bit(Accumulators& sum, const Tile& tile) {
     const uint32_t row = 128 * warpgroup + threadIdx.x % 128 / 32 * 16;
     // A load of matrices takes a chunk of both boxes.
     const uint32_t weights = kept(chunk_offset<S::kLineBytes>(
         line_of(row + lane_id() % 16 + lane_id() / 16 * 64, this->has_odd_rows()), 0));
     const RowScales<S> first(*this, row + lane_id() / 4);
     const uint32_t selector = kept(first.staged(0, 0).selector);
-    uint32_t k = 0, stage, own;
+    int k = tile.k_begin;
+    uint32_t stage, own;
     Words<4> codes;
     GroupScales<T, Format, 4> scales;
     const auto read_scales = [&](int pair) {
@@ -81,17 +85,17 @@ struct DequantMainloop : Block<S> {
       const uint32_t used = at.stage;
       if (!kStartsEarly) start_stage();
       multiply_stage<N>(
-          sum,
+          sum, k + S::kStageK / 2 >= tile.k_end,
           [&](int r, int chunk) { return scales.dequantize(r, MultipliedWord{codes[r]}, chunk); },
           [&](int chunk) { codes = load_matrices(stage + (weights ^ 16 * chunk)); },
           [&](int chunk) {
             if (chunk % 2 == 1 && chunk + 1 < kChunks) read_scales(chunk / 2 + 1);
           });
       k += S::kStageK, this->advance(at);
-      if (kStartsEarly && stages > 1) start_stage();
+      if (kStartsEarly && k < tile.k_end) start_stage();
       cute::warpgroup_wait<0>();
       this->release(used);
-    } while (--stages > 0);
+    } while (k < tile.k_end);
 #pragma unroll
     for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(sum[i % 2][i / 2]);
   }
@@ -136,8 +140,8 @@ struct DequantMainloop : Block<S> {
     do {
       const uint32_t used = at.stage;
       multiply_stage<N>(
-          sum, [&](int r, int) { return Format::template dequantize<T>(bytes[r]); }, load_chunk,
-          [](int) {});
+          sum, false, [&](int r, int) { return Format::template dequantize<T>(bytes[r]); },
+          load_chunk, [](int) {});
       this->advance(at);
       // Wide tiles prepare the next stage while this one ends. Memory binds narrow ones, which must
       // not hold a stage while they wait for the next.
@@ -158,12 +162,12 @@ struct DequantMainloop : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    consume_tiles(*this, warpgroup,
-                  [&]<int N>(Accumulators& sum, int stages) __attribute__((always_inline)) {
+    consume_tiles(*this, warpgroup, at,
+                  [&]<int N>(Accumulators& sum, const Tile& tile) __attribute__((always_inline)) {
                     if constexpr (Format::kBlockScales) {
-                      accumulate_fp8<N>(sum, stages);
+                      accumulate_fp8<N>(sum, B::stages_of(tile));
                     } else {
-                      accumulate_four_bit<N>(sum, stages);
+                      accumulate_four_bit<N>(sum, tile);
                     }
                   });
   }

@@ -52,14 +52,7 @@ struct Fp8GatherMainloop : Block<S> {
 
   __device__ __forceinline__ void run() {
     this->for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
-      if (64 * warpgroup + tile.head >= tile.rows) {
-#pragma unroll 1
-        for (int stages = B::stages_of(tile); stages > 0; --stages, this->advance(at)) {
-          memory.full[at.stage].wait(at.phase);
-          this->release(at.stage);
-        }
-        return;
-      }
+      if (64 * warpgroup + tile.head >= tile.rows) return this->pass_over(at, B::stages_of(tile));
       Half sum[2] = {};
       multiply(sum, B::stages_of(tile));
       typename S::template Epilogue<S>{*this}.write(tile, sum);

@@ -96,9 +96,9 @@ struct TransposedMainloop : Block<S> {
   }
 
   __device__ __forceinline__ void run() {
-    consume_tiles(*this, warpgroup,
-                  [&]<int N>(Accumulators& sum, int stages)
-                      __attribute__((always_inline)) { accumulate<N>(sum, stages); });
+    consume_tiles(*this, warpgroup, at,
+                  [&]<int N>(Accumulators& sum, const Tile& tile)
+                      __attribute__((always_inline)) { accumulate<N>(sum, B::stages_of(tile)); });
   }
 };
 

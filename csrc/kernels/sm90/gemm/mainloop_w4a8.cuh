@@ -130,9 +130,9 @@ struct W4a8Mainloop : Block<S> {
     const OneBoxLane<S> lane{*this};
     const uint32_t weights = lane.weights();
     const RowScales<S> scales = lane.scales(lane_id() % 2, lane_id() % 4 / 2 * 128);
-    consume_tiles(*this, warpgroup, [&]<int N>(Box(&sum)[1], int) __attribute__((always_inline)) {
-      accumulate<N>(sum[0], weights, scales);
-    });
+    consume_tiles(*this, warpgroup, at,
+                  [&]<int N>(Box(&sum)[1], const Tile&)
+                      __attribute__((always_inline)) { accumulate<N>(sum[0], weights, scales); });
   }
 };
 

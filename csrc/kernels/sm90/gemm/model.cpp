@@ -72,6 +72,7 @@ int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
 // The tile's tokens and the cluster. Narrow tiles leave room for more stages.
 GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const GroupLoad& load) {
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
+  const bool one_row = !p.fused && p.split == Split::kNone && p.groups == 1 && p.rows <= 64;
   int64_t tokens;
   bool pairs;
   if (kernel.producer == Producer::kGatherK) {
@@ -97,12 +98,15 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
     pairs = kernel.producer != Producer::kElements && tokens > 64 && !short_tiles &&
             !p.dependency.counters && (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64)) &&
             (p.max_group_rows == 0 || load.likely_max_rows > 32);
+    // Measured: where a block has one or two narrow tiles in all, pairs end sooner.
+    pairs |= one_row && kernel.producer == Producer::kTma && size_of(p.dtype) == 2 && n_tiles > 32;
   }
   const bool shares_w = p.fused && !p.w.gather;
   return {.tokens = int(std::min<int64_t>(kernel.tokens, tokens)),
           .cluster = 1 + pairs,
           .shares_w = shares_w,
-          .n_blocks = shares_w ? n_tiles : ceil_div(n_tiles, 1 + pairs)};
+          .n_blocks = shares_w ? n_tiles : ceil_div(n_tiles, 1 + pairs),
+          .one_row_of_tiles = one_row};
 }
 
 // An atomic counter evens out the SMs only if each draws several tiles. A cluster cannot share a
@@ -113,6 +117,16 @@ bool gains_by_overlap(const GemmProblem& p, const GroupLoad& load, int n_tiles, 
   return p.groups <= Dependency::kMaxGroups &&
          (p.dequantizes() || p.k * bytes <= 1024 || p.likely_rows() * bytes <= 128 * load.groups) &&
          std::max<double>(load.groups, p.likely_rows() / tokens) * n_tiles >= 2 * sms;
+}
+
+// The SMs end up to a tile apart, so each should draw a few. A part must be long enough to be worth
+// its result. Without dequantising, the last SMs get the others' bandwidth and soon catch up.
+int log_k_parts(const GemmProblem& p, const GroupLoad& load, const GemmSchedule& s, int sms) {
+  const double tiles = std::max<double>(load.groups, p.likely_rows() / s.tokens) * s.n_blocks;
+  if (!p.dequantizes()) return 0;
+  int log = 0;
+  while (log < KParts::kMaxLog && tiles * (1 << log) < 3 * sms && p.k >> log >= 2048) ++log;
+  return log;
 }
 
 }  // namespace
@@ -141,7 +155,8 @@ GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const
     return {.cost = lacking + kernel.tokens / 1024.,
             .schedule = s,
             .gains_by_overlap = gains_by_overlap(p, load, s.n_blocks, s.tokens, gpu.sms),
-            .striping = striping_of(kernel, p, gpu)};
+            .striping = striping_of(kernel, p, gpu),
+            .log_k_parts = log_k_parts(p, load, s, gpu.sms)};
   }
   GemmEstimate estimate = timed(kernel, p, load, s, gpu, [&](double width, double stages) {
     constexpr double kL2BytesPerClock = 42;  // to one SM

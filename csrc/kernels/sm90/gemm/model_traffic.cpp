@@ -50,13 +50,20 @@ bool streams_weights(const GemmKernel& kernel, const GemmProblem& p, const GemmS
 void schedule_traffic(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu,
                       GemmSchedule& s) {
   s.loads_in_twos = loads_in_twos(kernel, p, gpu, s), s.streams_w = streams_weights(kernel, p, s);
-  s.reads_ahead = p.w.k_major && !(s.streams_w && kernel.spec.bits == 4 && p.w.row_bytes() > 256);
+  // What is read ahead of 4-bit weights may be gone before it is wanted: if they are streamed, or
+  // if it belongs to the end of the row before.
+  const bool straddles = kernel.consumers == Consumers::kQuartered && !p.w.has_aligned_lines(128);
+  s.reads_ahead = p.w.k_major &&
+                  !((s.streams_w || straddles) && kernel.spec.bits == 4 && p.w.row_bytes() > 256);
+  // Weights' gradients would push the operands out of L2, and nothing reads them soon.
+  s.streams_out = p.split == Split::kK && p.out_rows() * p.n * size_of(p.out.dtype) > kKeptBytes;
 
   // A draw takes the scheduler about as long as 64 KiB of weights take to come.
   const int stripe = p.dependency.stripe_tiles;
-  const bool short_tiles = p.dependency.awaited_tiles > 0 && mean_rows(p) <= 64;
+  const bool short_tiles =
+      p.dependency.awaited_tiles > 0 && mean_rows(p) <= 64 && p.k_parts.log == 0;
   s.drawn_tiles = stripe > 0 ? stripe : short_tiles ? tiles_for(64 << 10, kernel, p) : 1;
-  s.draws_in_stripe = stripe > 0 ? 1 : ceil_div(s.n_blocks, s.drawn_tiles);
+  s.draws_in_stripe = stripe > 0 ? 1 : ceil_div(s.n_blocks << p.k_parts.log, s.drawn_tiles);
   s.tiles_ahead = s.drawn_tiles > 1 || p.k < s.stages * kernel.stage_k / 2 ? 3 : 1;
 }
 

@@ -24,7 +24,7 @@ struct GatherProducer : Block<S> {
       const bool even_only = params.schedule.copies_odd_rows;
       ByteMatrices rows = matrices_of(w);
       rows.rows >>= even_only, rows.row_stride <<= even_only;
-      rows.reads_ahead = params.schedule.reads_ahead;
+      rows.l2_promotion = params.schedule.reads_ahead ? 256 : 128;
       values = box_map(plan, rows, 64 >> even_only, S::kLineBytes, true);
       if (!params.schedule.loads_scales) return;
       const int64_t row = w.scale_groups.row_bytes;
@@ -37,6 +37,12 @@ struct GatherProducer : Block<S> {
   }
 
   __device__ static int warps() { return 3; }
+
+  // A tile's first stage of a row, and the one after its last.
+  __device__ static int2 stage_range(const Tile& tile) {
+    return {int(uint32_t(tile.k_begin) / S::kStageK),
+            int(ceil_div(uint32_t(tile.k_end), uint32_t{S::kStageK}))};
+  }
 
   struct Progress {
     PipelineState loaded, passed;
@@ -88,49 +94,42 @@ struct GatherProducer : Block<S> {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) rows[box] = first_row(*this, tile, first + box);
     PipelineState& at = progress.loaded;
-    const auto load = [&](int i) {
-      Barrier& full = memory.full[at.stage];
-      full.arrive_and_expect_tx((with_scales ? S::kXScalesAt : S::kScalesAt) -
-                                even_only * S::kScalesAt / 2);
+    // Stage i, and with two `Stages` the one before it, box by box.
+    const auto load = [&]<int Stages>(int i) {
+      const PipelineState before{at.stage > 0 ? at.stage - 1 : s.stages - 1};
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
+      for (int j = 0; j < Stages * kBoxes; ++j) {
+        const int box = j / Stages, back = Stages - 1 - j % Stages;
+        const PipelineState& to = back ? before : at;
+        if (box == 0)
+          memory.full[to.stage].arrive_and_expect_tx((with_scales ? S::kXScalesAt : S::kScalesAt) -
+                                                     even_only * S::kScalesAt / 2);
         B::template load_for_cluster<Cluster>(
-            params.w_for(tile.group), full, this->address(at) + (first + box) * 64 * S::kLineBytes,
-            S::kWMajorK ? i * S::kLineBytes : 2 * rows[box],
+            params.w_for(tile.group), memory.full[to.stage],
+            this->address(to) + (first + box) * 64 * S::kLineBytes,
+            S::kWMajorK ? (i - back) * S::kLineBytes : 2 * rows[box],
             S::kWMajorK ? rows[box] >> even_only : i * S::kStageK, matrix, this->w_hint());
       }
 #pragma unroll
       for (int box = 0; box < kBoxes && with_scales; ++box) {
         load_box(
-            params.x[p.w.is_appended(tile.group)], full,
+            params.x[p.w.is_appended(tile.group)], memory.full[at.stage],
             __cvta_shared_to_generic(this->address(at) + S::kScalesAt + box * 64 * S::kScalePitch),
             S::Format::scale_byte(p.w.scale_groups, i * S::kStageK) & ~15, rows[box],
             p.w.index_of(tile.group));
       }
     };
-    // A stage and the one before it, box by box.
-    const auto load_two = [&](int second) {
-      const PipelineState both[] = {{at.stage > 0 ? at.stage - 1 : s.stages - 1}, at};
-#pragma unroll
-      for (int box = 0; box < 2 * kBoxes; ++box) {
-        Barrier& full = memory.full[both[box % 2].stage];
-        if (box < 2) full.arrive_and_expect_tx(S::kScalesAt);
-        B::template load_for_cluster<1>(
-            params.w_for(tile.group), full, this->address(both[box % 2]) + box / 2 * kBoxBytes,
-            (second - 1 + box % 2) * S::kLineBytes, rows[box / 2], matrix, this->w_hint());
-      }
-    };
     const bool in_twos = Cluster == 1 && S::kWMajorK && !S::kFourBit && !S::kFp8 && s.loads_in_twos;
 #pragma unroll 1
-    for (int i = 0, stages = B::stages_of(tile); i < stages; ++i, this->advance(at)) {
+    for (auto [i, end] = stage_range(tile); i < end; ++i, this->advance(at)) {
       memory.empty[at.stage].wait(at.phase ^ 1);
       if constexpr (S::kDequantizes) fence_proxy_async();  // after the consumers' loads
       if constexpr (S::kProducer == Producer::kTransposed) {
         if (cute::elect_one_sync()) S::template Loads<S>::load_weights(*this, tile, at, i);
-      } else if (in_twos && (i | 1) < stages) {
-        if (i % 2 == 1 && cute::elect_one_sync()) load_two(i);
+      } else if (in_twos && (i | 1) < end) {
+        if (i % 2 == 1 && cute::elect_one_sync()) load.template operator()<2>(i);
       } else if (cute::elect_one_sync()) {
-        load(i);
+        load.template operator()<1>(i);
       }
       if constexpr (S::kMayHaveOddRows) {
         if (even_only) [[unlikely]]
@@ -293,7 +292,7 @@ struct GatherProducer : Block<S> {
     [[maybe_unused]] const ScaleCopier scales{*this, rows};
     const uint32_t own = S::kWBytes + swizzled(own_row, own_byte);
 #pragma unroll 1
-    for (int stage = 0, stages = B::stages_of(tile); stage < stages; ++stage, this->advance(at)) {
+    for (auto [stage, end] = stage_range(tile); stage < end; ++stage, this->advance(at)) {
       const int byte = stage * S::kXBlocks * 128 + own_byte,
                 left = p.x.k * sizeof(typename S::Element) - byte;
       const uint8_t* from = p.x.data + byte;
@@ -312,7 +311,7 @@ struct GatherProducer : Block<S> {
         if ((S::kFp8 && !S::kFourBit) || (p.w.scale && !s.loads_scales))
           scales.copy(this->address(at) + S::kScalesAt, stage);
       }
-      if (S::kFp8 && S::kFourBit && stage + 1 == stages) {
+      if (S::kFp8 && S::kFourBit && stage + 1 == end) {
 #pragma unroll
         for (int i = 0; i < Rows::kEach; ++i)
           copy4(this->address(at) + S::kXScalesAt + 4 * Rows::row_of(i),

@@ -75,36 +75,21 @@ struct TmaProducer : Block<S> {
   __device__ __forceinline__ void load_tile(const Tile& tile, PipelineState& at) const {
     const int width = round_up(tile.rows, S::kXMajorK ? S::kStep : 64);
     const int bytes = (S::kConverts ? 0 : S::kWBytes) + width * 128;
+    const bool in_twos = Cluster == 1 && S::kWMajorK && S::kXMajorK && s.loads_in_twos;
 #pragma unroll 1
     for (int left = B::stages_of(tile), k = B::first_k(tile); left > 0;
          --left, k += S::kStageK, this->advance(at)) {
       Barrier& full =
           (this->trims() & this->needs_trimming(tile, k) ? memory.landed : memory.full)[at.stage];
+      if (in_twos && k / S::kStageK % 2 == 0 && left > 1) {  // the next must have room too
+        PipelineState next = at;
+        this->advance(next), memory.empty[next.stage].wait(next.phase ^ 1);
+      }
       memory.empty[at.stage].wait(at.phase ^ 1);
       if (!cute::elect_one_sync()) continue;
       full.arrive_and_expect_tx(bytes);
       if constexpr (!S::kConverts) load_w<S::kWMajorK>(tile, k, full, this->address(at));
       load_x<S::kXMajorK, Cluster>(tile, width, k, full, this->address(at) + S::kWBytes);
-    }
-  }
-
-  // It waits for room for two stages before it loads either.
-  __device__ __forceinline__ void load_tile_in_twos(const Tile& tile, PipelineState& at) const {
-    const int width = round_up(tile.rows, S::kStep);
-#pragma unroll 1
-    for (int left = B::stages_of(tile), k = 0; left > 0; left -= 2) {
-      PipelineState second = at;
-      this->advance(second);
-      if (left > 1) memory.empty[second.stage].wait(second.phase ^ 1);
-#pragma unroll 1
-      for (int i = 0; i < min(left, 2); ++i, k += S::kStageK, this->advance(at)) {
-        Barrier& full = memory.full[at.stage];
-        memory.empty[at.stage].wait(at.phase ^ 1);
-        if (!cute::elect_one_sync()) continue;
-        full.arrive_and_expect_tx(S::kWBytes + width * 128);
-        load_w<true>(tile, k, full, this->address(at));
-        load_x<true, 1>(tile, width, k, full, this->address(at) + S::kWBytes);
-      }
     }
   }
 
@@ -114,9 +99,6 @@ struct TmaProducer : Block<S> {
     this->for_each_tile([&](const Tile& tile, uint32_t) {
       // The previous GEMM, which may still be running, has stored x with plain stores.
       if (p.dependency.counters) asm volatile("fence.proxy.async.global;" ::: "memory");
-      if constexpr (S::kWMajorK && S::kXMajorK && !S::kConverts) {
-        if (s.loads_in_twos) return load_tile_in_twos(tile, at);
-      }
       this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, at); });
     });
   }

@@ -38,11 +38,10 @@ struct DependentScheduler : TileScheduler<S> {
       memory.tile_empty[slot].wait(uint32_t(begun) / kTileSlots % 2);
       if (is_second() && !has_stripes()) continue;
       const Tile& tile = memory.tiles[slot];
-      const int counter =
-          tile.rows == 0 ? 0
-          : has_stripes()
-              ? Dependency::kStripes + uint32_t(tile.n) / (dependency.stripe_tiles * S::kWeightRows)
-              : Dependency::kGroups + tile.group;
+      const int counter = tile.rows == 0  ? 0
+                          : has_stripes() ? Dependency::kStripes +
+                                                uint32_t(tile.n) / (s.drawn_tiles * S::kWeightRows)
+                                          : Dependency::kGroups + tile.group;
       if (counter != held_counter) {
         if (held_rows > 0 && lane_id() == 0)
           add_and_release(dependency.counters + held_counter, held_rows);
@@ -98,10 +97,17 @@ struct DependentScheduler : TileScheduler<S> {
       const auto found = [](int field) { return __reduce_max_sync(~0u, field); };
       const int expert = found(tile.group), row = found(tile.row), rows = found(tile.rows),
                 head = S::kGathers ? found(tile.head) : 0;
-      int n = (found(tile.n) + stripe * S::kWeightRows) * s.drawn_tiles;
+      int n = (found(tile.n) + stripe * S::kWeightRows) * s.drawn_tiles, part = 0;
+      // The parts of k take turns, as if they lay side by side along n.
+      if (S::kGathers && p.k_parts.log > 0) {
+        part = n / S::kWeightRows & ((1 << p.k_parts.log) - 1);
+        n = (n / S::kWeightRows >> p.k_parts.log) * S::kWeightRows;
+      }
+      const int k = part * p.k_parts.length,
+                k_end = S::kGathers && p.k_parts.log > 0 ? min(k + p.k_parts.length, p.k) : p.k;
 #pragma unroll 1
       for (int i = 0; i < s.drawn_tiles && n < p.n; ++i, n += S::kWeightRows)
-        hand_out({expert, n, row, row, head, rows, 0, p.k});
+        hand_out({expert, n, row, row + part * p.rows, head, rows, k, k_end});
     }
     return all;
   }

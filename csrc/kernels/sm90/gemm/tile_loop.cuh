@@ -16,19 +16,24 @@ __device__ __forceinline__ void multiply_pairs(float (&sum)[Registers], const e2
                              describe<true>(x + 2 * step));
 }
 
-// Calls `accumulate.template operator()<N>(sum, stages)` for each tile, with its width as N.
+// Calls `accumulate.template operator()<N>(sum, tile)` for each tile, with its width as N. A
+// warpgroup whose rows of w lie past the last only keeps its place `at` in the pipeline.
 template <class S, class Accumulate>
 __device__ __forceinline__ void consume_tiles(const Block<S>& block, int warpgroup,
-                                              Accumulate accumulate) {
+                                              PipelineState& at, Accumulate accumulate) {
   typename S::template Epilogue<S> epilogue(block, warpgroup);
   block.for_each_tile([&](const Tile& tile, uint32_t) __attribute__((always_inline)) {
     float sum[S::kRowTiles][S::kTokens / 2] = {};
     pin_all(sum);
     epilogue.prepare(tile);
-    with_width<S::kStep, S::kTokens, S::kStep>(
-        tile.rows, [&]<int N>() __attribute__((always_inline)) {
-          accumulate.template operator()<N>(sum, Block<S>::stages_of(tile));
-        });
+    if (tile.n + 64 * S::kRowTiles * warpgroup >= block.p.n) [[unlikely]] {
+      block.pass_over(at, Block<S>::stages_of(tile));
+    } else {
+      with_width<S::kStep, S::kTokens, S::kStep>(tile.rows,
+                                                 [&]<int N>() __attribute__((always_inline)) {
+                                                   accumulate.template operator()<N>(sum, tile);
+                                                 });
+    }
     epilogue.write(tile, sum);
   });
 }

@@ -122,8 +122,8 @@ void add_router_tiles(const RouterKernel& kernel, const RouterProblem& p, Plan& 
   const int room = std::max(std::min<int64_t>(sms / tiles, 2), sms * 3 / 4 / tiles);
   const int wanted = p.batch_invariant ? p.k / (16 * kStageK) : std::min(room, p.k / (4 * kStageK));
   const int splits = std::clamp(wanted, 1, kMaxSplits);
-  const Params params{box_map(plan, {p.x, row, p.tokens, 1, row, 0, true}, Side),
-                      box_map(plan, {p.weight, row, p.experts, 1, row, 0, true}, Side), p};
+  const Params params{box_map(plan, {p.x, row, p.tokens, 1, row, 0, 256}, Side),
+                      box_map(plan, {p.weight, row, p.experts, 1, row, 0, 256}, Side), p};
   const Grid grid{.blocks = Blocks(across * ceil_div(int64_t{p.tokens}, Side), splits),
                   .threads = 2 * Side + 32,
                   .shared_bytes = sizeof(Memory<Side>),

@@ -138,10 +138,13 @@ inline GemmParams params_of(const SkinnyGemm& p, const SkinnySchedule& s, const 
   for (int i = 0; i <= p.weights.appends(); ++i) {
     const Operand w = i == 0 ? p.weights.stack() : p.weights.last();
     const Operand lines = s.aligned ? w : w.in_pairs();
-    gemm.weights[i] = box_map(
-        plan, {w.data, lines.row_bytes(), lines.rows, w.groups, lines.row_stride, w.group_stride},
-        s.aligned ? s.tile.span : s.tile.span / 2,
-        s.aligned ? 128 : skinny_stage::persistent::kRaggedLineBytes);
+    // Where rows straddle lines, L2 would drop the rest of one before the next stage wants it.
+    const int promotion = w.spec.bits == 4 && s.aligned && !w.has_aligned_lines(128) ? 64 : 128;
+    gemm.weights[i] = box_map(plan,
+                              {w.data, lines.row_bytes(), lines.rows, w.groups, lines.row_stride,
+                               w.group_stride, promotion},
+                              s.aligned ? s.tile.span : s.tile.span / 2,
+                              s.aligned ? 128 : skinny_stage::persistent::kRaggedLineBytes);
     if (const int64_t row = s.scales_of_row; s.scale_loads == ScaleLoads::kBoxes)
       gemm.scales[i] = box_map(plan, {w.scale, row, w.rows, w.groups, row, w.rows * row},
                                s.tile.span, s.scale_pitch);
