@@ -98,7 +98,7 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
     pairs = kernel.producer != Producer::kElements && tokens > 64 && !short_tiles &&
             !p.dependency.counters && (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64)) &&
             (p.max_group_rows == 0 || load.likely_max_rows > 32);
-    // Measured: where a block has one or two narrow tiles in all, pairs end sooner.
+    // Measured: with one row of tiles, pairs end sooner although the tiles are narrow.
     pairs |= one_row && kernel.producer == Producer::kTma && size_of(p.dtype) == 2 && n_tiles > 32;
   }
   const bool shares_w = p.fused && !p.w.gather;
@@ -109,6 +109,11 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
           .one_row_of_tiles = one_row};
 }
 
+// How many tiles there are likely to be, with `n_tiles` along n and up to `tokens` rows each.
+double likely_tiles(const GemmProblem& p, const GroupLoad& load, int n_tiles, int tokens) {
+  return std::max<double>(load.groups, p.likely_rows() / tokens) * n_tiles;
+}
+
 // An atomic counter evens out the SMs only if each draws several tiles. A cluster cannot share a
 // draw, so weights with many rows and a long k gain more from clusters that share loads.
 bool gains_by_overlap(const GemmProblem& p, const GroupLoad& load, int n_tiles, int tokens,
@@ -116,14 +121,14 @@ bool gains_by_overlap(const GemmProblem& p, const GroupLoad& load, int n_tiles, 
   const int bytes = size_of(p.dtype);
   return p.groups <= Dependency::kMaxGroups &&
          (p.dequantizes() || p.k * bytes <= 1024 || p.likely_rows() * bytes <= 128 * load.groups) &&
-         std::max<double>(load.groups, p.likely_rows() / tokens) * n_tiles >= 2 * sms;
+         likely_tiles(p, load, n_tiles, tokens) >= 2 * sms;
 }
 
 // The SMs end up to a tile apart, so each should draw a few. A part must be long enough to be worth
 // its result. Without dequantising, the last SMs get the others' bandwidth and soon catch up.
 int log_k_parts(const GemmProblem& p, const GroupLoad& load, const GemmSchedule& s, int sms) {
-  const double tiles = std::max<double>(load.groups, p.likely_rows() / s.tokens) * s.n_blocks;
   if (!p.dequantizes()) return 0;
+  const double tiles = likely_tiles(p, load, s.n_blocks, s.tokens);
   int log = 0;
   while (log < KParts::kMaxLog && tiles * (1 << log) < 3 * sms && p.k >> log >= 2048) ++log;
   return log;
