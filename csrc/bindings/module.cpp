@@ -108,6 +108,8 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly("fuses", &GemmKernel::fuses)
       .def_property_readonly("takes_strips",
                              [](const GemmKernel& k) { return k.producer == Producer::kStrips; })
+      .def_property_readonly("splits_k",
+                             [](const GemmKernel& k) { return k.producer == Producer::kSplit; })
       .def_property_readonly("serves_backward_only",
                              [](const GemmKernel& k) {
                                return k.producer == Producer::kTransposed ||

@@ -123,6 +123,7 @@ enum class Producer : int {
   kElements,     // one by one, for any alignment
   kDequantized,  // x by TMA; w through registers
   kRuns,         // by TMA, with a scale for each row of both
+  kSplit,        // by TMA, for a share of k
   kCopies,       // by cp.async; this and all that follow serve fused problems
   kGather,       // w by TMA, and x's rows by cp.async
   kGatherK,      // where the groups split k: one operand by TMA, and the other's lines by cp.async
@@ -153,9 +154,8 @@ struct GemmSchedule {
   // With a `Dependency`: the adjacent tiles along n that a block draws at once, how many such draws
   // lie side by side, and how many tiles a block of the second GEMM has yet to start when it draws.
   int drawn_tiles, draws_in_stripe, tiles_ahead;
-  bool one_row_of_tiles;  // there is one group, with a few rows
-  bool loads_in_twos;     // two stages' weights are requested together
-  bool reads_ahead;       // a gathering kernel's loads bring 256 bytes of each row of w into L2
+  int w_promotion;     // a gathering kernel's loads bring so many bytes of a row of w into L2
+  bool loads_in_twos;  // two stages' weights are requested together
   bool streams_w, streams_out;  // L2 should give it up first
   bool loads_scales;            // w's scale bytes suit TMA
   bool copies_odd_rows;         // only w's even rows suit TMA, and the others come by cp.async
@@ -209,6 +209,7 @@ struct GemmKernel : Kernel {
 
 // The cost models, which lie beside the kernels.
 GemmEstimate estimate_sm90(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
+GemmEstimate estimate_split(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
 GemmEstimate estimate_strips(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
 GemmEstimate estimate_portable(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu);
 

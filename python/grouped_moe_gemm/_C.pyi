@@ -27,6 +27,7 @@ class GemmKernel(Kernel):
     promotes: bool
     fuses: bool
     takes_strips: bool
+    splits_k: bool
     serves_backward_only: bool
     dequantizes: bool
     unswapped: bool

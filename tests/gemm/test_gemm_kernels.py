@@ -29,7 +29,7 @@ GEMMS = [
     k
     for k in _C.gemm_kernels()
     if not (k.fuses and k.needs_hopper)
-    and not k.serves_backward_only
+    and not (k.serves_backward_only or k.splits_k)
     and (k.format, k.dtype) != ("mxfp4", "float16")
 ]
 plain_kernels = on([k for k in GEMMS if not k.dequantizes and not k.unswapped])

@@ -6,7 +6,7 @@ from block_cases import Block
 from checking import assert_same_bits
 from layer_cases import check_replays
 from training_cases import check_result, layer_of, with_counts, with_strays
-from weight_cases import both_dtypes, every_format
+from weight_cases import FORMATS, both_dtypes
 
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
@@ -18,17 +18,17 @@ def check(layer, *inputs):
         return check_result(layer, *inputs)
 
 
-@every_format
+@pytest.mark.parametrize("format", [f for f in FORMATS if f not in ("dense", "transposed")])
 @both_dtypes
 @pytest.mark.parametrize("width", [288, 800, 1888], ids=["two parts", "four", "four longer ones"])
-def test_every_format_with_a_short_last_part(format, dtype, width, device):
+def test_every_quantised_format_with_a_short_last_part(format, dtype, width, device):
     layer = layer_of(format, 224, width, 5, device, dtype)
     for tokens in (9, 301) if device == "cuda" else (9,):
         check(layer, *with_strays(layer, tokens, 3))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["dense", "fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_idle_and_crowded_experts_and_a_narrow_last_tile(format):
     layer = layer_of(format, 288, 1024, 40, "cuda", apply_router_weight_on_input=True)
     hidden, weights, ids = with_counts(layer, [0] * 30 + [700, 1, 0, 333] + [3] * 5 + [0])
@@ -51,12 +51,17 @@ def test_a_rank_with_few_of_the_slots():
 
 
 @pytest.mark.parametrize(
-    ("width", "top_k", "options"),
-    [(256, 2, {}), (1024, 17, {}), (1024, 2, {"bias": torch.float32})],
-    ids=["a short K", "too many terms", "a bias"],
+    ("format", "width", "top_k", "options"),
+    [
+        ("fp8", 256, 2, {}),
+        ("fp8", 1024, 17, {}),
+        ("fp8", 1024, 2, {"bias": torch.float32}),
+        ("dense", 1024, 2, {}),
+    ],
+    ids=["a short K", "too many terms", "a bias", "16-bit weights"],
 )
-def test_what_it_cannot_run(width, top_k, options, device):
-    layer = layer_of("dense", 64, width, 20, device, **options)
+def test_what_it_cannot_run(format, width, top_k, options, device):
+    layer = layer_of(format, 64, width, 20, device, **options)
     with pytest.raises(ValueError, match="split_k cannot run"), forced_kernel("split_k"):
         layer.experts(*layer.inputs(30, top_k))
 

@@ -60,6 +60,14 @@ def _gemm(kernel: Any) -> Ways:
     yield gemms.scaled_grouped_mm, pins | hostile | {"blocks": kernel.promotes}
 
 
+def _split(kernel: Any) -> Ways:
+    """The second case's K wraps around the pipeline in each of eight blocks."""
+    pins = {"kernel": kernel.name, "dtype": getattr(torch, kernel.dtype), "lines": "aligned"}
+    pins |= {"form": "batch", "sizes": [1], "bias": None, "n": kernel.weight_rows + 3}
+    yield gemms.grouped_mm, pins | {"orders": "rc", "m": 19, "k": 800}
+    yield gemms.grouped_mm, pins | {"orders": "cr", "m": kernel.tokens + 1, "k": 3700}
+
+
 def _named_layer(kernel: Any) -> Pins:
     format, dtype = re.findall(r"_([a-z0-9]+)_(b?float16)", kernel.name)[0]
     return LAYER | {"kernel": kernel.name, "format": format, "dtype": getattr(torch, dtype)}
@@ -171,7 +179,8 @@ def aimed_cases() -> list[Aimed]:
         ([k for k in tiled if k.fuses and k.name != PORTABLE_FP8], _fused),
         ([k for k in _C.gemm_kernels() if k.takes_strips], _strips),
         ([k for k in _C.gemm_kernels() if k.serves_backward_only], _backward),
-        (filter(_has_plain_form, tiled), _gemm),
+        ([k for k in tiled if _has_plain_form(k) and not k.splits_k], _gemm),
+        ([k for k in tiled if k.splits_k], _split),
         (_C.single_kernels(), _single), (_C.router_kernels(), _router), (_C.tile_kernels(), _tile),
         (_C.skinny_kernels(), _skinny),
     ]  # fmt: skip

@@ -69,7 +69,7 @@ def _steps() -> Cases:
         yield f"stripes, {format}", layers.fused_experts, striped | {"format": format}
     yield "stripes, shared expert", layers.fused_moe, striped | JOINED | {"gate": torch.float32}
     split = SMALL | {"kernel": "split_k", "h": 96, "i": 832, "bias": None}
-    for format in ("dense", "fp8", "nvfp4"):
+    for format in ("fp8", "nvfp4"):
         yield f"K in parts, {format}", layers.fused_experts, split | {"format": format}
     by_rows = INT4_BY_FP8 | {"kernel": "prefill", "i": 2048}
     yield "quantising beside gate and up", layers.fused_experts, SMALL | by_rows

@@ -34,12 +34,13 @@ Prefetch start_of(const Operand& w, const LayerProblem& p, int64_t bytes) {
 }
 
 // For the results of all of KParts but the first. They may weigh as much as the GEMM's input, and
-// must stay in L2. A bias would come with each, and a shared expert must give the same bits whether
-// it joins the others or not.
+// must stay in L2. Only a GEMM that dequantises gains by them. A bias would come with each, and a
+// shared expert must give the same bits whether it joins the others or not.
 int64_t bytes_for_parts(const LayerProblem& p, int64_t slots) {
   const Operand& w = p.down.weights;
   const int64_t row = round_up(int64_t{w.rows}, 8), most = ((1 << KParts::kMaxLog) - 1) * row;
-  if (w.k < row || p.quantizes_h || p.batch_invariant || p.masked || p.shared || p.down.bias.data)
+  if (!w.spec.is_quantized() || w.k < row || p.quantizes_h || p.batch_invariant || p.masked ||
+      p.shared || p.down.bias.data)
     return 0;
   return std::min(2 * slots * std::min<int64_t>(most, w.k), int64_t{24} << 20);
 }

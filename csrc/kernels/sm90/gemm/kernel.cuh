@@ -142,7 +142,7 @@ void add(const GemmKernel& kernel, const GemmProblem& p, const GemmSchedule& s, 
 
 template <class G>
 GemmKernel kernel_of() {
-  constexpr const char* kProducers[] = {"tma", "elements", "convert",  "runs",
+  constexpr const char* kProducers[] = {"tma", "elements", "convert",  "runs",      "",
                                         "",    "gather",   "gather_k", "transposed"};
   const DType dtype = kDTypeOf<typename G::Element>;
   const QuantSpec& spec = G::Format::kSpec;

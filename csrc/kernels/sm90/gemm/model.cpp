@@ -7,11 +7,6 @@
 namespace gmg {
 namespace {
 
-// A line of stride 0 must be the only one.
-bool suits_tma(const Operand& of) {
-  return of.has_aligned_lines() && (of.line_stride() > 0 || (of.k_major ? of.rows : of.k) <= 1);
-}
-
 bool has_aligned_result(const GemmProblem& p) {
   const int64_t stride = size_of(p.out.dtype) * p.out_row_stride;
   return p.out_n_stride == 1 && (reinterpret_cast<uintptr_t>(p.out.data) | stride) % 16 == 0;
@@ -72,7 +67,6 @@ int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
 // The tile's tokens and the cluster. Narrow tiles leave room for more stages.
 GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const GroupLoad& load) {
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
-  const bool one_row = !p.fused && p.split == Split::kNone && p.groups == 1 && p.rows <= 64;
   int64_t tokens;
   bool pairs;
   if (kernel.producer == Producer::kGatherK) {
@@ -98,15 +92,12 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
     pairs = kernel.producer != Producer::kElements && tokens > 64 && !short_tiles &&
             !p.dependency.counters && (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64)) &&
             (p.max_group_rows == 0 || load.likely_max_rows > 32);
-    // Measured: with one row of tiles, pairs end sooner although the tiles are narrow.
-    pairs |= one_row && kernel.producer == Producer::kTma && size_of(p.dtype) == 2 && n_tiles > 32;
   }
   const bool shares_w = p.fused && !p.w.gather;
   return {.tokens = int(std::min<int64_t>(kernel.tokens, tokens)),
           .cluster = 1 + pairs,
           .shares_w = shares_w,
-          .n_blocks = shares_w ? n_tiles : ceil_div(n_tiles, 1 + pairs),
-          .one_row_of_tiles = one_row};
+          .n_blocks = shares_w ? n_tiles : ceil_div(n_tiles, 1 + pairs)};
 }
 
 // How many tiles there are likely to be, with `n_tiles` along n and up to `tokens` rows each.

@@ -45,16 +45,20 @@ bool streams_weights(const GemmKernel& kernel, const GemmProblem& p, const GemmS
   return p.w.has_aligned_lines(128) && (kernel.spec.bits > 4 || (kernel.has_long_lines() && pays));
 }
 
+// What is read ahead of 4-bit weights may be gone before it is wanted: if they are streamed, or if
+// it belongs to the end of the row before.
+int promotion_of(const GemmKernel& kernel, const GemmProblem& p, const GemmSchedule& s) {
+  const bool wasted = (s.streams_w && kernel.spec.bits == 4) ||
+                      (kernel.consumers == Consumers::kQuartered && p.w.straddles_lines());
+  return !p.w.k_major || (wasted && p.w.row_bytes() > 256) ? 128 : 256;
+}
+
 }  // namespace
 
 void schedule_traffic(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu,
                       GemmSchedule& s) {
   s.loads_in_twos = loads_in_twos(kernel, p, gpu, s), s.streams_w = streams_weights(kernel, p, s);
-  // What is read ahead of 4-bit weights may be gone before it is wanted: if they are streamed, or
-  // if it belongs to the end of the row before.
-  const bool straddles = kernel.consumers == Consumers::kQuartered && !p.w.has_aligned_lines(128);
-  s.reads_ahead = p.w.k_major &&
-                  !((s.streams_w || straddles) && kernel.spec.bits == 4 && p.w.row_bytes() > 256);
+  s.w_promotion = promotion_of(kernel, p, s);
   // Weights' gradients would push the operands out of L2, and nothing reads them soon.
   s.streams_out = p.split == Split::kK && p.out_rows() * p.n * size_of(p.out.dtype) > kKeptBytes;
 

@@ -24,7 +24,7 @@ struct GatherProducer : Block<S> {
       const bool even_only = params.schedule.copies_odd_rows;
       ByteMatrices rows = matrices_of(w);
       rows.rows >>= even_only, rows.row_stride <<= even_only;
-      rows.l2_promotion = params.schedule.reads_ahead ? 256 : 128;
+      rows.l2_promotion = params.schedule.w_promotion;
       values = box_map(plan, rows, 64 >> even_only, S::kLineBytes, true);
       if (!params.schedule.loads_scales) return;
       const int64_t row = w.scale_groups.row_bytes;

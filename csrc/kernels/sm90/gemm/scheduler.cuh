@@ -116,19 +116,7 @@ struct TileScheduler : Block<S> {
     }
   }
 
-  // These three return the number of the block's tiles.
-  //
-  // For `one_row_of_tiles`, where a scan of the groups would delay the first load by a microsecond.
-  __device__ __forceinline__ uint32_t take_columns() const {
-    uint32_t published = 0;
-#pragma unroll 1
-    for (int n_block = blockIdx.x; n_block < s.n_blocks; n_block += gridDim.x, ++published) {
-      const int n = (n_block * s.cluster + blockIdx.y) * S::kWeightRows;
-      if (lane_id() == 0) publish({0, n, 0, 0, 0, p.rows, 0, p.k}, published);
-    }
-    return published;
-  }
-
+  // These two return the number of the block's tiles.
   __device__ __forceinline__ uint32_t take_in_turn() const {
     uint32_t published = 0, number = blockIdx.x;  // among the tiles of the current 32 groups
     scan_groups([&](const GemmGroup& group, bool last) {
@@ -190,9 +178,7 @@ struct TileScheduler : Block<S> {
     // The other warps do nothing without a tile, so this wait serves them too.
     grid_dependency_wait();
     launch_dependents();
-    const uint32_t published = !S::kGathers && s.one_row_of_tiles ? take_columns()
-                               : s.cluster_group > 0              ? take_by_cost()
-                                                                  : take_in_turn();
+    const uint32_t published = s.cluster_group > 0 ? take_by_cost() : take_in_turn();
     if (lane_id() == 0) publish({}, published);
   }
 };

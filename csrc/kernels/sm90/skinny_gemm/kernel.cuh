@@ -139,7 +139,7 @@ inline GemmParams params_of(const SkinnyGemm& p, const SkinnySchedule& s, const 
     const Operand w = i == 0 ? p.weights.stack() : p.weights.last();
     const Operand lines = s.aligned ? w : w.in_pairs();
     // Where rows straddle lines, L2 would drop the rest of one before the next stage wants it.
-    const int promotion = w.spec.bits == 4 && s.aligned && !w.has_aligned_lines(128) ? 64 : 128;
+    const int promotion = s.aligned && w.straddles_lines() ? 64 : 128;
     gemm.weights[i] = box_map(plan,
                               {w.data, lines.row_bytes(), lines.rows, w.groups, lines.row_stride,
                                w.group_stride, promotion},

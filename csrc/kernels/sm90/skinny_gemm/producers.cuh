@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "kernels/shared/device/prefetch.cuh"
 #include "kernels/sm90/skinny_gemm/block.cuh"
 
 namespace gmg::sm90::skinny {
@@ -90,13 +91,12 @@ struct Producers : Block<Format> {
               range = next.tiles_per_block * next.tile.rows;
     const int row_bytes = down.k / 8 * Format::kBits,
               first = (blockIdx.x - slot * next.row_blocks.value) * range;
-    if (slot >= next.groups || header.choices[slot].expert < 0 || down.row_stride != row_bytes ||
-        (Format::kRagged && row_bytes % 16 != 0))
+    if (slot >= next.groups || header.choices[slot].expert < 0 || down.row_stride != row_bytes)
       return;
     const int64_t bytes = min(int64_t{min(range, down.rows - first)} * row_bytes, int64_t{kBytes});
     const uint8_t* from = down.values_of(header.choices[slot].expert) + int64_t{first} * row_bytes;
     header.full[(end.stage ? end.stage : s.stages) - 1].wait(end.phase ^ (end.stage == 0));
-    if (cute::elect_one_sync()) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
+    if (cute::elect_one_sync()) prefetch_bytes(from, bytes);
   }
 
   // A stage expects each lane of the scales' warp, since with copies each arrives.
