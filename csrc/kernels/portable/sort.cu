@@ -1,8 +1,8 @@
 // A stable counting sort of a layer's slots by expert.
 //
 // Slots come in sections of 4,096, and a first kernel counts each section's, if there are several.
-// Then each block counts a whole section but places only two warps' slots, since one SM is slow at
-// scattered stores. A slot's row is the number of slots of lower experts, plus that of its own
+// Then each block counts a whole section but places only a few warps' slots, since one SM is slow
+// at scattered stores. A slot's row is the number of slots of lower experts, plus that of its own
 // expert's in earlier sections, in earlier warps and earlier in its warp.
 //
 // That code is long, and takes 5 us however few the slots. So a few tokens have a kernel of their
@@ -19,6 +19,7 @@ namespace gmg {
 namespace {
 
 constexpr int kWarps = 32, kThreads = 32 * kWarps, kEach = kSortSection / kThreads;
+constexpr int kPlacers = 4;  // with fewer, the blocks for 8,192 tokens take two waves
 // With more sections, adding up their counts in every block costs more than a kernel that does it.
 constexpr int kMaxSummed = 32;
 constexpr int kFewThreads = 8 * 32;
@@ -103,14 +104,16 @@ __device__ __forceinline__ void place_shared_slots(const SlotSource& source, con
 
 __global__ void __launch_bounds__(kThreads)
     place_slots(const __grid_constant__ SlotSource source, const SortedRows rows, Divisor top_k) {
-  // [4, experts]: of the warps before the two that place, of each of those, and of the later ones.
+  // [kPlacers + 2, experts]: of the warps before those that place, of each of those, and of the
+  // later ones.
   extern __shared__ int counters[];
   __shared__ int of_warp[kWarps];
   const int experts = source.local_experts, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int set = min(max(warp + 1 - 2 * int(blockIdx.y), 0), 3), sections = gridDim.x;
-  const bool places = set == 1 || set == 2;
+  const int set = min(max(warp + 1 - kPlacers * int(blockIdx.y), 0), kPlacers + 1),
+            sections = gridDim.x;
+  const bool places = set > 0 && set <= kPlacers;
   int* own_set = counters + set * experts;
-  for (int i = threadIdx.x; i < 4 * experts; i += kThreads) counters[i] = 0;
+  for (int i = threadIdx.x; i < (kPlacers + 2) * experts; i += kThreads) counters[i] = 0;
   __syncthreads();
   launch_dependents();
   grid_dependency_wait();
@@ -165,16 +168,22 @@ __global__ void __launch_bounds__(kThreads)
     }
     __syncthreads();
     int* counts = counters + e;
-    if (e < experts && sections == 1)
-      total = counts[0] + counts[experts] + counts[2 * experts] + counts[3 * experts];
+    if (e < experts && sections == 1) {
+#pragma unroll
+      for (int i = 0; i < kPlacers + 2; ++i) total += counts[i * experts];
+    }
     const int within_warp = scan_lanes(total, [](int a, int b) { return a + b; });
     if (lane == 31) of_warp[warp] = within_warp;
     __syncthreads();
     const int end = so_far + __reduce_add_sync(~0u, lane < warp ? of_warp[lane] : 0) + within_warp;
     so_far += __reduce_add_sync(~0u, of_warp[lane]);
     if (e >= experts) continue;
-    const int start = end - total + earlier + counts[0];
-    counts[2 * experts] = start + counts[experts], counts[experts] = start;
+    int start = end - total + earlier + counts[0];
+#pragma unroll
+    for (int i = 1; i <= kPlacers; ++i) {
+      const int count = counts[i * experts];
+      counts[i * experts] = start, start += count;
+    }
     if (blockIdx.x + blockIdx.y > 0) continue;
     rows.ends[e] = end;
     if (sections <= kMaxSummed) rows.counts[e] = total;
@@ -249,7 +258,7 @@ void add_sort(const SlotSource& source, const SortedRows& rows, bool pdl, Plan& 
   const int experts = source.local_experts;
   const int64_t slots = std::max(source.tokens * source.rule.top_k, 1);
   const int sections = ceil_div(slots, kSortSection),
-            parts = std::min<int64_t>(ceil_div(slots, 64 * kEach), kWarps / 2);
+            parts = std::min<int64_t>(ceil_div(slots, 32 * kPlacers * kEach), kWarps / kPlacers);
   if (sections > 1) {
     plan.add("count_slots", count_slots, {.blocks = sections, .threads = kThreads, .pdl = pdl},
              source, rows.section_counts);
@@ -261,7 +270,7 @@ void add_sort(const SlotSource& source, const SortedRows& rows, bool pdl, Plan& 
   plan.add("place_slots", place_slots,
            {.blocks = Blocks(sections, parts),
             .threads = kThreads,
-            .shared_bytes = 16 * experts,
+            .shared_bytes = 4 * (kPlacers + 2) * experts,
             .pdl = pdl || sections > 1},
            source, rows, Divisor(std::max(source.rule.top_k, 1)));
 }
