@@ -14,19 +14,19 @@ bool can_run(const GemmProblem& p) {
 }  // namespace
 
 GemmEstimate estimate_split(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu) {
-  constexpr double kBytesPerMicrosecond = 3.1e6, kSmBytesPerMicrosecond = 7e4;
+  constexpr double kBytesPerMicrosecond = 3.1e6, kSmBytesPerMicrosecond = 7e4, kStart = 3;
   const int side = kernel.tokens, width = std::min(side, p.rows);
-  const int64_t tiles = int64_t{ceil_div(p.rows, side)} * ceil_div(p.n, side);
+  const int64_t tiles = ceil_div(int64_t{p.rows}, side) * ceil_div(int64_t{p.n}, side);
   // Its blocks are not persistent, so all must fit at once.
-  if (!can_run(p) || tiles * side > 128 * gpu.sms) return {};
+  if (!can_run(p) || tiles > 128 / side * gpu.sms) return {};
   const int splits = sm90::splits_for(tiles, p.k, gpu);
-  const double waves = double(tiles) * splits / gpu.sms,
-               bytes =
-                   2. * (int64_t{p.rows} + p.n) * p.k + 1. * p.rows * p.n * size_of(p.out.dtype);
+  const double waves = double(tiles) * splits / gpu.sms;
+  const double bytes = 2. * p.k * p.rows + p.n * (2. * p.k + 1. * p.rows * size_of(p.out.dtype)),
+               of_block = 2. * (width + side) * p.k / splits;
   const double memory = bytes / (kBytesPerMicrosecond * gpu.memory_speed),
-               sms =
-                   std::max(waves, 1.) * 2 * (width + side) * p.k / splits / kSmBytesPerMicrosecond;
-  return {3 + width * side / 8192. + std::max(memory, sms),
+               sms = std::max(waves, 1.) * of_block / kSmBytesPerMicrosecond,
+               adding = width * side / 8192.;
+  return {kStart + adding + std::max(memory, sms),
           {.cluster = splits, .stages = sm90::kSplitStages},
           double(width),
           waves,
