@@ -120,11 +120,14 @@ struct Fp4RegisterTile : FourBitValues {
 
   __device__ __forceinline__ void load(const RegisterSource& from, int left) {
     RegisterValues::load<F::kRagged>(from, left);
-    if constexpr (F::kRagged) return load_ragged_scales(from, left);
+    if constexpr (F::kRagged) {
+      load_ragged_scales(from, left);
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      scales[i % 2][i / 2] = load_ahead<std::conditional_t<kLaneScale == 2, uint16_t, uint8_t>>(
-          from.scales + i / 2 * from.scale_bottom + i % 2 * 4 * kLaneScale, exists(i % 2, left));
+      for (int i = 0; i < 4; ++i) {
+        scales[i % 2][i / 2] = load_ahead<std::conditional_t<kLaneScale == 2, uint16_t, uint8_t>>(
+            from.scales + i / 2 * from.scale_bottom + i % 2 * 4 * kLaneScale, exists(i % 2, left));
+      }
     }
   }
 
