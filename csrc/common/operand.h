@@ -123,6 +123,10 @@ struct Operand {
   bool has_aligned_lines(int bytes = 16) const {
     return (reinterpret_cast<uintptr_t>(data) | group_stride | line_stride()) % bytes == 0;
   }
+  // A line of stride 0 must be the only one.
+  bool suits_tma() const {
+    return has_aligned_lines() && (line_stride() > 0 || (k_major ? rows : k) <= 1);
+  }
   // Whether a stage of 4-bit values shares lines of L2 with the next.
   bool straddles_lines() const { return spec.bits == 4 && !has_aligned_lines(128); }
   // Whether there are scale bytes, in rows that TMA can load.

@@ -86,7 +86,10 @@ struct GemmProblem {
   int expected_rows, max_group_rows;
   bool batch_invariant;  // the layer has no other path, however few the rows
   bool pdl;
-  bool fused;     // it takes a kernel that can gather, and has the whole epilogue
+  bool fused;  // it takes a kernel that can gather, and has the whole epilogue
+  // Only aligned operands can have k split among blocks, which changes the order of the sums. So
+  // this is for callers that give every view the same alignment, and thereby the same bits.
+  bool may_split_k;
   int spare_sms;  // that Hopper's GEMM leaves to a kernel that runs beside it
 
   DType dtype;    // of x

@@ -24,11 +24,6 @@ struct GroupLoad {
   }
 };
 
-// A line of stride 0 must be the only one.
-inline bool suits_tma(const Operand& of) {
-  return of.has_aligned_lines() && (of.line_stride() > 0 || (of.k_major ? of.rows : of.k) <= 1);
-}
-
 // What every fused kernel needs: whole chunks of 16 bytes, and lines that 32 bits can step over.
 // Some dequantise weights that come in `halves` of such chunks.
 inline bool suits_fusion(const GemmProblem& p, bool halves = false) {

@@ -1,14 +1,16 @@
 """The GEMM of one group with few tiles, in which the blocks of a cluster split K."""
 
+import random
 from itertools import cycle
 
 import pytest
 import torch
-from checking import assert_same_bits
+from checking import assert_same_bits, misaligned, strided
 from grouped_cases import ORDERS, Case, every_order, laid_out
 
 import grouped_moe_gemm as gmg
-from grouped_moe_gemm import _C
+from grouped_moe_gemm import _C, compat
+from grouped_moe_gemm._explain import plan_of
 from grouped_moe_gemm._runtime.forcing import forced_kernel
 
 pytestmark = pytest.mark.hopper
@@ -62,13 +64,62 @@ def test_what_it_cannot_run(options, device):
         case.run()
 
 
-@pytest.mark.parametrize(("rows", "n", "splits"), [(32, 4096, 2), (256, 2048, 3), (8192, 4096, 0)])
-def test_it_is_chosen_where_tiles_are_few(rows, n, splits):
-    a, b = (
-        torch.empty(shape, dtype=torch.half, device="meta") for shape in [(rows, 4096), (4096, n)]
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.half, device="meta")
+
+
+def splits_of(op, *args):
+    """Among how many blocks the raw op splits K, after the copies that its wrapper makes."""
+    (launch,) = plan_of(op, args).launches
+    return launch.cluster if "gemm_split" in launch.kernel else 1
+
+
+def views_of(matrix):
+    yield from (
+        laid_out(matrix, order, lines) for order in "rc" for lines in ("aligned", "packed", "odd")
     )
-    for plan in (
-        gmg.explain(gmg.grouped_mm, a[None], b[None]),
-        gmg.explain(gmg.moe_group_gemm, a[None], b.T[None], None),
+    yield from (misaligned(matrix), strided(matrix), matrix[:1].expand_as(matrix))
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "splits"),
+    [(32, 4096, 4096, 2), (256, 2048, 4096, 3), (8192, 4096, 4096, 1), (32, 4100, 4096, 1)],
+)
+def test_hgemm_and_linear_split_k_where_tiles_are_few(rows, n, k, splits):
+    a, out = empty(rows, k), empty(rows, n)
+    assert splits_of("_matmul_out", a, empty(k, n), False, out) == splits
+    assert splits_of("_matmul_out", a, empty(n, k), True, out) == splits
+
+
+def test_the_op_of_the_routers_weight_gradient_splits_k():
+    gradient, hidden, out = empty(1, 8192, 256).mT, empty(1, 8192, 2048), empty(1, 256, 2048)
+    assert splits_of("_split_mm_out", gradient, hidden, out) > 1
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_view_changes_how_k_is_split(seed):
+    draw = random.Random(seed)
+    m = int(2 ** draw.uniform(0, 10))
+    n, k = (draw.choice([1, 8, 8, 64]) * draw.randint(1, 200) for _ in "nk")
+    a, b, out = empty(m, k), empty(k, n), empty(m, n)
+    for op, arguments in {
+        "_matmul_out": lambda a, b: (a, b, False, out),
+        "grouped_mm_out": lambda a, b: (a[None], b[None], None, None, out[None]),
+        "moe_group_gemm_out": lambda a, b: (a[None], b.T[None], None, None, None, out[None]),
+    }.items():
+        pairs = [*((view, b) for view in views_of(a)), *((a, view) for view in views_of(b))]
+        assert len({splits_of(op, *arguments(*pair)) for pair in pairs}) == 1, (op, m, n, k)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(32, 520, 2048), (200, 516, 1024), (72, 256, 1028)])
+def test_any_view_of_one_group_gives_the_bits_of_its_contiguous_copy(m, n, k, device):
+    a, b = (torch.randn(shape).to(device, torch.half) for shape in [(m, k), (k, n)])
+    for multiply in (
+        compat.hgemm,
+        lambda a, b: compat.linear(a, b.T),
+        lambda a, b: gmg.grouped_mm(a[None], b[None]),
+        lambda a, b: gmg.moe_group_gemm(a[None], b.T[None], None),
     ):
-        assert ("gemm_split" in plan.kernel) * plan.launches[0].cluster == splits, plan
+        for views in zip(views_of(a), views_of(b), strict=True):
+            copies = (view.clone(memory_format=torch.contiguous_format) for view in views)
+            assert_same_bits(multiply(*views), multiply(*copies))

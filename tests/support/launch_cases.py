@@ -10,6 +10,7 @@ from routing_cases import MODELS
 from weight_cases import DTYPES, E4M3
 
 import grouped_moe_gemm as gmg
+from grouped_moe_gemm import compat
 from grouped_moe_gemm._runtime.support import has_hopper_kernels
 from grouped_moe_gemm._weights.swizzle import swizzled_bytes
 
@@ -339,6 +340,12 @@ def grouped_mm(d):
         gmg.grouped_mm(a.detach(), b.detach(), offs, out=result.detach(), accumulate=True)
 
 
+def hgemm(d):
+    m, n, k, dtype = d.rows("m"), d.width("n"), d.width("k"), d.pick("dtype", *DTYPES)
+    require_room(m, n)
+    compat.hgemm(view(d, "a", m, k, dtype=dtype), matrices(d, "b", k, n, dtype=dtype))
+
+
 def scaled_grouped_mm(d):
     a, b, offs = grouped_operands(d, E4M3)
     (*a_stack, m, k), (*b_stack, _, n) = a.shape, b.shape
@@ -387,4 +394,4 @@ def quantizers(d):
 
 
 CASES = [*[layer] * 7, decoding_step, training_step, *[moe_group_gemm] * 2]
-CASES += [router, grouped_mm, grouped_mm, scaled_grouped_mm, tile_gemm, quantizers]
+CASES += [router, grouped_mm, grouped_mm, hgemm, scaled_grouped_mm, tile_gemm, quantizers]

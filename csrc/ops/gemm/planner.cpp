@@ -8,9 +8,10 @@ namespace {
 
 bool has_work(const GemmProblem& p) { return p.out_rows() > 0 && p.n > 0; }
 
-GemmEstimate estimate(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu) {
-  return kernel.dtype == p.dtype && kernel.spec == p.w.spec ? kernel.estimate(kernel, p, gpu)
-                                                            : GemmEstimate{};
+GemmEstimate estimate(const GemmKernel& kernel, const GemmProblem& p, const Plan& plan) {
+  if (kernel.dtype != p.dtype || kernel.spec != p.w.spec) return {};
+  if (kernel.producer == Producer::kSplit && !p.may_split_k && !plan.forces(kernel.name)) return {};
+  return kernel.estimate(kernel, p, plan.gpu);
 }
 
 // Unless the GEMM is a step of a larger problem, lists the kernels that could run it, with the
@@ -23,7 +24,7 @@ void explain(const GemmProblem& p, std::vector<Candidate> all, std::string_view 
                         p.groups, " groups", splits[static_cast<int>(p.split)]);
   for (const GemmKernel& kernel : kernels<GemmKernel>()) {
     const GemmEstimate e =
-        has_work(p) && is_candidate(kernel, plan) ? estimate(kernel, p, plan.gpu) : GemmEstimate{};
+        has_work(p) && is_candidate(kernel, plan) ? estimate(kernel, p, plan) : GemmEstimate{};
     if (e.cost == kUnsupported) continue;
     const int stages = e.schedule.stages;
     all.push_back(
@@ -49,7 +50,7 @@ bool prefers_skinny(SkinnyGemm gemm, Plan& plan) {
       skinny_microseconds(select_skinny_kernel(gemm, gemm.load(), plan), gemm, plan.gpu);
   const GemmProblem p = gemm_of(gemm);
   const GemmKernel* kernel = select_gemm_kernel(p, plan);
-  return !kernel || skinny <= estimate(*kernel, p, plan.gpu).cost;
+  return !kernel || skinny <= estimate(*kernel, p, plan).cost;
 }
 
 }  // namespace
@@ -77,19 +78,19 @@ GemmProblem gemm_of(const SkinnyGemm& gemm) {
   if (padded) x.groups = w.groups, x.group_stride = x.rows * x.row_stride;
   GemmProblem p = gemm_of(x, w, gemm.dtype, gemm.out, gemm.out_stride);
   p.split = !padded ? Split::kRows : gemm.counts.data ? Split::kPadded : Split::kNone;
-  p.sizes = gemm.counts, p.epilogue.bias = gemm.bias;
+  p.sizes = gemm.counts, p.epilogue.bias = gemm.bias, p.may_split_k = gemm.may_split_k;
   return p;
 }
 
 const GemmKernel* select_gemm_kernel(const GemmProblem& p, Plan& plan) {
   return cheapest<GemmKernel>(
-      plan, [&](const GemmKernel& kernel) { return estimate(kernel, p, plan.gpu).cost; });
+      plan, [&](const GemmKernel& kernel) { return estimate(kernel, p, plan).cost; });
 }
 
 void plan_gemm(const GemmProblem& p, Plan& plan) {
   const GemmKernel* kernel = has_work(p) ? &found(select_gemm_kernel(p, plan)) : nullptr;
   if (plan.policy.explains) explain(p, {}, kernel ? kernel->name : "", plan);
-  if (kernel) kernel->add(*kernel, p, estimate(*kernel, p, plan.gpu).schedule, plan);
+  if (kernel) kernel->add(*kernel, p, estimate(*kernel, p, plan).schedule, plan);
 }
 
 void plan_skinny_gemm(const SkinnyGemm& gemm, Plan& plan) {

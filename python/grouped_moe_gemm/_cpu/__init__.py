@@ -10,7 +10,7 @@ from .experts import (
     moe_group_gemm_fp8,
 )
 from .gradients import fused_experts_backward, select_experts_backward
-from .grouped import grouped_mm, scaled_grouped_mm
+from .grouped import grouped_mm, scaled_grouped_mm, split_mm
 from .quantize import quantize_blocks, quantize_fp8, quantize_nvfp4, round_through_fp8
 from .routing import route, router_gemm, select_experts
 from .tiles import grouped_nvfp4_gemm_bf16
@@ -35,4 +35,5 @@ __all__ = [
     "scaled_grouped_mm",
     "select_experts",
     "select_experts_backward",
+    "split_mm",
 ]

@@ -44,8 +44,8 @@ bool can_run(const GemmKernel& kernel, const GemmProblem& p) {
        p.epilogue.bias.data || p.w.row_scale))
     return false;
   if (kernel.producer == Producer::kElements) return true;
-  return suits_tma(p.x) &&
-         (kernel.producer == Producer::kTma ? suits_tma(p.w)
+  return p.x.suits_tma() &&
+         (kernel.producer == Producer::kTma ? p.w.suits_tma()
                                             : p.w.has_aligned_lines() && p.w.row_bytes() % 16 == 0);
 }
 

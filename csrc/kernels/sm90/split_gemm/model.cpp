@@ -8,7 +8,7 @@ namespace {
 
 bool can_run(const GemmProblem& p) {
   return p.split == Split::kNone && p.groups == 1 && p.k > 0 && !p.fused && p.out_n_stride == 1 &&
-         !p.epilogue.bias.data && !p.epilogue.accumulates && suits_tma(p.x) && suits_tma(p.w);
+         !p.epilogue.bias.data && !p.epilogue.accumulates && p.x.suits_tma() && p.w.suits_tma();
 }
 
 }  // namespace
