@@ -132,4 +132,6 @@ if __name__ == "__main__":
     if EXPERTS % dist.get_world_size():
         parser.error(f"the number of processes must divide the {EXPERTS} experts")
     train(arguments.steps)
+    # The meshes would keep the group alive, whose threads can then abort the process as it exits.
+    set_spmd_meshes(dense_mesh=None, sparse_mesh=None, dense_sp_enabled=False)
     dist.destroy_process_group()
