@@ -93,7 +93,7 @@ def test_hgemm_and_linear_split_k_where_tiles_are_few(rows, n, k, splits):
 
 def test_the_op_of_the_routers_weight_gradient_splits_k():
     gradient, hidden, out = empty(1, 8192, 256).mT, empty(1, 8192, 2048), empty(1, 256, 2048)
-    assert splits_of("_split_mm_out", gradient, hidden, out) > 1
+    assert splits_of("_backward_mm_out", gradient, hidden, out) > 1
 
 
 @pytest.mark.parametrize("seed", range(40))

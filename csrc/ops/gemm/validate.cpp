@@ -126,7 +126,7 @@ GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const Optional
   return p;
 }
 
-GemmProblem validate_split_mm(const Tensor& a, const Tensor& b, const Tensor& out) {
+GemmProblem validate_backward_mm(const Tensor& a, const Tensor& b, const Tensor& out) {
   GemmProblem p = validate_grouped_mm(a, b, {}, {}, out, false);
   p.may_split_k = true;
   return p;

@@ -16,7 +16,7 @@ _router_gemm = copying(ops.dsv3_router_gemm_out)
 _select = copying(ops.select_experts_out)
 _route = copying(ops.route_out)
 _select_backward = copying(ops._select_experts_backward_out)
-_multiply = copying(ops._split_mm_out)
+_multiply = copying(ops._backward_mm_out)
 
 _RULE = declarations(ops.select_experts_out, Rule._fields)
 

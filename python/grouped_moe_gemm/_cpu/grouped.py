@@ -50,7 +50,7 @@ def grouped_mm(
             out[in_out] = y + out[in_out] if accumulate else y
 
 
-def split_mm(a: Tensor, b: Tensor, out: Tensor) -> None:
+def backward_mm(a: Tensor, b: Tensor, out: Tensor) -> None:
     grouped_mm(a, b, None, None, out)
 
 
