@@ -69,9 +69,9 @@ def empty(*shape):
 
 
 def splits_of(op, *args):
-    """Among how many blocks the raw op splits K, after the copies that its wrapper makes."""
+    """The blocks that split K, after the copies that the wrapper makes. 0 for another kernel."""
     (launch,) = plan_of(op, args).launches
-    return launch.cluster if "gemm_split" in launch.kernel else 1
+    return launch.cluster if "gemm_split" in launch.kernel else 0
 
 
 def views_of(matrix):
@@ -83,7 +83,7 @@ def views_of(matrix):
 
 @pytest.mark.parametrize(
     ("rows", "n", "k", "splits"),
-    [(32, 4096, 4096, 2), (256, 2048, 4096, 3), (8192, 4096, 4096, 1), (32, 4100, 4096, 1)],
+    [(32, 4096, 4096, 2), (256, 2048, 4096, 3), (8192, 4096, 4096, 0), (32, 4100, 4096, 0)],
 )
 def test_hgemm_and_linear_split_k_where_tiles_are_few(rows, n, k, splits):
     a, out = empty(rows, k), empty(rows, n)
