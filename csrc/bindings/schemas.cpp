@@ -60,8 +60,6 @@ void define_ops() {
   define_op<validate_grouped_mm, plan_gemm>(
       "grouped_mm_out",
       "Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor(a!) out, bool accumulate=False");
-  define_op<validate_backward_mm, plan_gemm>("_backward_mm_out",
-                                             "Tensor a, Tensor b, Tensor(a!) out");
   define_op<validate_scaled_grouped_mm, plan_gemm>(
       "scaled_grouped_mm_out",
       "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? offs, Tensor? bias, "

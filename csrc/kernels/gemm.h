@@ -86,10 +86,7 @@ struct GemmProblem {
   int expected_rows, max_group_rows;
   bool batch_invariant;  // the layer has no other path, however few the rows
   bool pdl;
-  bool fused;  // it takes a kernel that can gather, and has the whole epilogue
-  // Only aligned operands can have k split among blocks, which changes the order of the sums. So
-  // this is for callers that give every view the same alignment, and thereby the same bits.
-  bool may_split_k;
+  bool fused;     // it takes a kernel that can gather, and has the whole epilogue
   int spare_sms;  // that Hopper's GEMM leaves to a kernel that runs beside it
 
   DType dtype;    // of x
@@ -126,7 +123,7 @@ enum class Producer : int {
   kElements,     // one by one, for any alignment
   kDequantized,  // x by TMA; w through registers
   kRuns,         // by TMA, with a scale for each row of both
-  kSplit,        // by TMA, for a share of k
+  kSplit,        // by TMA or one by one, for a share of k
   kCopies,       // by cp.async; this and all that follow serve fused problems
   kGather,       // w by TMA, and x's rows by cp.async
   kGatherK,      // where the groups split k: one operand by TMA, and the other's lines by cp.async

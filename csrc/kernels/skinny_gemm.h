@@ -84,7 +84,6 @@ struct SkinnyGemm {
   int rows = 0;              // in all; with kPaddedCounts, of each expert
   bool leaves_rest = false;  // rows that no count covers stay as they are, and are not zeroed
   bool batch_invariant = false;
-  bool may_split_k = false;  // see GemmProblem
   Array counts;
   SlotTable table{};
   Divisor slots_per_x_row;            // top_k where x holds tokens

@@ -25,7 +25,8 @@ def product(m, n, k, device, dtype=torch.bfloat16, groups=1, lines="aligned", **
 
 @every_kernel
 @every_order
-def test_edges_of_tiles_and_stages_for_every_number_of_splits(kernel, orders, device):
+@pytest.mark.parametrize("lines", ["aligned", "odd"])
+def test_edges_of_tiles_and_stages_for_every_number_of_splits(kernel, orders, lines, device):
     side, dtype = kernel.tokens, getattr(torch, kernel.dtype)
     sizes = cycle(
         [(1, 1), (side - 1, side + 1), (side + 1, 7), (2 * side, side), (9, 2 * side - 4)]
@@ -33,7 +34,8 @@ def test_edges_of_tiles_and_stages_for_every_number_of_splits(kernel, orders, de
     results, splits = cycle([dtype, torch.float32, dtype]), set()
     with forced_kernel(kernel.name):
         for k in (1, 63, 64, 500, 512, 769, 1080, 1280, 1599, 1800, 2048, 3333):
-            case = product(*next(sizes), k, device, dtype, orders=orders, out_dtype=next(results))
+            options = {"orders": orders, "lines": lines, "out_dtype": next(results)}
+            case = product(*next(sizes), k, device, dtype, **options)
             splits.add(case.explain().launches[0].cluster)
             case.check()
     assert splits == set(range(1, 9))
@@ -41,13 +43,14 @@ def test_edges_of_tiles_and_stages_for_every_number_of_splits(kernel, orders, de
 
 @pytest.mark.gpu
 @every_kernel
-def test_the_operands_orders_do_not_change_the_bits(kernel):
+def test_the_operands_layouts_do_not_change_the_bits(kernel):
     a, b = (torch.randn(1, *shape, device="cuda") for shape in [(72, 2000), (2000, 200)])
     a, b = (operand.to(getattr(torch, kernel.dtype)) for operand in (a, b))
     with forced_kernel(kernel.name):
         first, *others = (
-            gmg.grouped_mm(laid_out(a, of_a, "aligned"), laid_out(b, of_b, "aligned"))
+            gmg.grouped_mm(laid_out(a, of_a, lines), laid_out(b, of_b, lines))
             for of_a, of_b in ORDERS
+            for lines in ("aligned", "odd")
         )
     for other in others:
         assert_same_bits(other, first)
@@ -55,8 +58,8 @@ def test_the_operands_orders_do_not_change_the_bits(kernel):
 
 @pytest.mark.parametrize(
     "options",
-    [{"groups": 2}, {"bias": torch.float32}, {"lines": "odd"}, {"n": 20_000}],
-    ids=["two groups", "a bias", "unaligned rows", "too many tiles"],
+    [{"groups": 2}, {"bias": torch.float32}, {"n": 20_000}],
+    ids=["two groups", "a bias", "too many tiles"],
 )
 def test_what_it_cannot_run(options, device):
     case = product(**{"m": 8, "n": 64, "k": 64, "device": device} | options)
@@ -83,17 +86,18 @@ def views_of(matrix):
 
 @pytest.mark.parametrize(
     ("rows", "n", "k", "splits"),
-    [(32, 4096, 4096, 2), (256, 2048, 4096, 3), (8192, 4096, 4096, 0), (32, 4100, 4096, 0)],
+    [(32, 4096, 4096, 2), (256, 2048, 4096, 3), (32, 4100, 4096, 2), (8192, 4096, 4096, 0)],
 )
-def test_hgemm_and_linear_split_k_where_tiles_are_few(rows, n, k, splits):
+def test_it_is_chosen_where_tiles_are_few(rows, n, k, splits):
     a, out = empty(rows, k), empty(rows, n)
     assert splits_of("_matmul_out", a, empty(k, n), False, out) == splits
     assert splits_of("_matmul_out", a, empty(n, k), True, out) == splits
+    assert splits_of("grouped_mm_out", a[None], empty(1, k, n), None, None, out[None]) == splits
 
 
-def test_the_op_of_the_routers_weight_gradient_splits_k():
+def test_a_routers_weight_gradient_splits_k():
     gradient, hidden, out = empty(1, 8192, 256).mT, empty(1, 8192, 2048), empty(1, 256, 2048)
-    assert splits_of("_backward_mm_out", gradient, hidden, out) > 1
+    assert splits_of("grouped_mm_out", gradient, hidden, None, None, out) > 1
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -61,11 +61,12 @@ def _gemm(kernel: Any) -> Ways:
 
 
 def _split(kernel: Any) -> Ways:
-    """The second case's K wraps around the pipeline in each of eight blocks."""
+    """The later cases' K wraps around the pipeline in each of eight blocks."""
     pins = {"kernel": kernel.name, "dtype": getattr(torch, kernel.dtype), "lines": "aligned"}
     pins |= {"form": "batch", "sizes": [1], "bias": None, "n": kernel.weight_rows + 3}
     yield gemms.grouped_mm, pins | {"orders": "rc", "m": 19, "k": 800}
-    yield gemms.grouped_mm, pins | {"orders": "cr", "m": kernel.tokens + 1, "k": 3700}
+    long = pins | {"orders": "cr", "m": kernel.tokens + 1, "k": 3700}
+    yield from ((gemms.grouped_mm, long | {"lines": lines}) for lines in ("aligned", "odd"))
 
 
 def _named_layer(kernel: Any) -> Pins:

@@ -9,8 +9,6 @@ namespace gmg {
 
 GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const OptionalTensor& offs,
                                 const OptionalTensor& bias, const Tensor& out, bool accumulate);
-// grouped_mm without offsets, for the router's gradients, whose layouts follow from their shapes.
-GemmProblem validate_backward_mm(const Tensor& a, const Tensor& b, const Tensor& out);
 GemmProblem validate_scaled_grouped_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a,
                                        const Tensor& scale_b, const OptionalTensor& offs,
                                        const OptionalTensor& bias, bool use_fast_accum,

@@ -8,10 +8,9 @@ namespace {
 
 bool has_work(const GemmProblem& p) { return p.out_rows() > 0 && p.n > 0; }
 
-GemmEstimate estimate(const GemmKernel& kernel, const GemmProblem& p, const Plan& plan) {
-  if (kernel.dtype != p.dtype || kernel.spec != p.w.spec) return {};
-  if (kernel.producer == Producer::kSplit && !p.may_split_k && !plan.forces(kernel.name)) return {};
-  return kernel.estimate(kernel, p, plan.gpu);
+GemmEstimate estimate(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu) {
+  return kernel.dtype == p.dtype && kernel.spec == p.w.spec ? kernel.estimate(kernel, p, gpu)
+                                                            : GemmEstimate{};
 }
 
 // Unless the GEMM is a step of a larger problem, lists the kernels that could run it, with the
@@ -24,7 +23,7 @@ void explain(const GemmProblem& p, std::vector<Candidate> all, std::string_view 
                         p.groups, " groups", splits[static_cast<int>(p.split)]);
   for (const GemmKernel& kernel : kernels<GemmKernel>()) {
     const GemmEstimate e =
-        has_work(p) && is_candidate(kernel, plan) ? estimate(kernel, p, plan) : GemmEstimate{};
+        has_work(p) && is_candidate(kernel, plan) ? estimate(kernel, p, plan.gpu) : GemmEstimate{};
     if (e.cost == kUnsupported) continue;
     const int stages = e.schedule.stages;
     all.push_back(
@@ -38,19 +37,31 @@ void explain(const GemmProblem& p, std::vector<Candidate> all, std::string_view 
   plan.candidates = all;
 }
 
-// The families sum in different orders, so the choice must not depend on how 16-bit weights lie.
+// For choices among kernels that sum in different orders, since a view must give the bits of its
+// contiguous copy. Rows are `row_bytes` apart.
+void forget_layout(Operand& of, int64_t row_bytes) {
+  if (of.spec.is_quantized()) return;
+  of.data = nullptr, of.k_major = true, of.k_stride = of.spec.bits / 8;
+  of.row_stride = row_bytes, of.group_stride = of.rows * row_bytes;
+}
+
+// Null unless a kernel that splits k is the best for these shapes.
+const GemmKernel* select_split_kernel(GemmProblem p, Plan& plan) {
+  for (Operand* of : {&p.x, &p.w}) forget_layout(*of, round_up(of->row_bytes(), 16));
+  const GemmKernel* best = cheapest<GemmKernel>(
+      plan, [&](const GemmKernel& kernel) { return estimate(kernel, p, plan.gpu).cost; });
+  return best && best->producer == Producer::kSplit ? best : nullptr;
+}
+
 bool prefers_skinny(SkinnyGemm gemm, Plan& plan) {
   if (is_forced<GemmKernel>(plan) || is_forced<SkinnyKernel>(plan))
     return is_forced<SkinnyKernel>(plan);
-  if (Operand& w = gemm.weights; !w.spec.is_quantized()) {
-    w.data = nullptr, w.k_major = true, w.k_stride = 2, w.row_stride = w.row_bytes();
-    w.group_stride = w.rows * w.row_stride;
-  }
+  forget_layout(gemm.weights, gemm.weights.row_bytes());
   const double skinny =
       skinny_microseconds(select_skinny_kernel(gemm, gemm.load(), plan), gemm, plan.gpu);
   const GemmProblem p = gemm_of(gemm);
   const GemmKernel* kernel = select_gemm_kernel(p, plan);
-  return !kernel || skinny <= estimate(*kernel, p, plan).cost;
+  return !kernel || skinny <= estimate(*kernel, p, plan.gpu).cost;
 }
 
 }  // namespace
@@ -78,19 +89,22 @@ GemmProblem gemm_of(const SkinnyGemm& gemm) {
   if (padded) x.groups = w.groups, x.group_stride = x.rows * x.row_stride;
   GemmProblem p = gemm_of(x, w, gemm.dtype, gemm.out, gemm.out_stride);
   p.split = !padded ? Split::kRows : gemm.counts.data ? Split::kPadded : Split::kNone;
-  p.sizes = gemm.counts, p.epilogue.bias = gemm.bias, p.may_split_k = gemm.may_split_k;
+  p.sizes = gemm.counts, p.epilogue.bias = gemm.bias, p.batch_invariant = gemm.batch_invariant;
   return p;
 }
 
 const GemmKernel* select_gemm_kernel(const GemmProblem& p, Plan& plan) {
-  return cheapest<GemmKernel>(
-      plan, [&](const GemmKernel& kernel) { return estimate(kernel, p, plan).cost; });
+  const bool one_group = p.split == Split::kNone && p.groups == 1;
+  if (const GemmKernel* split = one_group ? select_split_kernel(p, plan) : nullptr) return split;
+  return cheapest<GemmKernel>(plan, [&](const GemmKernel& kernel) {
+    return kernel.producer == Producer::kSplit ? kUnsupported : estimate(kernel, p, plan.gpu).cost;
+  });
 }
 
 void plan_gemm(const GemmProblem& p, Plan& plan) {
   const GemmKernel* kernel = has_work(p) ? &found(select_gemm_kernel(p, plan)) : nullptr;
   if (plan.policy.explains) explain(p, {}, kernel ? kernel->name : "", plan);
-  if (kernel) kernel->add(*kernel, p, estimate(*kernel, p, plan).schedule, plan);
+  if (kernel) kernel->add(*kernel, p, estimate(*kernel, p, plan.gpu).schedule, plan);
 }
 
 void plan_skinny_gemm(const SkinnyGemm& gemm, Plan& plan) {

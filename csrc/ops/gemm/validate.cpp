@@ -126,12 +126,6 @@ GemmProblem validate_grouped_mm(const Tensor& a, const Tensor& b, const Optional
   return p;
 }
 
-GemmProblem validate_backward_mm(const Tensor& a, const Tensor& b, const Tensor& out) {
-  GemmProblem p = validate_grouped_mm(a, b, {}, {}, out, false);
-  p.may_split_k = true;
-  return p;
-}
-
 GemmProblem validate_scaled_grouped_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a,
                                        const Tensor& scale_b, const OptionalTensor& offs,
                                        const OptionalTensor& bias, bool use_fast_accum,
@@ -168,15 +162,10 @@ SkinnyGemm validate_matmul(const Tensor& a, const Tensor& b, bool transposed, co
   const auto view = [](Tensor tensor, const int64_t (&layout)[6]) {
     return tensor.sizes = Shape(layout, 3), tensor.strides = Shape(layout + 3, 3), tensor;
   };
-  SkinnyGemm gemm = validate_group_gemm(
+  return validate_group_gemm(
       view(a, {1, m, k, m * k, k, 1}),
       {view(b, {1, n, b.size(transposed), n * across, across, b.stride(transposed)})}, {},
       view(out, {1, m, n, m * n, n, 1}));
-  // At these sizes a contiguous copy is aligned, in either order.
-  gemm.may_split_k = n * k > 0 && n % 8 == 0 && k % 8 == 0;
-  require_layout(!gemm.may_split_k || gemm.weights.suits_tma(), b,
-                 "lines must be distinct, and aligned to 16 bytes");
-  return gemm;
 }
 
 GemmProblem validate_fp8_group_gemm(const Tensor& input, const Tensor& input_scale,

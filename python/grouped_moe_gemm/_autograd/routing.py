@@ -16,7 +16,7 @@ _router_gemm = copying(ops.dsv3_router_gemm_out)
 _select = copying(ops.select_experts_out)
 _route = copying(ops.route_out)
 _select_backward = copying(ops._select_experts_backward_out)
-_multiply = copying(ops._backward_mm_out)
+_multiply = copying(ops.grouped_mm_out)
 
 _RULE = declarations(ops.select_experts_out, Rule._fields)
 
@@ -88,7 +88,7 @@ def _multiply_gradient(gradient: Tensor, turned: bool, other: Tensor, out: Tenso
         factors = range_factors(gradient, 0 if turned else 1, 2**15)
         narrow = _new_logits_gradient(gradient, gradient.shape[1], other.dtype)
         gradient = torch.div(gradient, factors, out=narrow)
-    _multiply((gradient.T if turned else gradient)[None], other[None], out[None])
+    _multiply((gradient.T if turned else gradient)[None], other[None], None, None, out[None])
     if factors is not None:
         out.mul_(factors.view(-1, 1))
 

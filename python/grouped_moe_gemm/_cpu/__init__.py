@@ -10,13 +10,12 @@ from .experts import (
     moe_group_gemm_fp8,
 )
 from .gradients import fused_experts_backward, select_experts_backward
-from .grouped import backward_mm, grouped_mm, scaled_grouped_mm
+from .grouped import grouped_mm, scaled_grouped_mm
 from .quantize import quantize_blocks, quantize_fp8, quantize_nvfp4, round_through_fp8
 from .routing import route, router_gemm, select_experts
 from .tiles import grouped_nvfp4_gemm_bf16
 
 __all__ = [
-    "backward_mm",
     "fused_experts",
     "fused_experts_backward",
     "fused_experts_saving",

@@ -50,10 +50,6 @@ def grouped_mm(
             out[in_out] = y + out[in_out] if accumulate else y
 
 
-def backward_mm(a: Tensor, b: Tensor, out: Tensor) -> None:
-    grouped_mm(a, b, None, None, out)
-
-
 def _spread(scale: Tensor, axis: int, size: int) -> Tensor:
     return scale.repeat_interleave(FP8_BLOCK, axis).narrow(axis, 0, size)
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/shared/formats/fragment.cuh"
+#include "kernels/sm90/element_loads.cuh"
 #include "kernels/sm90/gemm/producer_tma.cuh"
 
 namespace gmg::sm90::gemm {
@@ -25,40 +26,18 @@ struct ConvertProducer : TmaProducer<S> {
     this->advance(at);
   }
 
-  // Writes the rows [first, first + rows) of an operand, as zeros from `end` on.
-  __device__ __forceinline__ void gather(const Operand& of, const Tile& tile, int k, int first,
-                                         int rows, int end, uint32_t to) const {
-    using Bits = std::conditional_t<S::kFp8, uint8_t, uint16_t>;
-    constexpr int kValues = 16 / sizeof(T), kBatch = S::kFp8 ? 2 : 4;
-    const int thread = threadIdx.x % kThreads;
-    const int chunk = of.k_major ? thread % 8 : thread / 16, own_k = k + chunk * kValues;
-    const uint8_t* column = of.data + tile.group * of.group_stride + own_k * of.k_stride;
-#pragma unroll 1
-    for (int row = of.k_major ? thread / 8 : thread % 16; row < rows; row += 16 * kBatch) {
-      Bits values[kBatch][kValues];
-#pragma unroll
-      for (int i = 0; i < kBatch * kValues; ++i) {
-        const int r = first + row + i / kValues * 16, j = i % kValues;
-        const bool real = r < end && own_k + j >= tile.k_begin && own_k + j < tile.k_end;
-        values[i / kValues][j] =
-            real
-                ? __ldg(reinterpret_cast<const Bits*>(column + r * of.row_stride + j * of.k_stride))
-                : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        store_shared(to + swizzled(row + 16 * i, 16 * chunk), bit_cast<uint4>(values[i]));
-    }
-  }
-
   __device__ __forceinline__ void gather_stages() const {
     PipelineState at;
     this->for_each_tile([&](const Tile& tile, uint32_t) {
 #pragma unroll 1
       for (int left = B::stages_of(tile), k = B::first_k(tile); left > 0; --left, k += S::kStageK) {
         fill(at, [&](uint32_t stage) {
-          gather(p.w, tile, k, tile.n, S::kWeightRows, p.n, stage);
-          gather(p.x, tile, k, tile.row, tile.rows, tile.row + tile.rows, stage + S::kWBytes);
+          const auto gather = [&](const Operand& of, Interval rows, uint32_t to) {
+            fill_by_elements<std::conditional_t<S::kFp8, uint8_t, uint16_t>>(
+                of, tile.group, rows, k, {tile.k_begin, tile.k_end}, to);
+          };
+          gather(p.w, {tile.n, min(tile.n + S::kWeightRows, p.n)}, stage);
+          gather(p.x, {tile.row, tile.row + tile.rows}, stage + S::kWBytes);
         });
       }
     });

@@ -1,10 +1,12 @@
 // A block multiplies a square tile over its share of k, with a warpgroup for each 64 rows of x and
 // a warp that loads by TMA. Each block of the cluster then adds up its share of the tile from the
-// others' shared memory, in a fixed order.
+// others' shared memory, in a fixed order. Where TMA cannot load an operand, several warpgroups
+// load both value by value, which gives the same bits.
 
 #include <cooperative_groups.h>
 
 #include "kernels/shared/device/vector.cuh"
+#include "kernels/sm90/element_loads.cuh"
 #include "kernels/sm90/gemm/block.cuh"
 #include "kernels/sm90/split_gemm/split_gemm.h"
 
@@ -12,12 +14,12 @@ namespace gmg::sm90 {
 namespace {
 
 // A box has no more rows than the operand. The tile's others hold anything, and are not stored.
-struct Source {
+struct Boxes {
   CUtensorMap map;
   int rows, box_bytes;
   bool k_major;
 
-  Source(const Operand& of, int side, const Plan& plan) : rows(of.rows), k_major(of.k_major) {
+  Boxes(const Operand& of, int side, const Plan& plan) : rows(of.rows), k_major(of.k_major) {
     const int lines = k_major ? std::min(side, rows) : kSplitStageK;
     map = box_map(plan, gemm::matrices_of(of), lines);
     box_bytes = 128 * (k_major ? lines : side);
@@ -32,16 +34,20 @@ struct Source {
   }
 };
 
-struct Params {
-  Source x, w;
-  Array out;
-  int64_t out_stride;
-  int k;
-};
-
-template <class T, int Side>
+// `Source` is Boxes, or an Operand to be loaded value by value.
+template <class T, int Side, class Source>
 struct SplitBlock {
-  static constexpr int kWarps = Side / 16, kThreads = 32 * (kWarps + 1);
+  static constexpr bool kByTma = std::same_as<Source, Boxes>;
+  static constexpr int kLoaders = 3;  // warpgroups, which take the stages in turn
+  static constexpr int kWarps = Side / 16, kThreads = 32 * kWarps + (kByTma ? 32 : 128 * kLoaders);
+  static_assert(kSplitStages % kLoaders == 0, "a loader must see each phase of its barriers");
+
+  struct Params {
+    Source x, w;
+    Array out;
+    int64_t out_stride;
+    int k;
+  };
 
   struct alignas(1024) Memory {
     union {
@@ -58,15 +64,35 @@ struct SplitBlock {
   const int first_row = blockIdx.x / across * Side, first_n = blockIdx.x % across * Side,
             begin = stages * blockIdx.y / gridDim.y, end = stages * (blockIdx.y + 1) / gridDim.y;
 
+  __device__ __forceinline__ void load_boxes(const FixedState<kSplitStages>& at, int k) const {
+    Barrier& full = memory.pipeline.acquire(at);
+    if (!cute::elect_one_sync()) return;
+    full.arrive_and_expect_tx(p.x.box_bytes + p.w.box_bytes);
+    p.x.template load<Side>(full, memory.stages[at.stage][0], first_row, k);
+    p.w.template load<Side>(full, memory.stages[at.stage][1], first_n, k);
+  }
+
+  __device__ __forceinline__ void load_elements(const FixedState<kSplitStages>& at, int k) const {
+    Barrier& full = memory.pipeline.acquire(at);
+    const auto fill = [&](const Operand& of, int first, uint8_t* to) {
+      fill_by_elements<uint16_t>(of, 0, {first, min(first + Side, of.rows)}, k, {0, p.k},
+                                 cute::cast_smem_ptr_to_uint(to));
+    };
+    fill(p.x, first_row, memory.stages[at.stage][0]);
+    fill(p.w, first_n, memory.stages[at.stage][1]);
+    fence_proxy_async();
+    warp_arrive(full);
+  }
+
   __device__ __forceinline__ void load_stages() const {
     FixedState<kSplitStages> at;
 #pragma unroll 1
     for (int i = begin; i < end; ++i, at.advance()) {
-      Barrier& full = memory.pipeline.acquire(at);
-      if (!cute::elect_one_sync()) continue;
-      full.arrive_and_expect_tx(p.x.box_bytes + p.w.box_bytes);
-      p.x.load<Side>(full, memory.stages[at.stage][0], first_row, i * kSplitStageK);
-      p.w.load<Side>(full, memory.stages[at.stage][1], first_n, i * kSplitStageK);
+      if constexpr (kByTma) {
+        load_boxes(at, i * kSplitStageK);
+      } else if (at.stage % kLoaders == (warp - kWarps) / 4) {
+        load_elements(at, i * kSplitStageK);
+      }
     }
   }
 
@@ -129,13 +155,16 @@ struct SplitBlock {
 
   __device__ __forceinline__ void run() const {
     if (warp == kWarps && cute::elect_one_sync()) {
-      cute::prefetch_tma_descriptor(&p.x.map), cute::prefetch_tma_descriptor(&p.w.map);
-      memory.pipeline.init(1, kWarps);
+      if constexpr (kByTma)
+        cute::prefetch_tma_descriptor(&p.x.map), cute::prefetch_tma_descriptor(&p.w.map);
+      memory.pipeline.init(kByTma ? 1 : 4, kWarps);
     }
     launch_dependents();
     __syncthreads();
-    if (warp == kWarps) {
+    if (warp >= kWarps) {
       load_stages();
+    } else if constexpr (!kByTma) {
+      multiply<true, true>();
     } else if (p.x.k_major) {
       p.w.k_major ? multiply<true, true>() : multiply<true, false>();
     } else {
@@ -151,21 +180,26 @@ struct SplitBlock {
 };
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads) split_gemm(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(B::kThreads)
+    split_gemm(const __grid_constant__ typename B::Params params) {
   extern __shared__ __align__(1024) uint8_t shared[];
   B{params, *reinterpret_cast<typename B::Memory*>(shared)}.run();
 }
 
 template <class T, int Side>
 void add(const Kernel& kernel, const SplitGemm& p, Plan& plan) {
-  using B = SplitBlock<T, Side>;
   const int64_t tiles = ceil_div(int64_t{p.x.rows}, Side) * ceil_div(p.w.rows, Side);
-  plan.add(kernel.name.c_str(), split_gemm<B>,
-           {.blocks = {tiles, p.splits},
-            .threads = B::kThreads,
-            .shared_bytes = sizeof(typename B::Memory),
-            .cluster = p.splits},
-           {{p.x, Side, plan}, {p.w, Side, plan}, p.out, p.out_stride, p.w.k});
+  const auto add_for = [&]<class Source>(const Source& x, const Source& w) {
+    using B = SplitBlock<T, Side, Source>;
+    plan.add(kernel.name.c_str(), split_gemm<B>,
+             {.blocks = {tiles, p.splits},
+              .threads = B::kThreads,
+              .shared_bytes = sizeof(typename B::Memory),
+              .cluster = p.splits},
+             {x, w, p.out, p.out_stride, p.w.k});
+  };
+  if (!p.x.suits_tma() || !p.w.suits_tma()) return add_for(p.x, p.w);
+  add_for(Boxes(p.x, Side, plan), Boxes(p.w, Side, plan));
 }
 
 GemmKernel kernel_of(DType dtype, int side) {
