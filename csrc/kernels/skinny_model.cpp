@@ -56,7 +56,8 @@ double estimated_cost(const SkinnyKernel& kernel, const SkinnyGemm& gemm, const 
   // FP4.
   const double at_128 = w.spec.bits > 4 ? 0.05 : kernel.persistent() ? 0.06 : 0.02;
   const double short_lines = at_128 * (rows / 128.) * (rows / 128.);
-  const double epilogue = 0.15 / stages;
+  // Several tokens on small 16-bit experts were measured to lose more at each tile's end.
+  const double epilogue = (gemm.slots.tokens > 1 && w.spec.bits == 16 ? 0.4 : 0.15) / stages;
   // Only the portable kernels for eight tokens fit three blocks on an SM, which FP4 needs.
   const bool wants_three = in_layer && !kernel.persistent() && w.spec.bits == 4;
   const double many_tiles = kernel.tokens <= 8 ? 0 : wants_three ? 0.3 : 0.01;
