@@ -157,6 +157,7 @@ struct GemmSchedule {
   int w_promotion;     // a gathering kernel's loads bring so many bytes of a row of w into L2
   bool loads_in_twos;  // two stages' weights are requested together
   bool streams_w, streams_out;  // L2 should give it up first
+  bool keeps_row_starts;        // L2 should give up a tile's first stage of w last, while it runs
   bool loads_scales;            // w's scale bytes suit TMA
   bool copies_odd_rows;         // only w's even rows suit TMA, and the others come by cp.async
   bool stores_boxes;            // the result suits TMA

@@ -149,6 +149,14 @@ def test_edges_of_h_and_i(format, quantize, h, i):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4"])
+@pytest.mark.parametrize("option", ["plain", "gpt_oss"])
+def test_few_rows_by_long_weight_rows_that_share_lines_of_l2(format, option, forced):
+    layer = layer_of(format, 2080, 1568, 3, "cuda", **OPTIONS[option])
+    check_result(layer, *with_strays(layer, 24, 2))
+
+
+@pytest.mark.gpu
 @every_kind
 def test_edges_of_an_experts_rows(format, quantize, forced):
     """The mean decides the tiles and whether two blocks share an expert, so it varies too."""

@@ -139,6 +139,9 @@ def _fused(kernel: Any) -> Ways:
     if kernel.needs_hopper and re.search("int4|nvfp4.*(144x256|ragged)", kernel.name):
         odd_rows = {"h": 1040, "i": 48} | ({"group": None} if format == "int4" else {})
         yield layers.fused_experts, pins | odd_rows
+    if narrow and re.search("int4|mxfp4|ragged", kernel.name):
+        straddling = {"h": 2080, "i": 32} | ({"group": 32} if format == "int4" else {})
+        yield layers.fused_experts, pins | straddling
 
 
 def _backward(kernel: Any) -> Ways:

@@ -1,7 +1,7 @@
 // Sums the slots of many tokens, a block for each 512 columns of a token.
 
 #include "kernels/layer.h"
-#include "kernels/shared/device/discard.cuh"
+#include "kernels/shared/device/l2_lines.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/epilogue/combine.cuh"
 

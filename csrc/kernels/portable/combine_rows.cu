@@ -3,7 +3,7 @@
 #include "kernels/gemm.h"
 #include "kernels/rows.h"
 #include "kernels/shared/device/array.cuh"
-#include "kernels/shared/device/discard.cuh"
+#include "kernels/shared/device/l2_lines.cuh"
 #include "kernels/shared/device/pdl.cuh"
 #include "kernels/shared/device/sync.cuh"
 #include "kernels/shared/device/vector.cuh"

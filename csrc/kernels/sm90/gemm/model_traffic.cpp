@@ -53,12 +53,19 @@ int promotion_of(const GemmKernel& kernel, const GemmProblem& p, const GemmSched
   return !p.w.k_major || (wasted && p.w.row_bytes() > 256) ? 128 : 256;
 }
 
+// A row's first line of L2 holds the end of the row before. In a long tile it would be gone when
+// the last stages want it, and be read from memory again.
+bool keeps_row_starts(const GemmKernel& kernel, const GemmProblem& p) {
+  return kernel.consumers == Consumers::kQuartered && p.w.straddles_lines() &&
+         p.w.row_stride == p.w.row_bytes() && p.w.row_bytes() > 768 && p.k_parts.log == 0;
+}
+
 }  // namespace
 
 void schedule_traffic(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec& gpu,
                       GemmSchedule& s) {
   s.loads_in_twos = loads_in_twos(kernel, p, gpu, s), s.streams_w = streams_weights(kernel, p, s);
-  s.w_promotion = promotion_of(kernel, p, s);
+  s.w_promotion = promotion_of(kernel, p, s), s.keeps_row_starts = keeps_row_starts(kernel, p);
   // Weights' gradients would push the operands out of L2, and nothing reads them soon.
   s.streams_out = p.split == Split::kK && p.out_rows() * p.n * size_of(p.out.dtype) > kKeptBytes;
 

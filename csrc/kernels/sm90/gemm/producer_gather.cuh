@@ -7,6 +7,7 @@
 // loads.
 #pragma once
 
+#include "kernels/shared/device/l2_lines.cuh"
 #include "kernels/shared/device/prefetch.cuh"
 #include "kernels/sm90/gemm/gather.cuh"
 
@@ -83,6 +84,22 @@ struct GatherProducer : Block<S> {
     __syncwarp();
   }
 
+  __device__ bool keeps_row_starts() const {
+    return S::kConsumers == Consumers::kQuartered && s.keeps_row_starts;
+  }
+
+  // The two lines of each row that the first stage brought. They would else outlast the kernel, and
+  // leave less of L2 to later ones.
+  __device__ __forceinline__ void release_row_starts(const Tile& tile) const {
+    const uint8_t* values = p.w.values_of(tile.group);
+#pragma unroll
+    for (int i = 0; i < 2 * kTileBoxes; ++i) {
+      const int row = min(first_row(*this, tile, i / 2) + i % 2 * 32 + int(lane_id()), p.n - 1);
+      const uint8_t* start = indexed(values, row, p.w.row_stride);
+      release_line(start), release_line(start + kL2LineBytes);
+    }
+  }
+
   // Each block of a cluster loads half of the boxes for both.
   template <int Cluster>
   __device__ __forceinline__ void load_tile(const Tile& tile, Progress& progress) const {
@@ -108,7 +125,8 @@ struct GatherProducer : Block<S> {
             params.w_for(tile.group), memory.full[to.stage],
             this->address(to) + (first + box) * 64 * S::kLineBytes,
             S::kWMajorK ? (i - back) * S::kLineBytes : 2 * rows[box],
-            S::kWMajorK ? rows[box] >> even_only : i * S::kStageK, matrix, this->w_hint());
+            S::kWMajorK ? rows[box] >> even_only : i * S::kStageK, matrix,
+            keeps_row_starts() && i == 0 ? B::Hint::EVICT_LAST : this->w_hint());
       }
 #pragma unroll
       for (int box = 0; box < kBoxes && with_scales; ++box) {
@@ -149,6 +167,7 @@ struct GatherProducer : Block<S> {
     this->for_each_tile([&](const Tile& tile, uint32_t i) {
       if constexpr (S::kDequantizes) {  // such blocks form no clusters
         load_tile<1>(tile, progress);
+        if (keeps_row_starts()) release_row_starts(tile);
       } else {
         this->with_cluster([&]<int Cluster>() { load_tile<Cluster>(tile, progress); });
       }
