@@ -109,6 +109,17 @@ def test_it_joins_the_routed_experts_where_it_is_like_them():
         assert not joins(Block.random("nvfp4", 256, 128, 16, "cpu", shared_format="dense"), tokens)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("format", ["mxfp4", "int4_long"])
+@pytest.mark.parametrize(("tokens", "in_fp8"), [(96, 0), (600, 2)])
+def test_one_that_runs_apart_takes_fp8_only_with_the_routed_experts(format, tokens, in_fp8):
+    block = Block.random(format, 256, 128, 16, "cpu", bias=torch.float32, quantize_activations=True)
+    layer = block.layer
+    given = layer.hidden(tokens), layer.router(), *layer.weights, gmg.Routing(2)
+    plan = gmg.explain(gmg.fused_moe, *given, shared=block.shared, **layer.options)
+    assert sum("4_float8" in launch.kernel for launch in plan.launches) == in_fp8
+
+
 @pytest.mark.parametrize("width", [128, 64])
 def test_chunks_have_the_bits_of_one_call(width, device):
     block = Block.random("nvfp4", 160, 128, 6, device, width=width)
@@ -184,8 +195,10 @@ def test_gradients_reach_its_weights_its_gate_and_the_rest(
 
 
 @pytest.mark.parametrize(
-    ("format", "quantize"), [("dense", False), ("fp8", False), ("fp8", None), ("nvfp4", False)]
-)
+    ("format", "quantize"),
+    [("dense", False), ("fp8", False), ("fp8", None), ("nvfp4", False), ("mxfp4", True),
+     ("int4_long", True)],
+)  # fmt: skip
 @pytest.mark.parametrize("width", [128, 64])
 def test_training_gives_the_bits_of_inference(format, quantize, width, device):
     block = Block.random(format, 256, 128, 16, device, width=width, quantize_activations=quantize)

@@ -44,7 +44,8 @@ std::vector<LayerProblem> passes_of(const LayerProblem& layer, Plan& plan) {
   if (!p.shared || p.up.slots.shared) return {p};
   LayerProblem alone = shared_expert_alone(layer);
   // One that might have joined them keeps their precision, and so the same bits.
-  if (p.prefill && has_experts_form(p)) alone.quantizes = p.quantizes.value_or(p.quantizes_x);
+  if (p.prefill && has_experts_form(p))
+    alone.quantizes = p.quantizes_x || p.rounds(p.up.weights) || p.rounds(p.down.weights);
   choose_path(alone, plan, p.prefill);
   p.down.accumulates = true;
   return {alone, p};
