@@ -200,6 +200,14 @@ def test_four_bits_get_fp8s_tolerance_only_where_they_meet_it(format, part):
     assert rounding == [(True, 2, "cpu"), (True, 500, "cpu"), (True, 500, "meta")]
 
 
+def test_a_row_may_move_as_far_as_rounding_its_input_moves_it(part, monkeypatch):
+    """This case has zero points, and one row that the rounding moves by a fifth."""
+    case = part("stress.memory").GuardedMemory("cpu"), 3401, 10442
+    assert part("stress.cases").run_case(*case) is None
+    monkeypatch.setattr(part("stress.experts").Tolerance, "terms_of_rounding", lambda *_: None)
+    assert "1 of 1139 rows" in part("stress.cases").run_case(*case)
+
+
 @pytest.mark.parametrize("out", [False, True])
 @pytest.mark.parametrize(("row", "found"), [(4, "result"), (5, "the other rows")])
 def test_a_masked_layouts_rows_are_checked_on_both_sides_of_a_count(

@@ -1,11 +1,12 @@
 """What all cases of the layer share: its experts, its input, and how far its results may err."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from exact_layer import exact_values
-from layer_cases import UNGATED, Layer
+from layer_cases import UNGATED, Layer, through_fp8
 from torch import Tensor
 from training_cases import FP8_LIMIT, LIMIT
 from weight_cases import DTYPES, E4M3, WeightCase, fp8_values
@@ -157,6 +158,16 @@ class Tolerance:
             return LORA_LIMIT
         int4 = any(isinstance(w, gmg.Int4Weight) for layer in self.layers for w in layer.weights)
         return INT4_LIMIT if int4 else LIMIT
+
+    def terms_of_rounding(self, result_of: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """The `terms` that let each row move as far as rounding x alone moves it, for 4 bits.
+
+        With zero points a weight's rows have large means. All of a token's products then share one
+        error, that of the sum of its x, which does not average out.
+        """
+        moved = result_of(through_fp8(x, Format("int4"))) - result_of(x)
+        terms: Tensor = moved.norm(dim=-1) / self.limit
+        return terms
 
     def assert_near(
         self,

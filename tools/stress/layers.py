@@ -41,8 +41,14 @@ def _check_result(t: Trial, routed: bool) -> None:
     got, *companions = t.run(lambda: [call(out=out, workspace=workspace), *call.companions()])
     assert got.dtype == call.layer.dtype, f"result: dtype {got.dtype}"
     exact, shared = call.exact_arguments(companions)
-    want = exact_experts(**exact)[0] + (exact_shared(call.values, **shared)[0] if shared else 0)
-    call.tolerance.assert_near("result", got, want, call.tolerance.limit, call.spoilt)
+
+    def result_of(x: Tensor) -> Tensor:
+        routed_sum: Tensor = exact_experts(**exact | {"hidden": x})[0]
+        return routed_sum + (exact_shared(x, **shared)[0] if shared else 0)
+
+    tolerance, want = call.tolerance, result_of(call.values)
+    terms = tolerance.terms_of_rounding(result_of, call.values) if call.rounded else None
+    tolerance.assert_near("result", got, want, tolerance.limit, call.spoilt, terms=terms)
     assert_zero("result", got, (_local(exact) < 0).all(-1) & (not shared))
     call.assert_invariant(got, companions)
 
