@@ -159,13 +159,15 @@ class Tolerance:
         int4 = any(isinstance(w, gmg.Int4Weight) for layer in self.layers for w in layer.weights)
         return INT4_LIMIT if int4 else LIMIT
 
-    def terms_of_rounding(self, result_of: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def terms_of_rounding(
+        self, result_of: Callable[[Tensor], Tensor], x: Tensor, want: Tensor
+    ) -> Tensor:
         """The `terms` that let each row move as far as rounding x alone moves it, for 4 bits.
 
         With zero points a weight's rows have large means. All of a token's products then share one
         error, that of the sum of its x, which does not average out.
         """
-        moved = result_of(through_fp8(x, Format("int4"))) - result_of(x)
+        moved = result_of(through_fp8(x, Format("int4"))) - want
         terms: Tensor = moved.norm(dim=-1) / self.limit
         return terms
 

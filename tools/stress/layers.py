@@ -47,7 +47,7 @@ def _check_result(t: Trial, routed: bool) -> None:
         return routed_sum + (exact_shared(x, **shared)[0] if shared else 0)
 
     tolerance, want = call.tolerance, result_of(call.values)
-    terms = tolerance.terms_of_rounding(result_of, call.values) if call.rounded else None
+    terms = tolerance.terms_of_rounding(result_of, call.values, want) if call.rounded else None
     tolerance.assert_near("result", got, want, tolerance.limit, call.spoilt, terms=terms)
     assert_zero("result", got, (_local(exact) < 0).all(-1) & (not shared))
     call.assert_invariant(got, companions)

@@ -91,15 +91,16 @@ def masked_experts(t: Trial) -> None:
     got, *again = t.run(run)
     assert_bits("the other rows", got[~live], before[~live])
     ids = live.nonzero()[:, :1]
-    slots = {"topk_weights": torch.ones(ids.shape), "topk_ids": ids}
+    exact = exact_layer(layer) | {"topk_weights": torch.ones(ids.shape), "topk_ids": ids}
 
     def result_of(x: Tensor) -> Tensor:
-        result: Tensor = exact_experts(x, **exact_layer(layer), **slots)[0]
+        result: Tensor = exact_experts(x, **exact)[0]
         return result
 
     x, rounded = values[live].double(), t.choices["4 bits by FP8"]
     tolerance = Tolerance([layer], may_quantize(layer, invariant or fp8_input) or rounded)
-    want, terms = result_of(x), tolerance.terms_of_rounding(result_of, x) if rounded else None
+    want = result_of(x)
+    terms = tolerance.terms_of_rounding(result_of, x, want) if rounded else None
     tolerance.assert_near("result", got[live], want, tolerance.limit, spoilt[live], terms=terms)
     if invariant:
         sound = (live & ~spoilt)[:, first:]
