@@ -13,19 +13,19 @@ struct Interval {
   int begin, end;
 };
 
-// By a warpgroup: writes a group's `rows` into the stage at `to`, which starts at `k`. Whatever the
-// operand's order, k becomes the contiguous axis, with zeros outside `ks`. `Bits` has the size of a
-// value. Zeros may follow the rows, up to a multiple of 64, or of 32 for values of one byte.
+// By a warpgroup: writes a group's `rows` into the stage at `to`, which starts at `k`, and zeros
+// for the rest of its `lines`. Whatever the operand's order, k becomes the contiguous axis, with
+// zeros outside `ks`. `Bits` has the size of a value. More zeros may follow, up to a multiple of 64
+// lines, or of 32 for values of one byte.
 template <class Bits>
-__device__ __forceinline__ void fill_by_elements(const Operand& of, int group, Interval rows, int k,
-                                                 Interval ks, uint32_t to) {
+__device__ __forceinline__ void fill_by_elements(const Operand& of, int group, Interval rows,
+                                                 int lines, int k, Interval ks, uint32_t to) {
   constexpr int kValues = 16 / sizeof(Bits), kBatch = 2 * sizeof(Bits);
   const int thread = threadIdx.x % 128;
   const int chunk = of.k_major ? thread % 8 : thread / 16, own_k = k + chunk * kValues;
   const uint8_t* column = of.data + group * of.group_stride + own_k * of.k_stride;
 #pragma unroll 1
-  for (int row = of.k_major ? thread / 8 : thread % 16; row < rows.end - rows.begin;
-       row += 16 * kBatch) {
+  for (int row = of.k_major ? thread / 8 : thread % 16; row < lines; row += 16 * kBatch) {
     Bits values[kBatch][kValues];
 #pragma unroll
     for (int i = 0; i < kBatch * kValues; ++i) {

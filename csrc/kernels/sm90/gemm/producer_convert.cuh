@@ -32,12 +32,12 @@ struct ConvertProducer : TmaProducer<S> {
 #pragma unroll 1
       for (int left = B::stages_of(tile), k = B::first_k(tile); left > 0; --left, k += S::kStageK) {
         fill(at, [&](uint32_t stage) {
-          const auto gather = [&](const Operand& of, Interval rows, uint32_t to) {
+          const auto gather = [&](const Operand& of, Interval rows, int lines, uint32_t to) {
             fill_by_elements<std::conditional_t<S::kFp8, uint8_t, uint16_t>>(
-                of, tile.group, rows, k, {tile.k_begin, tile.k_end}, to);
+                of, tile.group, rows, lines, k, {tile.k_begin, tile.k_end}, to);
           };
-          gather(p.w, {tile.n, min(tile.n + S::kWeightRows, p.n)}, stage);
-          gather(p.x, {tile.row, tile.row + tile.rows}, stage + S::kWBytes);
+          gather(p.w, {tile.n, p.n}, S::kWeightRows, stage);
+          gather(p.x, {tile.row, tile.row + tile.rows}, tile.rows, stage + S::kWBytes);
         });
       }
     });

@@ -75,7 +75,7 @@ struct SplitBlock {
   __device__ __forceinline__ void load_elements(const FixedState<kSplitStages>& at, int k) const {
     Barrier& full = memory.pipeline.acquire(at);
     const auto fill = [&](const Operand& of, int first, uint8_t* to) {
-      fill_by_elements<uint16_t>(of, 0, {first, min(first + Side, of.rows)}, k, {0, p.k},
+      fill_by_elements<uint16_t>(of, 0, {first, of.rows}, min(Side, of.rows - first), k, {0, p.k},
                                  cute::cast_smem_ptr_to_uint(to));
     };
     fill(p.x, first_row, memory.stages[at.stage][0]);
