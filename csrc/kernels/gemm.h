@@ -46,10 +46,15 @@ struct KParts {
 // The product is dh, the gradient of h = silu(gate) * up without the routing weight. `out`, with
 // packed rows, then receives weight * h.
 struct SiluGradient {
+  static constexpr int kPartColumns = 64;
+  GMG_HOST_DEVICE static uint32_t parts_of(uint32_t n) {
+    return ceil_div(n, uint32_t{kPartColumns});
+  }
+
   const void* z;  // [rows, 2n]: gates and then ups
   const float* weight;
   void* dz;     // like z, or null for a plain product
-  float* dots;  // [rows, ceil(n / 64)]: parts of the dot product of dh and h
+  float* dots;  // [rows, parts_of(n)]: parts of the dot product of dh and h
 };
 
 // An adapter's term: z[row, n] += the sum over j of x[row, j] * w[g, n, j], all in 16 bits.

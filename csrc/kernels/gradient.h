@@ -1,6 +1,7 @@
 // The backward pass's kernels, other than its GEMMs and sums.
 #pragma once
 
+#include "kernels/gemm.h"
 #include "kernels/rows.h"
 
 namespace gmg {
@@ -32,6 +33,16 @@ struct ActivationGradient {
   int hidden;
 };
 void add_activation_gradient(const ActivationGradient& problem, Plan& plan);
+
+// The same for a SiluGradient, whose rows are whole vectors of eight.
+struct SiluGradientRows {
+  SiluGradient through;
+  DType dtype;
+  void* h;          // as `activation_rows` above, packed
+  const int* rows;  // their number
+  int slots, width;
+};
+void add_silu_gradient(const SiluGradientRows& problem, Plan& plan);
 
 // out[slot] = the sum of its row of `parts`, or 0 for an empty slot.
 struct SlotTotals {

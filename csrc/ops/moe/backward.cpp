@@ -205,7 +205,7 @@ BackwardScratch::BackwardScratch(void* memory, const BackwardSizes& s) {
   rows = arena.sorted_rows(s.slots, s.experts);
   wide = matrix(s.hidden), h = matrix(s.intermediate), dz = matrix(s.w13_rows);
   projected = matrix(2 * s.ranks);
-  dots = arena.take<float>(s.slots * ceil_div(s.intermediate, 64));
+  dots = arena.take<float>(s.slots * ceil_div(s.intermediate, SiluGradient::kPartColumns));
   in_bf16 = arena.take<bool>(s.slots);
   rest = arena.take<uint8_t>(0), bytes = arena.used();
 }

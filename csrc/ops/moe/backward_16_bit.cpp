@@ -22,7 +22,13 @@ class In16Bits : public Products {
   int through_down(const LowRank& term, const SiluGradient& through) override {
     const bool went = times_weights(tokens(p_.dy), down_.weights, p_.layer.down_adapter, term,
                                     scratch_.h, through);
-    return went ? ceil_div(down_.weights.k, 64) : 0;
+    const int width = down_.weights.k;
+    if (!through.dz || slots_ == 0 || experts_ == 0 || width == 0 || width % 8 > 0) return 0;
+    // The weights' layout decides whether the GEMM could, and must not change the bits.
+    if (!went)
+      add_silu_gradient(
+          {through, dtype_, scratch_.h.values(), rows_.ends + experts_ - 1, slots_, width}, plan_);
+    return SiluGradient::parts_of(width);
   }
 
   void weight_gradients() override {

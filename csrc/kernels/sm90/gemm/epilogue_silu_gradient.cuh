@@ -113,11 +113,10 @@ class SiluGradientEpilogue : public FusedEpilogue<S> {
         this->store_if(at.exists, dz + p.n, found.for_up);
     this->store_if(at.exists, h, found.h);
 
-    float dot = at.exists ? found.dot : 0.f;
-#pragma unroll
-    for (int distance = 1; distance < 8; distance *= 2) dot += __shfl_xor_sync(~0u, dot, distance);
+    const float dot = sum_of_part(at.exists ? found.dot : 0.f);
     if (at.exists && number % 8 == 0) {
-      through().dots[uint64_t{at.row} * ceil_div(uint32_t(p.n), 64u) + at.column / 64] = dot;
+      through().dots[uint64_t{at.row} * SiluGradient::parts_of(p.n) +
+                     at.column / SiluGradient::kPartColumns] = dot;
     }
   }
 };
