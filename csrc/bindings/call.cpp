@@ -79,14 +79,14 @@ void Call::fill(Plan& plan) {
 void Call::plan_only(bool explains) {
   explains &= settings.explained != nullptr;
   // Planners take null for absent, and no tensor lies this high.
-  Plan plan{gpu_of(device_), {settings.forced, true, explains}, [](int64_t) {
+  Plan plan{gpu_of(device_), {settings.forced, true, explains, explains}, [](int64_t) {
               return reinterpret_cast<void*>(1ull << 62);
             }};
   fill(plan);
   if (explains) settings.explained->push_back(plan);
 }
 
-void Call::run(const DeviceScope&) {
+void Call::run(const DeviceScope&, bool wrapped) {
   void* handle = nullptr;
   check_torch(!aoti_torch_get_current_cuda_stream ||
                   aoti_torch_get_current_cuda_stream(device_.index, &handle),
@@ -97,7 +97,7 @@ void Call::run(const DeviceScope&) {
   thread_local std::vector<int64_t> words;
   thread_local std::vector<std::unique_ptr<Kept>> recent(1 << kLogKeptPlans);
   std::vector<int64_t>& key = words;
-  key = {int64_t(&op_), int64_t(&gpu), int64_t(stream.context)};
+  key = {int64_t(&op_), int64_t(&gpu), int64_t(stream.context), wrapped};
   for (const auto& [present, bits, tensor] : arguments_) {
     key.push_back(present ? 1 + 2 * (tensor.dim() + (int64_t(tensor.dtype) << 32)) : 0);
     if (present) key.push_back(bits | int64_t(tensor.data));
@@ -113,7 +113,8 @@ void Call::run(const DeviceScope&) {
   if (kept && kept->key == key && !forced &&
       workspace.allocate(kept->workspace_bytes) == kept->workspace)
     return gmg::run(kept->plan, stream);
-  auto fresh = std::make_unique<Kept>(Kept{key, {gpu, {settings.forced}}});
+  auto fresh =
+      std::make_unique<Kept>(Kept{key, {gpu, {.forced = settings.forced, .wrapped = wrapped}}});
   fresh->plan.workspace = [&](int64_t bytes) {
     return fresh->workspace = workspace.allocate(fresh->workspace_bytes = bytes);
   };

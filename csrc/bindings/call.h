@@ -35,10 +35,11 @@ struct Argument {
   Tensor tensor;
 };
 
-// What tests, benchmarks and `explain` have set for this thread's calls.
+// What wrappers, tests, benchmarks and `explain` have set for this thread's calls.
 struct ThreadSettings {
   std::string forced;
   bool forced_ran = false;
+  bool wrapped = false;                    // see Policy
   std::vector<Plan>* explained = nullptr;  // receives the plans of `_plan_` operators
 };
 inline thread_local ThreadSettings settings;
@@ -62,7 +63,7 @@ class Call {
 
   // Launches on PyTorch's current stream. A call whose arguments, addresses included, are those of
   // a recent one takes that one's plan, which spares the checks, the planner and TMA's descriptors.
-  void run(const DeviceScope&);
+  void run(const DeviceScope&, bool wrapped);
   void validate_only() { op_.validate(*this); }
   void plan_only(bool explains);
 

@@ -106,7 +106,7 @@ struct Direct {
       return {};
     try {
       const py::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
-      Call(op, {arguments, count}, false).run(scope);
+      Call(op, {arguments, count}, false).run(scope, true);
     } catch (const BadArgument&) {
       return {};
     } catch (const std::bad_alloc&) {

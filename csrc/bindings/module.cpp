@@ -61,6 +61,7 @@ PYBIND11_MODULE(_C, module) {
                                         kCopiedRows, kUnfused, kExpanded);
   module.def("direct", direct);
   module.def("explain", explain);
+  module.def("set_wrapped", [](bool wrapped) { settings.wrapped = wrapped; });
   // Returns whether the one before ran.
   module.def("force_kernel", [](const std::string& name) {
     return settings.forced = name, std::exchange(settings.forced_ran, false);

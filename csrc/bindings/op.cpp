@@ -53,7 +53,7 @@ void call_boxed(const Operator& op, uint64_t* stack, Mode mode) {
   }
   Call call(op, {arguments, count}, mode < Mode::kPlan);
   if (mode == Mode::kValidate) return call.validate_only();
-  mode == Mode::kRun ? call.run(DeviceScope(arguments[0].tensor.device))
+  mode == Mode::kRun ? call.run(DeviceScope(arguments[0].tensor.device), settings.wrapped)
                      : call.plan_only(mode == Mode::kPlan);
 }
 

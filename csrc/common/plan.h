@@ -16,6 +16,7 @@ struct Policy {
   std::string forced;     // for tests and benchmarks: a kernel or path to take wherever it can run
   bool dry = false;       // the plan will not run, so it needs no driver
   bool explains = false;  // it is to be described
+  bool wrapped = false;   // the caller is a wrapper, which copies a view that is refused
 };
 
 struct Blocks {

@@ -9,6 +9,7 @@ struct SharedExpert {
   Operand w13, w2;
   Array gate;
   void* preactivation;
+  const char* unaligned;  // as in LayerProblem
 };
 
 struct LayerProblem {
@@ -21,6 +22,8 @@ struct LayerProblem {
   Adapter up_adapter, down_adapter;
   std::optional<bool> quantizes;  // the activations; absent for the faster with FP8 weights
   bool masked, batch_invariant;
+  // The name of a weight that prefill cannot take, though it could take a copy. Else null.
+  const char* unaligned;
   Array out;
   // For the backward pass, or null. The second is [slots, both ranks]: x and h, projected.
   void *preactivation, *projections;

@@ -245,8 +245,7 @@ def test_leading_dimensions_are_kept(leading, device):
 def test_any_view_gives_the_gradients_of_its_contiguous_copy(view, device):
     layer = layer_of("dense", 64, 32, 4, device, bias=torch.float32)
     given = named(layer, *layer.inputs(20, 2))
-    # The kernels read weights with a contiguous axis where they lie, so only they may differ.
-    names = [n for n in (*DIFFERENTIABLE, "topk_ids") if view is strided or n not in ("w13", "w2")]
+    names = *DIFFERENTIABLE, "topk_ids"
     views, dy = {name: view(given[name]) for name in names}, view(layer.hidden(20))
     copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in views.items()}
     _, got = gradients_of(given | views, dy)

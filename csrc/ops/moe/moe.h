@@ -17,6 +17,8 @@ inline constexpr const char *kDecode = "decode", *kPrefill = "prefill", *kStripe
                             *kCopiedRows = "copied_rows", *kUnfused = "unfused",
                             *kExpanded = "expanded";
 
+inline constexpr const char* kUnalignedRows = "its rows must be aligned to 16 bytes";
+
 // Ten arguments of the layer's raw ops, and the workspace. Only a direct call may lack that.
 struct LayerOptions {
   int64_t activation;

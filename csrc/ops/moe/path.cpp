@@ -62,6 +62,9 @@ void choose_path(LayerProblem& p, Plan& plan, bool prefers_prefill) {
                 !has_kernel(p.down, p.up.dtype, plan, p.rank());
     plan.note(kUnfused, p.unfused);
   } else if (wanted && !forces_decode && p.down.weights.k % 8 == 0) {
+    // A wrapper then copies the weight. A raw op cannot, and reads it in place by the decode path.
+    require(!p.unaligned || !plan.policy.wrapped, p.unaligned, kLayoutRefusal, ": ",
+            kUnalignedRows);
     p.quantizes_x = p.quantizes.value_or(prefers_quantized_x(p)) &&
                     takes_quantized_x(p, p.up, plan) && takes_quantized_x(p, p.down, plan);
     p.quantizes_h = p.quantizes_x && gains_by_fp8_h(p, plan);

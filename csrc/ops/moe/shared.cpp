@@ -32,6 +32,7 @@ LayerProblem shared_expert_alone(const LayerProblem& layer) {
   LayerProblem p = layer;
   p.router = {}, p.preactivation = layer.shared->preactivation;
   p.up.weights = layer.shared->w13, p.down.weights = layer.shared->w2;
+  p.unaligned = layer.shared->unaligned;
   p.up.bias = p.down.bias = {}, p.up.weight_on_input = p.down.weight_on_input = false;
   p.up_adapter = p.down_adapter = {}, p.projections = nullptr;
   p.up.slots = {.tokens = layer.up.slots.tokens, .shared = true};

@@ -90,10 +90,14 @@ Input check_input(const Tensor& hidden, const OptionalTensor& scale, const Tenso
   return {hidden, out.dtype, x, masked};
 }
 
+struct Weights {
+  Operand w13, w2;
+  const char* unaligned;  // as in LayerProblem
+};
+
 // `experts` and `width` are the letters for the two sizes.
-std::pair<Operand, Operand> check_weights(const Input& input, const WeightArguments& w13,
-                                          const WeightArguments& w2, const Activation& activation,
-                                          char experts, char width) {
+Weights check_weights(const Input& input, const WeightArguments& w13, const WeightArguments& w2,
+                      const Activation& activation, char experts, char width) {
   const Operand first = w13.check(input.dtype), second = w2.check(input.dtype);
   const int parts = activation.gated() ? 2 : 1;
   require(first.k == input.x.k && first.rows % parts == 0 && (experts != '1' || first.groups == 1),
@@ -105,17 +109,18 @@ std::pair<Operand, Operand> check_weights(const Input& input, const WeightArgume
           first.k, ", ", first.rows / parts, "]; got [", second.groups, ", ", second.rows, ", ",
           second.k, "]");
   // A view must not change the path, and with it the bits.
+  Weights weights{first, second};
   const auto check_layout = [&](const Tensor& given, const Operand& w) {
     const auto suits = [](const Operand& of) {
       return of.has_aligned_lines(of.spec.bits == 4 ? 8 : 16) &&
              (of.line_stride() > 0 || of.rows < 2);
     };
-    require_layout(!input.prefills_always || suits(w) || !suits(contiguous_copy(w, given)) ||
-                       given.numel() == 0,
-                   given, "its rows must be aligned to 16 bytes");
+    if (suits(w) || !suits(contiguous_copy(w, given)) || given.numel() == 0) return;
+    require_layout(!input.prefills_always, given, kUnalignedRows);
+    weights.unaligned = given.name;
   };
   check_layout(w13.data, first), check_layout(w2.data, second);
-  return {first, second};
+  return weights;
 }
 
 std::optional<SharedExpert> check_shared(const Input& input, const BlockArguments& a,
@@ -125,7 +130,7 @@ std::optional<SharedExpert> check_shared(const Input& input, const BlockArgument
     return {};
   require(a.w13 && a.w2, a.w13 ? "shared_w2" : "shared_w13",
           "must be a tensor where there is a shared expert; got None");
-  const auto [w13, w2] =
+  const auto [w13, w2, unaligned] =
       check_weights(input, {*a.w13, a.w13_scale, a.w13_row_scale},
                     {*a.w2, a.w2_scale, a.w2_row_scale}, p.up.activation, '1', 'S');
   // A view must not keep it from joining the routed experts, where its contiguous copy would.
@@ -140,7 +145,7 @@ std::optional<SharedExpert> check_shared(const Input& input, const BlockArgument
     require_shape(*a.gate, {input.x.k}, "[H]");
     require_contiguous(*a.gate);
   }
-  return SharedExpert{w13, w2, Array(a.gate)};
+  return SharedExpert{w13, w2, Array(a.gate), nullptr, unaligned};
 }
 
 // `suffix` is that of the weight `w`.
@@ -178,13 +183,14 @@ LayerProblem check_layer(Input input, const WeightArguments& w13, const WeightAr
   LayerProblem p{};
   SkinnyGemm &up = p.up, &down = p.down;
   const Operand &first = up.weights, &second = down.weights;
-  input.prefills_always |= block.batch_invariant;
+  input.prefills_always |= block.batch_invariant || block.lora.a13 || block.lora.a2;
   p.router = router, p.x = input.x;
   p.batch_invariant = p.router.batch_invariant = up.batch_invariant = down.batch_invariant =
       block.batch_invariant;
   up.dtype = down.dtype = input.dtype;
   up.activation = check_activation(a);
-  std::tie(up.weights, down.weights) = check_weights(input, w13, w2, up.activation, 'E', 'I');
+  const Weights weights = check_weights(input, w13, w2, up.activation, 'E', 'I');
+  up.weights = weights.w13, down.weights = weights.w2, p.unaligned = weights.unaligned;
   p.shared = check_shared(input, block, p);
   up.bias = check_bias(a.w13_bias, first, input.dtype, "[E, rows of w13]");
   down.bias = check_bias(a.w2_bias, second, input.dtype, "[E, H]");

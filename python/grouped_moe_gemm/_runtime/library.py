@@ -177,12 +177,14 @@ def copying(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
     """`op` for any views of real tensors.
 
     Where it refuses an argument's layout, `repack(args, index)` puts a copy in that place and the
-    call is made again. Results are copied back to outputs that were replaced.
+    call is made again. Results are copied back to outputs that were replaced. The operator is told
+    of this, so that it also refuses a view that it could only run in another way than the copy.
     """
     call, names = _straight_to_dispatcher(op), [argument.name for argument in op._schema.arguments]
 
     def run(*args: Any) -> None:
         try:
+            _C.set_wrapped(True)
             call(*args)
         except ValueError as error:
             if (name := refused_layout(error)) is None:
@@ -192,6 +194,8 @@ def copying(op: Any, repack: Repack = pack_one) -> Callable[..., None]:
             run(*copies)
             if index in _outputs(op):
                 args[index].detach().copy_(copies[index])
+        finally:
+            _C.set_wrapped(False)
 
     return run
 
