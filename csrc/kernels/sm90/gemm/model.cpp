@@ -88,7 +88,8 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
     // Two blocks that share x move in step, which costs more than it saves where tiles are short,
     // unless the result is very wide. With an odd number of tiles one idles now and then, which
     // shows where reading w binds.
-    const bool short_tiles = p.split == Split::kRows && p.k <= 1024 && n_tiles <= 32;
+    const bool short_tiles =
+        p.split == Split::kRows && int64_t{p.k} * size_of(p.dtype) <= 2048 && n_tiles <= 32;
     pairs = kernel.producer != Producer::kElements && tokens > 64 && !short_tiles &&
             !p.dependency.counters && (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64)) &&
             (p.max_group_rows == 0 || load.likely_max_rows > 32);
