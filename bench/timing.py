@@ -51,6 +51,13 @@ def once_us(call: Call) -> float:
     return start.elapsed_time(end) * 1e3
 
 
+def _release_cached_memory() -> None:
+    """A capture would do this without waiting. Memory is slower for up to 2 ms a freed GB."""
+    before = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((before - torch.cuda.memory_reserved()) / 3e11)
+
+
 class Graph:
     """A call that has run before and takes about `about_us`, captured between evictions."""
 
@@ -60,6 +67,7 @@ class Graph:
         self._call = call  # it owns tensors that the graph reads
         self._graph, evict = torch.cuda.CUDAGraph(), _evict()
         evict()  # Triton must compile outside the capture
+        _release_cached_memory()
         with torch.cuda.graph(self._graph):
             for _ in range(self.repeats):
                 evict()
