@@ -79,9 +79,9 @@ void Call::fill(Plan& plan) {
 void Call::plan_only(bool explains) {
   explains &= settings.explained != nullptr;
   // Planners take null for absent, and no tensor lies this high.
-  Plan plan{gpu_of(device_), {settings.forced, true, explains, explains}, [](int64_t) {
-              return reinterpret_cast<void*>(1ull << 62);
-            }};
+  Plan plan{gpu_of(device_),
+            {.forced = settings.forced, .dry = true, .explains = explains, .wrapped = explains},
+            [](int64_t) { return reinterpret_cast<void*>(1ull << 62); }};
   fill(plan);
   if (explains) settings.explained->push_back(plan);
 }

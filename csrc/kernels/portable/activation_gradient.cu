@@ -165,9 +165,7 @@ __global__ void __launch_bounds__(32 * kWarps) slot_totals(const SlotTotals p) {
   float total = 0.f;
   for (int i = threadIdx.x % 8; i < p.count && row >= 0; i += 8)
     total += p.parts[row * p.count + i];
-#pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2)
-    total += __shfl_xor_sync(~0u, total, distance);
+  total = sum_of_lanes<8>(total);
   if (slot < p.slots && threadIdx.x % 8 == 0) write_float(p.out, slot, total);
 }
 

@@ -262,10 +262,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       waiting[0][half + r][threadIdx.x] = found.for_gate;
       waiting[1][half + r][threadIdx.x] = found.for_up;
       waiting[2][half + r][threadIdx.x] = found.h;
-      float dot = found.dot;
-#pragma unroll
-      for (int distance = 1; distance < kAcross; distance *= 2)
-        dot += __shfl_xor_sync(~0u, dot, distance);
+      const float dot = sum_of_lanes<kAcross>(found.dot);
       if (const int row = tile.own_row + half + r; tile.own_column == 0 && row < run.rows)
         p.dots[int64_t{run.first + row} * across + first / kSide] = dot;
     }

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
     store(dz, found.for_gate), store(dz + p.width, found.for_up), store(h, found.h);
     dot = found.dot;
   }
-  dot = sum_of_part(dot);
+  dot = sum_of_lanes<kLanes>(dot);
   if (exists && threadIdx.x % kLanes == 0) p.through.dots[part] = dot;
 }
 

@@ -56,6 +56,15 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+// By a whole warp: the sum of each `Lanes` adjacent lanes. Neighbours are added first.
+template <int Lanes>
+__device__ __forceinline__ float sum_of_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2)
+    value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
 // An inclusive scan over the warp.
 template <class T, class Combine>
 __device__ __forceinline__ T scan_lanes(T value, Combine combine) {

@@ -27,11 +27,4 @@ struct SiluBackward {
   }
 };
 
-// By a whole warp, in which eight adjacent lanes have a part of a row.
-__device__ __forceinline__ float sum_of_part(float dot) {
-#pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2) dot += __shfl_xor_sync(~0u, dot, distance);
-  return dot;
-}
-
 }  // namespace gmg

@@ -113,7 +113,7 @@ class SiluGradientEpilogue : public FusedEpilogue<S> {
         this->store_if(at.exists, dz + p.n, found.for_up);
     this->store_if(at.exists, h, found.h);
 
-    const float dot = sum_of_part(at.exists ? found.dot : 0.f);
+    const float dot = sum_of_lanes<8>(at.exists ? found.dot : 0.f);
     if (at.exists && number % 8 == 0) {
       through().dots[uint64_t{at.row} * SiluGradient::parts_of(p.n) +
                      at.column / SiluGradient::kPartColumns] = dot;
