@@ -159,8 +159,8 @@ struct GemmSchedule {
   // With a `Dependency`: the adjacent tiles along n that a block draws at once, how many such draws
   // lie side by side, and how many tiles a block of the second GEMM has yet to start when it draws.
   int drawn_tiles, draws_in_stripe, tiles_ahead;
-  int w_promotion;     // a gathering kernel's loads bring so many bytes of a row of w into L2
-  bool loads_in_twos;  // two stages' weights are requested together
+  int w_promotion;              // TMA's loads bring so many bytes of a row of w into L2
+  bool loads_in_twos;           // two stages' weights are requested together
   bool streams_w, streams_out;  // L2 should give it up first
   bool keeps_row_starts;        // L2 should give up a tile's first stage of w last, while it runs
   bool loads_scales;            // w's scale bytes suit TMA

@@ -46,11 +46,13 @@ bool streams_weights(const GemmKernel& kernel, const GemmProblem& p, const GemmS
 }
 
 // What is read ahead of 4-bit weights may be gone before it is wanted: if they are streamed, or if
-// it belongs to the end of the row before.
+// it belongs to the end of the row before. Where several clusters read the same weights, reading
+// ahead was measured to make some calls a quarter slower than the others.
 int promotion_of(const GemmKernel& kernel, const GemmProblem& p, const GemmSchedule& s) {
   const bool wasted = (s.streams_w && kernel.spec.bits == 4) ||
                       (kernel.consumers == Consumers::kQuartered && p.w.straddles_lines());
-  return !p.w.k_major || (wasted && p.w.row_bytes() > 256) ? 128 : 256;
+  const bool reread = kernel.producer == Producer::kTma && s.cluster > 1 && mean_rows(p) >= 256;
+  return !p.w.k_major || reread || (wasted && p.w.row_bytes() > 256) ? 128 : 256;
 }
 
 // A row's first line of L2 holds the end of the row before. In a long tile it would be gone when

@@ -19,10 +19,13 @@ struct TmaProducer : Block<S> {
     if (!S::kXMajorK) params.x[0] = box_map(plan, matrices_of(p.x), 64 / s.cluster);
     for (int width = S::kStep; S::kXMajorK && width <= s.tokens; width += S::kStep)
       params.x[width / 16 - 1] = box_map(plan, matrices_of(p.x), width / s.cluster);
-    if (!S::kConverts && p.groups > 0)
-      params.w = box_map(plan, matrices_of(p.w), S::kWMajorK ? S::kWeightRows : 64);
-    if (p.w.appends())
-      params.appended_w = box_map(plan, matrices_of(p.w.last()), S::kWMajorK ? S::kWeightRows : 64);
+    const auto map_of = [&](const Operand& w) {
+      ByteMatrices matrices = matrices_of(w);
+      matrices.l2_promotion = s.w_promotion;
+      return box_map(plan, matrices, S::kWMajorK ? S::kWeightRows : 64);
+    };
+    if (!S::kConverts && p.groups > 0) params.w = map_of(p.w);
+    if (p.w.appends()) params.appended_w = map_of(p.w.last());
   }
 
   __device__ int warps() const {
