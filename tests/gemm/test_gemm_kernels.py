@@ -180,6 +180,26 @@ def test_long_tiles_of_the_greedy_scheduler_cover_every_row(n_tiles, blocks):
     Case.of_groups("m", sizes, 0, n, k, "cuda", lines="aligned", spare=700, **given).check()
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "cluster"),
+    [(384, 2048, 768, 1), (384, 2048, 4096, 2), (512, 1024, 1024, 1), (2048, 1024, 1024, 2)],
+)
+def test_blocks_share_x_only_where_a_group_has_many_tiles(rows, k, n, cluster):
+    a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8 * rows, k), (8, n, k)))
+    offs = rows * torch.arange(1, 9, dtype=torch.int32)
+    (launch,) = gmg.explain(gmg.grouped_mm, a, b.mT, offs).launches
+    assert launch.cluster == cluster
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [64, 1000])
+@pytest.mark.parametrize("given", [{}, {"dtype": E4M3}, {"dtype": E4M3, "blocks": True}], ids=str)
+def test_short_tiles_in_long_groups_cover_every_row(k, given):
+    sizes = [9000, 0, 1, 257, 2999, 63, 4100, 1025]
+    Case.of_groups("m", sizes, 0, 1016, k, "cuda", lines="aligned", spare=700, **given).check()
+
+
 def formats_of(kernel):
     if kernel.format != "fp8":
         return [kernel.format]

@@ -64,6 +64,23 @@ int cluster_group_for(const GemmProblem& p, const GemmSchedule& s, int step) {
   return gains && s.clusters / size <= std::min<int64_t>(kMaxClusterGroups, 2 * stages) ? size : 0;
 }
 
+// Whether two blocks gain by sharing their loads of x, although they must then move in step.
+bool shares_x(const GemmKernel& kernel, const GemmProblem& p, const GroupLoad& load, int n_tiles) {
+  if (kernel.producer == Producer::kElements || p.dependency.counters ||
+      (p.max_group_rows > 0 && load.likely_max_rows <= 32))
+    return false;
+  const bool grouped = load.ragged && kernel.producer == Producer::kTma;
+  // Short tiles gain only in a very wide result, or in very long groups.
+  if (p.split == Split::kRows && int64_t{p.k} * size_of(p.dtype) <= 2048 && n_tiles <= 32 &&
+      !(grouped && load.rows >= 1000))
+    return false;
+  // Measured: groups of a few tiles each way lose up to a third. Most of their loads go to memory,
+  // and both blocks then wait for the slower.
+  if (grouped && n_tiles > 2 && load.rows > 160 && load.rows * p.n <= 700'000) return false;
+  // With an odd number of tiles one block idles now and then, which shows where reading w binds.
+  return n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64);
+}
+
 // The tile's tokens and the cluster. Narrow tiles leave room for more stages.
 GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const GroupLoad& load) {
   const int n_tiles = ceil_div(p.n, kernel.weight_rows);
@@ -85,14 +102,7 @@ GemmSchedule tiling_of(const GemmKernel& kernel, const GemmProblem& p, const Gro
                                                                std::min(p.max_group_rows, 128)})),
                                     kernel.step)
                          : round_up(2 * int64_t{load.likely_max_rows} + 7, 64);
-    // Two blocks that share x move in step, which costs more than it saves where tiles are short,
-    // unless the result is very wide. With an odd number of tiles one idles now and then, which
-    // shows where reading w binds.
-    const bool short_tiles =
-        p.split == Split::kRows && int64_t{p.k} * size_of(p.dtype) <= 2048 && n_tiles <= 32;
-    pairs = kernel.producer != Producer::kElements && tokens > 64 && !short_tiles &&
-            !p.dependency.counters && (n_tiles % 2 == 0 || (n_tiles > 8 && load.rows >= 64)) &&
-            (p.max_group_rows == 0 || load.likely_max_rows > 32);
+    pairs = tokens > 64 && shares_x(kernel, p, load, n_tiles);
   }
   const bool shares_w = p.fused && !p.w.gather;
   return {.tokens = int(std::min<int64_t>(kernel.tokens, tokens)),
