@@ -18,6 +18,7 @@ UNALIGNED = {
 }
 VIEWS = UNALIGNED | {
     "transposed": lambda w: w.mT.contiguous().mT,
+    "padded and aligned": lambda w: torch.cat([w, w[..., :64]], -1)[..., :-64],
     "one expert": lambda w: w[:1].expand(w.shape),
 }
 every_view = pytest.mark.parametrize("view", VIEWS)
@@ -81,6 +82,20 @@ def test_a_shared_expert_of_another_width(view, device):
             for weights in (views, copies)
         )
         assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("view", ["transposed", "padded and aligned"])
+def test_routed_weights_with_strides_that_the_shared_expert_lacks(view, device):
+    block = Block.random("dense", 512, 256, 16, device)
+    alike = gmg.SharedExpert(*map(VIEWS[view], block.alone.weights), block.gate)
+    for tokens in batches(device):
+        views, copies = both_forms(named(block.layer, *block.layer.inputs(tokens, 4)), view)
+        want = gmg.fused_experts(**copies, shared=block.shared)
+        assert_same_bits(gmg.fused_experts(**views, shared=alike), want)
+        apart = gmg.fused_experts(**views, shared=block.shared)
+        assert_near(apart, want.double(), 2**-8)
+        if tokens == 700:  # by the prefill path
+            assert_same_bits(apart, want)
 
 
 @pytest.mark.parametrize("view", VIEWS)
