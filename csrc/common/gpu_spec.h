@@ -20,6 +20,9 @@ struct GpuSpec {
   // Its memory's bandwidth over an H100's, to whose times the cost models are fitted. It is 1 for
   // the portable kernels, whose models know no other GPU's arithmetic either.
   double memory_speed = 1;
+
+  // Whether the SMs have time to spare for its memory, as an H100's do. An H200's have none.
+  bool has_slow_memory() const { return memory_speed < 1.1; }
 };
 
 // The GPU that calls on this device's tensors are planned for; see common/support.h for the CPU's.

@@ -52,6 +52,7 @@ struct SkinnySchedule {
   bool aligned;       // every such chunk is whole, and starts at a multiple of 16
   bool half_aligned;  // or at least of 8
   bool has_block_scales;
+  bool keeps_lines;  // L2 is not to give up transposed weights first
   int log_columns, column_bytes, quarter_bytes;
   int quarter_line[4];  // within a part
   int64_t quarter_offset[4];

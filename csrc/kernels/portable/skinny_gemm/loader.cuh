@@ -75,9 +75,8 @@ class WeightLoader {
     const int values_left = kTransposed ? first_end - first : k_end - k;
     if (s.aligned) [[likely]] {
       const int room = values_left > 0 ? lines_left : 0;
-      // A narrow tile of transposed weights shares each line of L2 with its neighbours.
       const uint64_t policy =
-          kTransposed && s.tile.span < 64 ? evict_normal_policy() : evict_first_policy();
+          kTransposed && s.keeps_lines ? evict_normal_policy() : evict_first_policy();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         copy16(stage + to + i * s.quarter_bytes, i ? from + s.quarter_offset[i] : from,

@@ -6,9 +6,6 @@ namespace {
 // About what L2 holds of data that all SMs use.
 constexpr int64_t kKeptBytes = 24 << 20;
 
-// Whether the SMs have time to spare for an H100's memory. Beside an H200's they have none.
-bool has_slow_memory(const GpuSpec& gpu) { return gpu.memory_speed < 1.1; }
-
 int mean_rows(const GemmProblem& p) { return p.likely_rows() / std::max(p.groups, 1); }
 
 int64_t result_bytes(const GemmProblem& p) {
@@ -27,7 +24,7 @@ bool loads_in_twos(const GemmKernel& kernel, const GemmProblem& p, const GpuSpec
   const bool can = p.w.k_major && p.x.k_major && s.cluster == 1 && s.stages >= 4 &&
                    (kernel.producer == Producer::kTma ||
                     (kernel.producer == Producer::kGather && size_of(p.dtype) == 2));
-  return can && has_slow_memory(gpu) && kernel.spec.bits > 4 && p.split == Split::kRows &&
+  return can && gpu.has_slow_memory() && kernel.spec.bits > 4 && p.split == Split::kRows &&
          p.groups > 1 && mean_rows(p) <= 64;
 }
 
@@ -95,7 +92,7 @@ Striping striping_of(const GemmKernel& kernel, const GemmProblem& p, const GpuSp
   const int64_t kept = int64_t{2} * p.likely_rows() * (tiles * kernel.weight_rows + int64_t{p.k});
   return {.tiles = tiles,
           .spare_sms = gpu.sms * std::clamp(rows, 16, 32) / (four_bits ? 300 : 176),
-          .gains = has_slow_memory(gpu) && rows <= 32 && p.w.row_bytes() <= 64 * rows &&
+          .gains = gpu.has_slow_memory() && rows <= 32 && p.w.row_bytes() <= 64 * rows &&
                    result_bytes(p) > (1 + four_bits) * kKeptBytes && kept <= kKeptBytes / 2 &&
                    p.likely_rows() > p.rows / 2};
 }
