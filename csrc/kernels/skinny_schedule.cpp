@@ -100,7 +100,7 @@ SkinnySchedule tile_geometry(const SkinnyGemm& gemm, const SkinnyKernel& kernel,
   s.aligned = w.has_aligned_lines() && (kernel.persistent() || line_bytes % 16 == 0);
   s.half_aligned = w.has_aligned_lines(8);
   // A narrow tile shares each line of L2 with its neighbours. Measured: keeping those lines gains
-  // up to a fifth of a layer's time on an H100, and nothing on an H200.
+  // up to an eighth of a layer's time on an H100, and nothing on an H200.
   s.keeps_lines = transposed && tile.span < 64 && gemm.slots.tokens > 0 && gpu.has_slow_memory();
   const int columns = transposed ? tile_rows / kWarpTileRows : across, lines = kThreads / columns;
   s.log_columns = log2(columns);
